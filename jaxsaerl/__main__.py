@@ -1,0 +1,3 @@
+from jaxsaerl.cli.main import run
+
+run()

@@ -1,0 +1,70 @@
+"""XLA's options, its persistent cache, and the time that it takes."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+
+CPU_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+
+
+@cache
+def _is_known(option: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda x: x, compiler_options={option: value}).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def jit(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    """`jax.jit` for a function that is called from the host, never from inside another `jit`.
+
+    `cpu_options` only tune speed, so those that this XLA does not know are left out.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.jit(function, **kwargs)
+    if cpu_options is None:
+        # JAX 0.10's library fusions make batched Brax physics 40 times slower.
+        cpu_options = {CPU_FUSIONS: ""} if jax.__version_info__ < (0, 11) else {}
+    options = {name: value for name, value in cpu_options.items() if _is_known(name, value)}
+    return jax.jit(function, compiler_options=options, **kwargs)
+
+
+def enable_cache() -> None:
+    """Keep compiled programs between runs, unless the user has chosen a place for them."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    with suppress(OSError, RuntimeError):  # Without a writable home, every run compiles.
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(home, "jaxsaerl", "xla")
+        folder.mkdir(parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@contextmanager
+def compile_timer() -> Iterator[Callable[[], float]]:
+    """Yield a function that gives the seconds spent tracing and compiling in the block so far."""
+    spans: list[tuple[float, float]] = []
+
+    def listen(event: str, start: float, end: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            spans.append((start, end))
+
+    def seconds() -> float:
+        total = covered = 0.0
+        for start, end in sorted(spans):  # Traces nest, so spans overlap.
+            total += max(0.0, end - max(start, covered))
+            covered = max(covered, end)
+        return total
+
+    jax.monitoring.register_event_time_span_listener(listen)  # type: ignore[arg-type]
+    try:
+        yield seconds
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(listen)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Simulators behind one interface. Each is imported only when it is asked for."""

@@ -1,0 +1,1 @@
+"""Flax networks, their flat vectors, and the fast form in which they act."""

@@ -1,0 +1,1 @@
+"""Whole episodes of a population: compiled (gymnax, Brax) or pooled (EnvPool)."""

@@ -1,0 +1,87 @@
+"""Checkpoints: a trainer's state with the loop's position, each in one checksummed file."""
+
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsaerl.errors import InputError
+from jaxsaerl.runs import files
+from jaxsaerl.runs.folder import RunFolder
+
+_KEPT = 2
+_logger = logging.getLogger("jaxsaerl")
+
+
+class Position(NamedTuple):
+    """How far a run has come."""
+
+    step: int = 0
+    frames: int = 0
+    seconds: float = 0.0
+    log_bytes: int = 0
+    """The size of metrics.jsonl with this step as its last line."""
+    test_return: float | None = None
+    """Set if this step was tested."""
+
+
+def _saved(folder: RunFolder) -> list[Path]:
+    """Newest first."""
+    return sorted(folder.checkpoints.glob("step-*.npz"), reverse=True)
+
+
+def _named_leaves(state: Any) -> dict[str, Any]:
+    leaves = jax.tree_util.tree_leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def save(folder: RunFolder, state: Any, position: Position) -> None:
+    """Write a checkpoint, and only then remove all older ones but the last."""
+    folder.sync_log()
+    folder.checkpoints.mkdir(exist_ok=True)
+    path = folder.checkpoints / f"step-{position.step:012d}.npz"
+    files.write_arrays(path, {"position": position._asdict()}, _named_leaves(state))
+    for old in _saved(folder)[_KEPT:]:
+        old.unlink()
+
+
+def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
+    header, arrays = files.read_arrays(path)
+    position = Position(**header["position"])
+    if folder.log_bytes() < position.log_bytes:
+        raise files.DamagedFileError(f"{folder.metrics} lacks lines that {path.name} counts on")
+    expected = _named_leaves(template)
+    for name, leaf in expected.items():
+        if name not in arrays:
+            raise files.DamagedFileError(f"{path} lacks the array {name!r}")
+        if arrays[name].shape != np.shape(leaf):
+            raise InputError(
+                f"{path} does not fit the settings in {folder.config}: {name!r} has the shape "
+                f"{arrays[name].shape}, not {np.shape(leaf)}. Undo any edit to that file."
+            )
+    leaves = [jax.device_put(arrays[name]) for name in expected]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves), position
+
+
+def restore(folder: RunFolder, initial: Any) -> tuple[Any, Position]:
+    """The newest usable checkpoint, or `initial` if the run has none; the log is cut to match."""
+    state, position, damaged = initial, Position(), {}
+    for path in _saved(folder):
+        try:
+            state, position = _load(folder, path, initial)
+            break
+        except files.DamagedFileError as error:
+            damaged[path] = str(error)
+    # The start stands in for the checkpoint before the first, but never for a long run's.
+    if position.step == 0 and len(damaged) >= _KEPT:
+        raise InputError(
+            f"no checkpoint is usable: {'; '.join(damaged.values())}. Restore the files from a "
+            f"backup, or delete {folder.checkpoints} to train again from the start."
+        )
+    for path, reason in damaged.items():
+        _logger.warning("%s; going on from step %d.", reason, position.step)
+        path.replace(path.with_suffix(".damaged"))
+    folder.cut_log(position.log_bytes)
+    return state, position

@@ -1,0 +1,100 @@
+"""Strict JSON and array archives, each written whole or not at all."""
+
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxsaerl.errors import InputError
+
+FORMAT_VERSION = 1
+PARTIAL = ".partial"
+_HEADER = "header.json"
+
+
+class DamagedFileError(Exception):
+    """A file is missing, cut short, or fails its checksum."""
+
+
+def plain(value: Any) -> Any:
+    """`value` in JSON's types, with null for numbers that are not finite."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def check_format(content: Any, path: Path) -> None:
+    """Refuse content that a newer release wrote, or that no release did."""
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if type(version) is not int or version < 1:
+        raise DamagedFileError(f"{path} has no format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has the newer format {version}, and this jaxsaerl reads up to format "
+            f"{FORMAT_VERSION}. Upgrade jaxsaerl."
+        )
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once all of it is on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # Not every system can sync a directory.
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with _replacing(path) as file:
+        file.write(json.dumps(plain(content), indent=2).encode() + b"\n")
+
+
+def write_arrays(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    """Write an .npz archive with a JSON header. Equal content gives equal bytes."""
+    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        text = json.dumps(plain({"format_version": FORMAT_VERSION, **header}), indent=2)
+        archive.writestr(zipfile.ZipInfo(_HEADER), text)
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The header and arrays of an archive whose checksums hold. Never unpickles."""
+    arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            header = json.loads(archive.read(_HEADER))
+            check_format(header, path)
+            for name in archive.namelist():
+                if name != _HEADER:
+                    with archive.open(name) as member:
+                        array = np.lib.format.read_array(member, allow_pickle=False)
+                        member.read()  # The checksum is compared only at the member's end.
+                    arrays[name.removesuffix(".npy")] = array
+    except (InputError, DamagedFileError, PermissionError):
+        raise
+    except Exception as error:  # Damage surfaces as whichever error its place gives rise to.
+        raise DamagedFileError(f"{path} is damaged ({error})") from error
+    return header, arrays

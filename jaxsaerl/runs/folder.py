@@ -1,0 +1,115 @@
+"""A run's folder: its files, its lock and its log."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxsaerl.errors import InputError
+from jaxsaerl.runs import files
+from jaxsaerl.trainer import SavedPolicy
+
+_CONFIG_KEYS = {"kind": str, "algorithm": str, "settings": dict, "versions": dict}
+
+
+class RunFolder:
+    """The files of one run. Making this object touches none of them."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+        self.policy = self.path / "policy.npz"
+        self.checkpoints = self.path / "checkpoints"
+
+    def holds_run(self) -> bool:
+        """Whether a run has written here. Other files, such as a job's log, do not count."""
+        own = (self.config, self.metrics, self.summary, self.policy, self.checkpoints)
+        return any(os.path.lexists(path) for path in own)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder and be its only writer. The system frees the lock if the process dies."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"another process is writing {self.path}. Wait for it, stop it, or use another "
+                "folder."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"cannot write a run in {self.path}: {error.strerror}. Choose another folder."
+            ) from None
+        try:
+            for folder in (self.path, self.checkpoints):
+                for suffix in ("json", "npz"):
+                    for leftover in folder.glob(f"*.{suffix}{files.PARTIAL}"):
+                        leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def read_config(self) -> dict[str, Any]:
+        """The run's config.json, or an InputError that says why this is no usable run."""
+        try:
+            config = json.loads(self.config.read_bytes())
+            files.check_format(config, self.config)
+            for key, kind in _CONFIG_KEYS.items():
+                if not isinstance(config.get(key), kind):
+                    raise files.DamagedFileError(f"config.json lacks {key!r}")
+        except InputError:
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            reason = "it has no config.json" if self.path.exists() else "it does not exist"
+            raise self._no_run(reason) from None
+        except (OSError, ValueError, files.DamagedFileError) as error:
+            raise self._no_run(f"its config.json cannot be used ({error})") from None
+        return config
+
+    def _no_run(self, reason: str) -> InputError:
+        nearby = [*self.path.glob("*/config.json"), *self.path.parent.glob("*/config.json")]
+        names = [str(config.parent) for config in nearby if config != self.config]
+        nearest = get_close_matches(str(self.path), names, n=1, cutoff=0.5)
+        mend = f"Did you mean {nearest[0]!r}?" if nearest else "Give a folder that training wrote."
+        return InputError(f"{self.path} is not a run: {reason}. {mend}")
+
+    def log_bytes(self) -> int:
+        return self.metrics.stat().st_size if self.metrics.exists() else 0
+
+    def cut_log(self, size: int) -> None:
+        """Drop what was logged after a checkpoint, a torn line included."""
+        with self.metrics.open("ab") as file:
+            file.truncate(size)
+
+    def log(self, lines: Iterable[Mapping[str, Any]]) -> int:
+        """Append to metrics.jsonl, and return its new size."""
+        text = "".join(json.dumps(files.plain(line)) + "\n" for line in lines)
+        with self.metrics.open("ab") as file:
+            file.write(text.encode())
+            return file.tell()
+
+    def sync_log(self) -> None:
+        with self.metrics.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def write_policy(self, policy: SavedPolicy) -> None:
+        files.write_arrays(self.policy, {"policy": policy.description}, policy.arrays)
+
+    def read_policy(self) -> SavedPolicy:
+        mend = "`jaxsaerl resume` writes it."
+        if not self.policy.exists():
+            raise InputError(f"{self.path} has no policy yet. {mend}")
+        try:
+            header, arrays = files.read_arrays(self.policy)
+        except files.DamagedFileError as error:
+            raise InputError(f"{error}. {mend}") from None
+        return SavedPolicy(header["policy"], arrays)

@@ -1,0 +1,85 @@
+"""Progress on stderr: a bar on a terminal or in a notebook, plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from jaxsaerl.runs.files import plain
+
+_BAR_WIDTH = 12
+_BAR_SECONDS, _LOG_SECONDS = 0.2, 5.0
+# The metrics worth a glance, where an algorithm has them.
+_SHOWN = {"return_mean": "mean", "best_return": "best", "test_return": "test"}
+
+
+def short(count: float) -> str:
+    """A count in three or four figures, such as 12.3k."""
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g}{suffix}"
+    return f"{count:.0f}"
+
+
+class Progress:
+    """Shows lines of metrics.jsonl against a budget in `unit`, which is "frames" or "step"."""
+
+    def __init__(self, unit: str, budget: int) -> None:
+        self._unit, self._budget = unit, budget
+        self._live: Live | None = None
+        self._notebook = "ipykernel" in sys.modules
+        if sys.stderr.isatty() and not self._notebook:
+            console = Console(stderr=True)
+            self._live = Live(Text("compiling"), console=console, redirect_stdout=False)
+        self._bar = self._notebook or self._live is not None
+        self._returns: dict[str, str] = {}
+        self._pending = ""
+        self._next_time = 0.0
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._show()
+        if self._live:
+            self._live.stop()
+        elif self._notebook:
+            print(file=sys.stderr)
+
+    def update(self, line: Mapping[str, Any], most_seconds_left: float) -> None:
+        for key, label in _SHOWN.items():
+            if isinstance(value := plain(line.get(key)), float):
+                self._returns[key] = f"{label} {value:.1f}"
+        share, seconds = min(1.0, line[self._unit] / self._budget), max(line["seconds"], 1e-9)
+        left = min(seconds * (1 - share) / max(share, 1e-18), most_seconds_left, 1e9)
+        share = seconds / (seconds + max(left, 0))
+        bar = ("█" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, "░")
+        parts = [
+            bar if self._bar else f"{share:4.0%}",
+            f"step {line['step']}",
+            f"{short(line['frames'])} frames",
+            f"{short(line['frames'] / seconds)}/s",
+            f"{timedelta(seconds=round(max(left, 0)))} left",
+        ]
+        self._pending = "  ".join([*parts, *self._returns.values()])
+        if time.monotonic() >= self._next_time:
+            self._show()
+
+    def _show(self) -> None:
+        if not self._pending:
+            return
+        if self._live:
+            self._live.update(Text(self._pending))
+        elif self._notebook:
+            print(f"\r{self._pending:<100}", end="", file=sys.stderr, flush=True)
+        else:
+            print(self._pending, file=sys.stderr, flush=True)
+        self._pending = ""
+        self._next_time = time.monotonic() + (_BAR_SECONDS if self._bar else _LOG_SECONDS)

@@ -1,0 +1,1 @@
+"""Search strategies, as evosax algorithms."""

@@ -1,0 +1,1 @@
+"""Frozen dataclasses that check themselves. Nothing here imports JAX."""

@@ -1,0 +1,134 @@
+"""How a setting is read and checked, the same from Python, the command line and config.json.
+
+A field's annotation is its rule: an `int` is a count of at least 1, a `float` is finite and
+above 0, a `Literal` is a choice, and `Annotated[..., Range(...)]` sets other bounds.
+"""
+
+import math
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, asdict, dataclass, fields
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+
+from jaxsaerl.errors import InputError, unknown
+
+_COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_EXPONENTS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9}
+
+
+@dataclass(frozen=True)
+class Range:
+    """Inclusive bounds on a number."""
+
+    low: float
+    high: float = math.inf
+
+
+# Settings become 32-bit numbers on the device; only frame budgets stay on the host.
+_DEFAULT_RANGES = {int: Range(1, 2**31 - 1), float: Range(1e-30, 1e30)}
+Seed = Annotated[int, Range(0, 2**32 - 1)]
+Frames = Annotated[int, Range(1, 10**18)]
+
+
+def flag(name: str) -> str:
+    """A setting's name as the command line spells it."""
+    return "--" + name.replace("_", "-")
+
+
+def parse_count(text: str) -> int | None:
+    """The whole number that `10M`, `1e7`, `10_000_000` or `0.1B` means, or None."""
+    text = text.strip().lower().replace("_", "")
+    match = _COUNT.fullmatch(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
+    if not match:
+        return None
+    value = Decimal(match[1]).scaleb(_EXPONENTS[match[2]])
+    return int(value) if value == value.to_integral_value() else None
+
+
+def _number(kind: type, value: Any) -> Any:
+    """`value` as an int or float, or None if it is no such number."""
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return None
+    if kind is int:
+        return parse_count(str(value))
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _check_number(name: str, kind: type, value: Any, bounds: Range | None) -> Any:
+    number, within = _number(kind, value), bounds or _DEFAULT_RANGES[kind]
+    if number is not None and within.low <= number <= within.high and number != math.inf:
+        return number
+    if number is not None and within.high < number < math.inf:
+        wanted = f"at most {within.high:,}"
+    elif kind is int:
+        wanted = f"a whole number of at least {within.low}"
+        wanted += ", such as 50000, 1e7 or 10M" if name.endswith("frames") else ""
+    else:
+        wanted = f"a finite number {f'of at least {within.low}' if bounds else 'above 0'}"
+    raise InputError(f"{flag(name)} must be {wanted}, not {value!r}.")
+
+
+def check(name: str, rule: Any, value: Any) -> Any:
+    """`value` in the type that the annotation `rule` asks for, or an InputError."""
+    origin, parts, bounds = get_origin(rule), get_args(rule), None
+    if origin in (Union, UnionType):
+        (inner,) = (part for part in parts if part is not NoneType)
+        return None if value is None else check(name, inner, value)
+    if origin is Literal:
+        choice = "none" if value is None else str(value).strip().lower().replace("_", "-")
+        if choice not in parts:
+            raise unknown(flag(name), value, parts)
+        return choice
+    if origin is tuple:
+        several = isinstance(value, Sequence) and not isinstance(value, str)
+        return tuple(check(name, parts[0], item) for item in (value if several else [value]))
+    if origin is Annotated:
+        rule, bounds = parts[:2]
+    if rule in (int, float):
+        return _check_number(name, rule, value, bounds)
+    if not isinstance(value, rule):
+        raise InputError(f"{flag(name)} must be of type {rule.__name__}, not {value!r}.")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of settings, checked field by field when it is made."""
+
+    def __post_init__(self) -> None:
+        rules = get_type_hints(type(self), include_extras=True)
+        for field in fields(self):
+            value = check(field.name, rules[field.name], getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """The group made from its own names among `values`."""
+        for field in fields(cls):
+            if field.default is MISSING and field.name not in values:
+                raise InputError(f"{flag(field.name)} is required.")
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+
+def refuse_unknown(values: Mapping[str, Any], *groups: type[Settings]) -> None:
+    """Raise for a name in `values` that none of the groups has."""
+    known = [field.name for group in groups for field in fields(group)]
+    for name in values:
+        if name not in known:
+            raise unknown("setting", name, known)
+
+
+def flatten(*groups: Settings) -> dict[str, Any]:
+    """The groups' settings in one dictionary, as JSON gives them back."""
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for group in groups
+        for name, value in asdict(group).items()
+    }

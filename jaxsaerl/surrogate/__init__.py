@@ -1,0 +1,1 @@
+"""Cheap scores for candidates."""
