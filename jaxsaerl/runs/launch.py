@@ -16,13 +16,13 @@ from jaxsaerl.settings.fields import Frames, check, flag
 from jaxsaerl.trainer import Trainer
 
 # Each module has `prepare(algorithm, settings) -> Job`. A config.json can name no other code.
-_KINDS = {"evolution": "jaxsaerl.runs.evolution"}
+_KINDS = {"evolution": "jaxsaerl.runs.evolution", "meta": "jaxsaerl.runs.meta"}
 _PACKAGES = ("jax", "jaxlib", "numpy", "flax", "optax", "evosax", "envpool", "gymnax", "brax")
 _BUDGETS = ("frames", "iterations")
 # These change no result, so a repeated command may change them.
 _FREE = ("max_seconds", "checkpoint_seconds", "threads")
 # These are resolved once, from the first budget or the first machine.
-_CARRIED = ("schedule_frames", "chunk")
+_CARRIED = ("schedule_frames", "base_iterations", "chunk")
 _logger = logging.getLogger("jaxsaerl")
 
 
