@@ -1,0 +1,59 @@
+"""Brax's environments, fully compiled."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import jax
+
+from jaxsaerl.envs.base import Box, CompiledEnvironment
+from jaxsaerl.errors import InputError
+from jaxsaerl.settings.environment import EnvSettings
+
+_EPISODE_STEPS = 1000
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the notices that Brax prints when it is imported and when it loads a model."""
+    with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def load_brax(name: str, settings: EnvSettings) -> CompiledEnvironment:
+    with quietly():
+        from brax import envs
+
+        try:
+            env = envs.get_environment(name, backend=settings.pipeline)
+        except (ValueError, NotImplementedError) as error:
+            raise InputError(
+                f"brax:{name} cannot use --pipeline {settings.pipeline} ({error}). Use generalized."
+            ) from None
+
+    # On a GPU, the default precision of a matrix product can wreck the physics.
+    @jax.default_matmul_precision("highest")
+    def reset(key: jax.Array) -> tuple[jax.Array, Any]:
+        state = env.reset(key)
+        return state.obs, state
+
+    @jax.default_matmul_precision("highest")
+    def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
+        # Brax writes into its input's `metrics`, and some environments add keys.
+        after = env.step(state.replace(metrics=dict(state.metrics)), action)
+        return after.obs, after.replace(metrics=state.metrics), after.reward, after.done > 0
+
+    observation, state = jax.eval_shape(reset, jax.random.key(0))
+    return CompiledEnvironment(
+        observation_shape=observation.shape,
+        # Brax's environments scale this range to their actuators' own.
+        actions=Box.of(-1.0, 1.0, (env.action_size,)),
+        max_steps=settings.max_episode_frames or _EPISODE_STEPS,
+        game_bytes=80 * sum(leaf.size for leaf in jax.tree.leaves(state)),
+        protocol={"step_duration": round(float(env.dt), 6)},
+        reset=reset,
+        step=step,
+    )

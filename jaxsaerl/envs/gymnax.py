@@ -1,0 +1,44 @@
+"""gymnax's environments, fully compiled."""
+
+from dataclasses import asdict
+from typing import Any
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsaerl.envs.base import Box, CompiledEnvironment, Discrete
+from jaxsaerl.settings.environment import EnvSettings
+
+
+def _observation(raw: Any) -> jax.Array:
+    return jnp.atleast_1d(raw).astype(jnp.float32)
+
+
+def load_gymnax(name: str, settings: EnvSettings) -> CompiledEnvironment:
+    env, params = gymnax.make(name)
+    space = env.action_space(params)
+    discrete = hasattr(space, "n")
+
+    def reset(key: jax.Array) -> tuple[jax.Array, Any]:
+        observation, state = env.reset_env(key, params)
+        return _observation(observation), state
+
+    def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
+        # `step_env` spares the reset that `step` computes every time.
+        action = action if discrete else action.reshape(space.shape)
+        observation, after, reward, terminated, _ = env.step_env(key, state, action, params)
+        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
+        return _observation(observation), after, reward.astype(jnp.float32), terminated
+
+    observation, state = jax.eval_shape(reset, jax.random.key(0))
+    return CompiledEnvironment(
+        observation_shape=observation.shape,
+        actions=Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape),
+        max_steps=settings.max_episode_frames or int(params.max_steps_in_episode),
+        game_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
+        protocol={key: value for key, value in asdict(params).items() if np.size(value) == 1},
+        reset=reset,
+        step=step,
+    )

@@ -1,0 +1,93 @@
+"""A network in the form in which it acts: one kernel and one bias a layer.
+
+Input scaling and both kinds of normalisation are affine, so they are folded into the weights
+once an episode and cost nothing a step.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.policies.network import NORM_EPSILON, SCREEN_SCALE, Network
+from jaxsaerl.policies.normaliser import Moments
+
+# XLA's CPU product reads a kernel 16 columns at a time. A large one that is stored in such
+# panels streams from memory, and takes a third of the time when it is not in the cache.
+_PANEL = 16
+_PANEL_ABOVE = 2**18
+
+
+class Layer(NamedTuple):
+    kernel: jax.Array
+    """[height, width, in, out], [in, out], or panels [out / 16, in, 16]."""
+    bias: jax.Array
+
+
+def fold(
+    network: Network, variables: Mapping[str, Any], moments: Moments | None, alone: bool
+) -> list[Layer]:
+    """The layers that compute `network` on observations standardised by `moments`."""
+    layers = []
+    for index in range(len(network.convolutions) + len(network.hidden) + 1):
+        params = variables["params"][f"layer{index}"]
+        kernel, bias = params["kernel"], params.get("bias")
+        if network.virtual_batch_norm:
+            norm, stats = (variables[c][f"norm{index}"] for c in ("params", "batch_stats"))
+            gain = norm["scale"] * jax.lax.rsqrt(stats["var"] + NORM_EPSILON)
+            kernel = kernel * jnp.broadcast_to(gain, kernel.shape)
+            bias = norm["bias"] - gain * stats["mean"]
+        if index == 0 and network.screen:
+            kernel = kernel * SCREEN_SCALE
+        if index == 0 and moments is not None:
+            kernel = kernel / moments.scale.reshape(-1, 1)
+            bias = bias - jnp.dot(moments.mean.ravel(), kernel, precision="highest")
+        large = kernel.ndim == 2 and kernel.size > _PANEL_ABOVE
+        if alone and large and len(bias) % _PANEL == 0:
+            kernel = kernel.reshape(len(kernel), -1, _PANEL).swapaxes(0, 1)
+        layers.append(Layer(kernel, bias))
+    return layers
+
+
+def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Under `vmap` this is a batched product, where a convolution becomes a slow grouped one."""
+    size = len(kernel)
+    rows, columns = ((side - size) // stride * stride + 1 for side in x.shape[1:3])
+    patches = [
+        x[:, i : i + rows : stride, j : j + columns : stride]
+        for i in range(size)
+        for j in range(size)
+    ]
+    return jnp.concatenate(patches, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+def _dense(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    if kernel.ndim == 2:
+        return x @ kernel
+    panels = jnp.broadcast_to(x, (len(kernel), *x.shape)) @ kernel
+    return panels.swapaxes(0, 1).reshape(len(x), -1)
+
+
+def forward(
+    network: Network, layers: list[Layer], observations: jax.Array, alone: bool
+) -> jax.Array:
+    """Raw observations [n, ...] to outputs [n, outputs]. `alone`: not vmapped over members."""
+    x = observations.astype(jnp.float32)
+    if network.screen:
+        x = x.transpose(0, 2, 3, 1)
+    convolve = _convolve if alone else _convolve_by_patches
+    for index, (kernel, bias) in enumerate(layers):
+        x = network.activation(x) if index else x
+        if index < len(network.convolutions):
+            x = convolve(x, kernel, network.convolutions[index].stride)
+        else:
+            x = _dense(x.reshape(len(x), -1), kernel)
+        x = x + jnp.broadcast_to(bias, x.shape)
+    return x

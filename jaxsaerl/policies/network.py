@@ -1,0 +1,116 @@
+"""The policy networks, as one Flax module: convolutions, then dense layers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.envs.base import Environment
+from jaxsaerl.errors import InputError
+from jaxsaerl.settings.environment import NetworkName, PolicySettings
+
+NORM_EPSILON = 1e-5
+SCREEN_SCALE = 1 / 255
+
+
+class Convolution(NamedTuple):
+    features: int
+    size: int
+    stride: int
+
+
+class _Architecture(NamedTuple):
+    convolutions: tuple[Convolution, ...]
+    hidden: tuple[int, ...]
+    activation: Callable[[jax.Array], jax.Array]
+
+
+_NATURE = (Convolution(32, 8, 4), Convolution(64, 4, 2), Convolution(64, 3, 1))
+_ARCHITECTURES = {
+    "nature-cnn": _Architecture(_NATURE, (512,), nn.relu),
+    "small-cnn": _Architecture((Convolution(16, 3, 1),), (32,), nn.relu),
+    "mlp": _Architecture((), (32, 32), jnp.tanh),
+}
+
+
+class Network(nn.Module):
+    """Observations [n, ...] to outputs [n, outputs].
+
+    This is the definition; `policies.folded` computes the same function faster. Virtual batch
+    normalisation is batch normalisation whose statistics come from a fixed reference batch:
+    pass that with `calibrate=True` and a mutable "batch_stats" collection to set them.
+    """
+
+    kind: str
+    hidden: tuple[int, ...]
+    outputs: int
+    virtual_batch_norm: bool
+    screen: bool
+
+    @property
+    def convolutions(self) -> tuple[Convolution, ...]:
+        return _ARCHITECTURES[self.kind].convolutions
+
+    @property
+    def activation(self) -> Callable[[jax.Array], jax.Array]:
+        return _ARCHITECTURES[self.kind].activation
+
+    @nn.compact
+    def __call__(self, observations: jax.Array, calibrate: bool = False) -> jax.Array:
+        x = observations.astype(jnp.float32)
+        if self.screen:
+            x = x.transpose(0, 2, 3, 1) * SCREEN_SCALE
+        bias = not self.virtual_batch_norm  # Normalisation would cancel it.
+        for index, layer in enumerate((*self.convolutions, *self.hidden, self.outputs)):
+            x, name = self.activation(x) if index else x, f"layer{index}"
+            if isinstance(layer, Convolution):
+                features, size, stride = layer
+                x = nn.Conv(features, (size, size), stride, "VALID", use_bias=bias, name=name)(x)
+            else:
+                x = nn.Dense(layer, use_bias=bias, name=name)(x.reshape(len(x), -1))
+            if self.virtual_batch_norm:
+                x = nn.BatchNorm(
+                    use_running_average=not calibrate,
+                    momentum=0.0,
+                    epsilon=NORM_EPSILON,
+                    use_fast_variance=False,
+                    name=f"norm{index}",
+                )(x)
+        return x
+
+
+def _fits(kind: str, env: Environment) -> bool:
+    convolutions, shape = _ARCHITECTURES[kind].convolutions, env.observation_shape
+    if not convolutions:
+        return not env.screen
+    side = min(shape[1:] if env.screen else shape[:2]) if len(shape) == 3 else 0
+    for _, size, stride in convolutions:
+        side = (side - size) // stride + 1
+    return side > 0
+
+
+def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
+    """`settings` with every open choice made from the environment's observations."""
+    names: tuple[NetworkName, ...] = ("nature-cnn", "small-cnn", "mlp")
+    default = next(name for name in names if _fits(name, env))
+    kind = settings.network or default
+    if not _fits(kind, env):
+        raise InputError(
+            f"--network {kind} does not take observations of the shape {env.observation_shape}. "
+            f"Use {default}."
+        )
+    if settings.normalise_observations and kind != "mlp":
+        raise InputError(
+            f"--normalise-observations is for the mlp, not {kind}. Use --virtual-batch-norm."
+        )
+    norm, hidden = settings.virtual_batch_norm, settings.hidden
+    return replace(
+        settings,
+        network=kind,
+        hidden=_ARCHITECTURES[kind].hidden if hidden is None else hidden,
+        virtual_batch_norm=kind == "nature-cnn" if norm is None else norm,
+        normalise_observations=kind == "mlp" and settings.normalise_observations is not False,
+    )

@@ -1,0 +1,93 @@
+"""What every rollout takes and gives. Arrays lead with [members, episodes]."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+
+class Stream(IntEnum):
+    """A use of randomness. Streams never share a key or a simulator's seed."""
+
+    TRAIN = 0
+    TEST = 1
+    REFERENCE = 2
+    SEARCH = 3
+
+
+def stream_key(seed: int, stream: Stream, index: Any) -> jax.Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), index)
+
+
+class Actor(Protocol):
+    """Pure functions of one member."""
+
+    @property
+    def alone(self) -> bool:
+        """Whether members are better played one by one than under `vmap`."""
+
+    def prepare(self, member: Any, context: Any) -> Any:
+        """Work that is done once for all of a member's steps. Returns its weights."""
+
+    def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
+        """Actions for observations [n, ...]; -1 or NaN where the member has no sound one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a player plays each round, and what it keeps."""
+
+    seed: int
+    stream: Stream
+    members: int
+    episodes: int
+    """Each member's. Within a round, episode e has the same start for every member."""
+    chunk: int | None = None
+    """Members in play at once; all of them by default."""
+    threads: int | None = None
+    moments: bool = False
+    transitions: bool = False
+
+
+class Transitions(NamedTuple):
+    """Padded with zeros to [members, episodes, T, ...]. Only steps that are `live` happened."""
+
+    observations: Any
+    """T + 1 of them: step t leads from observation t to observation t + 1."""
+    actions: Any
+    rewards: Any
+    terminated: Any
+    """The task ended the episode, so nothing follows."""
+    truncated: Any
+    """The time limit ended it, so a value may be bootstrapped."""
+    live: Any
+
+
+class Episodes(NamedTuple):
+    returns: Any
+    """NaN for an episode that met an action or reward that is not finite, which ends it."""
+    steps: Any
+    observation_mean: Any = None
+    """Over the observations that were acted on, like `observation_variance`."""
+    observation_variance: Any = None
+    transitions: Transitions | None = None
+
+
+class Player(Protocol):
+    def play(self, members: Any, context: Any, round_: int) -> Episodes:
+        """Play the starts of this round, which depend on nothing that was played before."""
+
+    def close(self) -> None: ...
+
+
+def is_sound(actions: Any) -> Any:
+    """Which of the actions [n] (discrete) or [n, size] may go to a simulator. NumPy or JAX."""
+    return actions >= 0 if actions.ndim == 1 else (abs(actions) < float("inf")).all(axis=1)
+
+
+def welford(mean: Any, variance: Any, observations: Any, count: Any) -> tuple[Any, Any]:
+    """A mean and variance after their `count`-th observation. NumPy or JAX."""
+    change = observations - mean
+    mean = mean + change / count
+    return mean, variance + (change * (observations - mean) - variance) / count

@@ -1,0 +1,135 @@
+"""Rollouts with the simulator compiled in."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl import compilation
+from jaxsaerl.envs.base import CompiledEnvironment
+from jaxsaerl.rollout.base import (
+    Actor,
+    Episodes,
+    Request,
+    Transitions,
+    is_sound,
+    stream_key,
+    welford,
+)
+
+
+class _Games(NamedTuple):
+    """Games in play, flat: [members * episodes, ...]."""
+
+    step: jax.Array
+    live: jax.Array
+    observations: jax.Array
+    states: Any
+    result: Episodes
+
+
+def _where(mask: jax.Array, chosen: Any, other: Any) -> jax.Array:
+    """Selects rather than multiplies: an ended game may hold NaN."""
+    return jnp.where(jnp.expand_dims(mask, range(1, jnp.ndim(chosen))), chosen, other)
+
+
+def _strong(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+class CompiledPlayer:
+    """Plays a population in one `while_loop` a chunk, which stops when all its games have ended."""
+
+    def __init__(self, env: CompiledEnvironment, actor: Actor, request: Request) -> None:
+        self._env, self._actor, self._request = env, actor, request
+        self.play = compilation.jit(self.play_traced)
+
+    def close(self) -> None:
+        """There is nothing to free."""
+
+    def play_traced(self, members: Any, context: Any, round_: Any) -> Episodes:
+        """`play` as a pure function, for use inside another `jit`."""
+        request, count = self._request, self._request.members
+        key = stream_key(request.seed, request.stream, round_)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(request.episodes))
+        chunk = min(request.chunk or count, count)
+        if chunk == count:
+            return self._play_chunk(members, context, keys)
+        # The last member fills out the last chunk, and its copies are dropped.
+        rows = jnp.minimum(jnp.arange(-(-count // chunk) * chunk), count - 1).reshape(-1, chunk)
+        chunks = jax.lax.map(lambda row: self._play_chunk(members[row], context, keys), rows)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], chunks)
+
+    def _play_chunk(self, members: Any, context: Any, episode_keys: jax.Array) -> Episodes:
+        shape = (len(members), len(episode_keys))
+        weights = jax.vmap(self._actor.prepare, (0, None))(members, context)
+
+        def for_each_member(leaf: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(leaf, (shape[0], *leaf.shape)).reshape(-1, *leaf.shape[1:])
+
+        def keys_at(index: Any) -> jax.Array:
+            return jax.vmap(jax.random.fold_in, (0, None))(episode_keys, index)
+
+        def act(observations: jax.Array, step: Any) -> jax.Array:
+            by_member = observations.reshape(*shape, *observations.shape[1:])
+            actions = jax.vmap(self._actor.act, (0, 0, None))(weights, by_member, step)
+            return actions.reshape(-1, *actions.shape[2:])
+
+        def advance(games: _Games) -> _Games:
+            actions = act(games.observations, games.step)
+            return self._step(games, actions, for_each_member(keys_at(games.step + 1)))
+
+        start = jax.tree.map(for_each_member, _strong(jax.vmap(self._env.reset)(keys_at(0))))
+        games = self._start(*start, jax.eval_shape(act, start[0], 0))
+        games = jax.lax.while_loop(lambda games: games.live.any(), advance, games)
+        return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), games.result)
+
+    def _start(self, observations: jax.Array, states: Any, actions: Any) -> _Games:
+        count, horizon = len(observations), self._env.max_steps
+        moments = jnp.zeros_like(observations) if self._request.moments else None
+        transitions = None
+        if self._request.transitions:
+            seen = jnp.zeros((count, horizon + 1, *observations.shape[1:]), observations.dtype)
+            flags = jnp.zeros((count, horizon), bool)
+            transitions = Transitions(
+                seen.at[:, 0].set(observations),
+                jnp.zeros((count, horizon, *actions.shape[1:]), actions.dtype),
+                jnp.zeros((count, horizon)),
+                *(flags,) * 3,
+            )
+        result = Episodes(jnp.zeros(count), jnp.zeros(count, int), moments, moments, transitions)
+        return _Games(jnp.int32(0), jnp.ones(count, bool), observations, states, result)
+
+    def _step(self, games: _Games, actions: jax.Array, keys: jax.Array) -> _Games:
+        t, result = games.step, games.result
+        played = games.live & is_sound(actions)
+        actions = _where(played, actions, 0)
+        observations, states, rewards, ended = jax.vmap(self._env.step)(keys, games.states, actions)
+        # Some environments' first step changes the type of a field of their state.
+        states = jax.tree.map(
+            lambda new, old: jnp.asarray(new, old.dtype).reshape(old.shape), states, games.states
+        )
+        returns = result.returns + _where(played, rewards, 0)
+        returns = jnp.where(jnp.isfinite(returns) & (played == games.live), returns, jnp.nan)
+        terminated = played & ended
+        truncated = played & ~terminated & (t + 1 == self._env.max_steps)
+        result = result._replace(returns=returns, steps=result.steps + played)
+        if self._request.moments:
+            before = (result.observation_mean, result.observation_variance)
+            mean, variance = welford(*before, games.observations, t + 1)
+            result = result._replace(
+                observation_mean=_where(played, mean, before[0]),
+                observation_variance=_where(played, variance, before[1]),
+            )
+        if result.transitions is not None:
+            new = Transitions(observations, actions, rewards, terminated, truncated, played)
+            places = Transitions(t + 1, t, t, t, t, t)
+            transitions = jax.tree.map(
+                lambda kept, value, place: kept.at[:, place].set(
+                    _where(played, value, jnp.zeros_like(value))
+                ),
+                *(result.transitions, new, places),
+            )
+            result = result._replace(transitions=transitions)
+        live = played & ~terminated & ~truncated & ~jnp.isnan(returns)
+        return _Games(t + 1, live, observations, states, result)

@@ -1,0 +1,133 @@
+"""Rollouts on pools of games that run on the host.
+
+The games are split into lanes, each with its own pool and thread. Lanes never wait for one
+another, so inference in one overlaps emulation in the next.
+"""
+
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsaerl import compilation
+from jaxsaerl.envs.base import PooledEnvironment
+from jaxsaerl.memory import usable_cores
+from jaxsaerl.rollout.base import Actor, Episodes, Request, is_sound
+from jaxsaerl.rollout.starts import Starts
+from jaxsaerl.rollout.tally import Tally
+
+# A member that plays alone is compiled for each count of live games, up to this many.
+_GAMES_ALONE = 4
+# A lane waits at each hand-over between threads, so it takes about three to keep a core busy.
+_LANES_A_CORE = 3
+# The lanes already fill the cores, so splitting one network's step among them only costs.
+_ALONE_OPTIONS = {
+    "xla_cpu_multi_thread_eigen": False,
+    compilation.CPU_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+
+
+class _Lane(NamedTuple):
+    members: np.ndarray
+    games: np.ndarray
+    """Their numbers in the tally, member by member."""
+    starts: Starts
+
+
+def _runs(count: int, most: int) -> list[np.ndarray]:
+    return [np.arange(start, min(start + most, count)) for start in range(0, count, most)]
+
+
+class PooledPlayer:
+    """Plays a population, and steps only the games that are still live."""
+
+    def __init__(self, env: PooledEnvironment, actor: Actor, request: Request) -> None:
+        self._env, self._actor, self._request = env, actor, request
+        cores = request.threads or usable_cores()
+        chunk = min(request.chunk or request.members, request.members)
+        width = 1 if actor.alone else max(1, chunk // 2)
+        episode_runs = _runs(request.episodes, _GAMES_ALONE if actor.alone else request.episodes)
+        workers = min(chunk // width * len(episode_runs), _LANES_A_CORE * cores)
+        self._lanes = []
+        for members in _runs(request.members, width):
+            for episodes in episode_runs:
+                games = (members[:, None] * request.episodes + episodes).ravel()
+                threads = min(len(games), -(-cores // workers))
+                starts = Starts(env, request, games % request.episodes, threads)
+                self._lanes.append(_Lane(members, games, starts))
+        self._workers = ThreadPoolExecutor(workers, "jaxsaerl-lane")
+        self._stop = threading.Event()
+        self._compiled_sizes: set[int] = set()
+        self._prepare = compilation.jit(self._prepare_lane)
+        if actor.alone:
+            self._act = compilation.jit(actor.act, _ALONE_OPTIONS)
+        else:
+            self._act = compilation.jit(self._act_together)
+
+    def close(self) -> None:
+        self._stop.set()
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._lanes = []
+
+    def _prepare_lane(self, members: Any, rows: jax.Array, context: Any) -> Any:
+        if self._actor.alone:
+            return self._actor.prepare(members[rows[0]], context)
+        return jax.vmap(self._actor.prepare, (0, None))(members[rows], context)
+
+    def _act_together(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
+        members = len(jax.tree.leaves(weights)[0])
+        by_member = observations.reshape(members, -1, *observations.shape[1:])
+        actions = jax.vmap(self._actor.act, (0, 0, None))(weights, by_member, step)
+        return actions.reshape(-1, *actions.shape[2:])
+
+    def _compile(self, members: Any, context: Any) -> None:
+        """Meet every shape once before any game starts, so that none compiles as games end."""
+        for lane in self._lanes:
+            sizes = range(1, len(lane.games) + 1) if self._actor.alone else [len(lane.games)]
+            for size in set(sizes) - self._compiled_sizes:
+                blank = np.zeros((size, *self._env.observation_shape), self._env.observation_dtype)
+                self._act(self._prepare(members, lane.members, context), blank, 0)
+                self._compiled_sizes.add(size)
+
+    def play(self, members: Any, context: Any, round_: int) -> Episodes:
+        members, context = jax.device_put((members, context))
+        self._compile(members, context)
+        tally = Tally(self._env, self._request)
+
+        def play_lane(lane: _Lane) -> None:
+            self._play_lane(lane, self._prepare(members, lane.members, context), round_, tally)
+
+        try:
+            list(self._workers.map(play_lane, self._lanes))
+        except BaseException:
+            self.close()
+            raise
+        if self._stop.is_set():
+            raise CancelledError
+        return tally.result()
+
+    def _play_lane(self, lane: _Lane, weights: Any, round_: int, tally: Tally) -> None:
+        pool, observations = lane.starts.begin(round_, self._stop)
+        live, games = np.arange(len(lane.games), dtype=np.int32), lane.games
+        everyone = observations.copy()
+        for t in range(self._env.max_steps):
+            if self._actor.alone:
+                actions = np.asarray(self._act(weights, observations, t))
+            else:  # One shape for the whole episode: a batched product hardly gains from less.
+                everyone[live] = observations
+                actions = np.asarray(self._act(weights, everyone, t))[live]
+            if not (sound := is_sound(actions)).all():
+                tally.returns[games[~sound]] = np.nan
+                live, games = live[sound], games[sound]
+                observations, actions = observations[sound], actions[sound]
+            if not len(live) or self._stop.is_set():
+                return
+            outcome = pool.step(actions, live)
+            tally.add(games, t, observations, actions, outcome)
+            observations, rewards, terminated = outcome
+            if not (going := np.isfinite(rewards) & ~terminated).all():
+                live, games, observations = live[going], games[going], observations[going]
+                if not len(live):
+                    return

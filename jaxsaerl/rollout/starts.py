@@ -1,0 +1,48 @@
+"""Starts that repeat, from pools that can be neither re-seeded nor saved."""
+
+import threading
+from concurrent.futures import CancelledError
+
+import numpy as np
+
+from jaxsaerl.envs.base import Pool, PooledEnvironment
+from jaxsaerl.rollout.base import Request, Stream
+
+_SEEDS_A_STREAM = 2**31 // len(Stream) - 1
+
+
+def episode_seeds(request: Request, round_: int) -> np.ndarray:
+    """One positive int32 an episode, from a range that only this stream uses."""
+    sequence = np.random.SeedSequence([request.seed, request.stream, round_])
+    drawn = sequence.generate_state(request.episodes) % _SEEDS_A_STREAM
+    return 1 + request.stream * _SEEDS_A_STREAM + drawn
+
+
+class Starts:
+    """A pool whose game i plays episode `episodes[i]` of whichever round is asked for.
+
+    Round r is a game's (r + 1)-th reset, so one pool serves a whole run and a resumed run
+    only repeats the resets. Where earlier play affects a start, each round gets a new pool.
+    """
+
+    def __init__(
+        self, env: PooledEnvironment, request: Request, episodes: np.ndarray, threads: int
+    ) -> None:
+        self._env, self._request, self._episodes, self._threads = env, request, episodes, threads
+        self._pool: Pool | None = None
+        self._next_round = 0
+
+    def begin(self, round_: int, stop: threading.Event) -> tuple[Pool, np.ndarray]:
+        """The pool at the round's starts, and its first observations."""
+        first = 0 if self._env.replayable else round_
+        if self._pool is None or not self._env.replayable or round_ < self._next_round:
+            self._pool = None  # Free the old games first.
+            seeds = episode_seeds(self._request, first)[self._episodes]
+            self._pool, self._next_round = self._env.make_pool(seeds.tolist(), self._threads), first
+        while True:
+            if stop.is_set():
+                raise CancelledError
+            observations = self._pool.reset()
+            self._next_round += 1
+            if self._next_round > round_:
+                return self._pool, observations

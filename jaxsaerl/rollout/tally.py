@@ -1,0 +1,64 @@
+"""The results of pooled games, gathered on the host as they play."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.rollout.base import Episodes, Request, Transitions, welford
+
+
+class Tally:
+    """Game g is episode `g % episodes` of member `g // episodes`. Lanes write disjoint games."""
+
+    def __init__(self, env: Environment, request: Request) -> None:
+        self._env, self._request = env, request
+        count = request.members * request.episodes
+        self.returns = np.zeros(count)
+        self.steps = np.zeros(count, np.int32)
+        self._moments = np.zeros((2, count, *env.observation_shape)) if request.moments else None
+        self._played: list[tuple[Any, ...]] = []
+
+    def add(
+        self, games: np.ndarray, t: int, before: np.ndarray, actions: np.ndarray, outcome: Any
+    ) -> None:
+        """Count step `t` of `games`. `outcome` is what the pool's `step` returned."""
+        self.returns[games] += outcome[1]
+        self.steps[games] = t + 1
+        if self._moments is not None:
+            with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
+                self._moments[:, games] = welford(*self._moments[:, games], before, t + 1)
+        if self._request.transitions:
+            # Copies, because a pool's arrays are views that keep its whole buffer alive.
+            first = before.copy() if t == 0 else None
+            self._played.append((games, t, first, actions, *(part.copy() for part in outcome)))
+
+    def _transitions(self) -> Transitions:
+        env, shape = self._env, (len(self.steps), self.steps.max())
+        discrete = isinstance(env.actions, Discrete)
+        seen = np.zeros((shape[0], shape[1] + 1, *env.observation_shape), env.observation_dtype)
+        taken = np.zeros(shape, np.int32) if discrete else np.zeros((*shape, env.actions.size), "f")
+        rewards, terminated = np.zeros(shape, np.float32), np.zeros(shape, bool)
+        while self._played:
+            games, t, first, actions, after, reward, ended = self._played.pop()
+            if first is not None:
+                seen[games, 0] = first
+            seen[games, t + 1], taken[games, t] = after, actions
+            rewards[games, t], terminated[games, t] = reward, ended
+        times = np.arange(shape[1])
+        live = times < self.steps[:, None]
+        truncated = live & ~terminated & (times + 1 == env.max_steps)
+        return Transitions(seen, taken, rewards, terminated, truncated, live)
+
+    def result(self) -> Episodes:
+        def by_member(array: np.ndarray) -> np.ndarray:
+            return array.reshape(self._request.members, self._request.episodes, *array.shape[1:])
+
+        with np.errstate(over="ignore"):
+            returns = self.returns.astype(np.float32)
+            moments = [] if self._moments is None else self._moments.astype(np.float32)
+        returns[~np.isfinite(returns)] = np.nan
+        result = Episodes(*map(by_member, (returns, self.steps, *moments)))
+        if not self._request.transitions:
+            return result
+        return result._replace(transitions=Transitions(*map(by_member, self._transitions())))

@@ -1,0 +1,103 @@
+"""The environments on offer, and the names that people type for them.
+
+The lists are written out so that a typing error costs no simulator's import. A test holds them
+to the simulators' own registries. gymnax's MNISTBandit is left out because it downloads data.
+"""
+
+import re
+from typing import NamedTuple
+
+from jaxsaerl.errors import InputError, nearest, unknown
+
+_ATARI = """
+    Adventure AirRaid Alien Amidar Assault Asterix Asteroids Atlantis Atlantis2 Backgammon
+    BankHeist BasicMath BattleZone BeamRider Berzerk Blackjack Bowling Boxing Breakout Carnival
+    Casino Centipede ChopperCommand CrazyClimber Crossbow Darkchambers Defender DemonAttack
+    DonkeyKong DoubleDunk Earthworld ElevatorAction Enduro Entombed Et FishingDerby FlagCapture
+    Freeway Frogger Frostbite Galaxian Gopher Gravitar Hangman HauntedHouse Hero HumanCannonball
+    IceHockey Jamesbond JourneyEscape Kaboom Kangaroo KeystoneKapers KingKong Klax Koolaid Krull
+    KungFuMaster LaserGates LostLuggage MarioBros MiniatureGolf MontezumaRevenge MrDo MsPacman
+    NameThisGame Othello Pacman Phoenix Pitfall Pitfall2 Pong Pooyan PrivateEye Qbert Riverraid
+    RoadRunner Robotank Seaquest SirLancelot Skiing Solaris SpaceInvaders SpaceWar StarGunner
+    Superman Surround Tennis Tetris TicTacToe3d TimePilot Trondead Turmoil Tutankham UpNDown
+    Venture VideoCheckers VideoChess VideoCube VideoPinball WizardOfWor WordZapper YarsRevenge
+    Zaxxon
+    """
+_GYMNAX = """
+    CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0 Snake-misc
+    Asterix-MinAtar Breakout-MinAtar Freeway-MinAtar Seaquest-MinAtar SpaceInvaders-MinAtar
+    Catch-bsuite DeepSea-bsuite MemoryChain-bsuite UmbrellaChain-bsuite DiscountingChain-bsuite
+    SimpleBandit-bsuite FourRooms-misc MetaMaze-misc PointRobot-misc BernoulliBandit-misc
+    GaussianBandit-misc Reacher-misc Swimmer-misc Pong-misc FrozenLake-misc
+    """
+_MUJOCO = """
+    Ant-v4 Ant-v5 HalfCheetah-v4 HalfCheetah-v5 Hopper-v4 Hopper-v5 Humanoid-v4 Humanoid-v5
+    HumanoidStandup-v4 HumanoidStandup-v5 InvertedDoublePendulum-v4 InvertedDoublePendulum-v5
+    InvertedPendulum-v4 InvertedPendulum-v5 Pusher-v4 Pusher-v5 Reacher-v4 Reacher-v5 Swimmer-v4
+    Swimmer-v5 Walker2d-v4 Walker2d-v5
+    """
+_BRAX = """
+    ant halfcheetah hopper humanoid humanoidstandup inverted_double_pendulum inverted_pendulum
+    pusher reacher swimmer walker2d
+    """
+ENVIRONMENTS = {
+    "atari": _ATARI.split(),
+    "gymnax": _GYMNAX.split(),
+    "mujoco": _MUJOCO.split(),
+    "brax": _BRAX.split(),
+}
+
+# Gym's names for a game, and the chance of a sticky action that each stands for. A bare "-v5"
+# is EnvPool's own name, which leaves the choice open.
+_ATARI_FORMS = {
+    r"ale/(\w+?)(?:-v5)?": 0.25,
+    r"(\w+?)(?:noframeskip|deterministic)-v4": 0.0,
+    r"(\w+?)(?:noframeskip|deterministic)-v0": 0.25,
+    r"(.+?)(?:-v5)?": None,
+}
+
+
+class EnvName(NamedTuple):
+    """An environment's canonical name, and the sticky actions that the typed one implied."""
+
+    simulator: str
+    name: str
+    sticky_actions: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.simulator}:{self.name}"
+
+
+def _squeeze(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def _find(simulator: str, typed: str) -> EnvName | None:
+    forms = _ATARI_FORMS if simulator == "atari" else {r"(.+)": None}
+    for form, sticky in forms.items():
+        if match := re.fullmatch(form, typed.lower()):
+            for name in ENVIRONMENTS[simulator]:
+                if _squeeze(name) == _squeeze(match[1]):
+                    return EnvName(simulator, name, sticky)
+    return None
+
+
+def parse_env(text: str) -> EnvName:
+    """Read `simulator:name` or a bare name, whatever its case, underscores and hyphens."""
+    prefix, colon, typed = (part.strip() for part in text.rpartition(":"))
+    if not typed:
+        raise InputError(f"--env {text!r} names no environment. Try atari:Freeway.")
+    if colon and prefix.lower() not in ENVIRONMENTS:
+        raise unknown("simulator", prefix, ENVIRONMENTS)
+    simulators = [prefix.lower()] if colon else list(ENVIRONMENTS)
+    for simulator in simulators:
+        if found := _find(simulator, typed):
+            return found
+    for simulator in ENVIRONMENTS:
+        if found := _find(simulator, typed):
+            raise unknown("environment", text, [str(found)])
+    # Prefixes and Gym's decorations would outweigh the name in the search for the nearest.
+    stem = re.sub(r"(?i)^ale/|(noframeskip|deterministic)-v\d$", "", typed)
+    names = {name: simulator for simulator in simulators for name in ENVIRONMENTS[simulator]}
+    name = nearest(stem, names)
+    raise unknown("environment", text, [f"{names[name]}:{name}"])

@@ -1,0 +1,77 @@
+"""Settings of the environment, and of the policy that plays it."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Self
+
+from jaxsaerl.errors import InputError
+from jaxsaerl.settings.catalogue import parse_env
+from jaxsaerl.settings.fields import Range, Settings, flag
+
+ATARI_FRAME_SKIP = 4
+ATARI_EPISODE_FRAMES = 100_000
+NetworkName = Literal["nature-cnn", "small-cnn", "mlp"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSettings(Settings):
+    """The environment and its protocol, for training and tests alike."""
+
+    env: str
+    """Such as atari:Freeway, gymnax:CartPole-v1, brax:hopper or mujoco:HalfCheetah-v4."""
+    max_episode_frames: int | None = None
+    """Cut episodes here. By default 100,000 on Atari, and elsewhere the environment's limit."""
+    sticky_actions: Annotated[float, Range(0, 1)] | None = None
+    """Atari: the chance that a frame repeats the last action. 0, or 0.25 for ALE/ names."""
+    pipeline: Literal["generalized", "mjx", "positional", "spring"] | None = None
+    """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
+
+    def canonical(self) -> Self:
+        """These settings with the canonical name, and with the defaults that it implies."""
+        name = parse_env(self.env)
+        for setting, simulator in (("sticky_actions", "atari"), ("pipeline", "brax")):
+            if getattr(self, setting) and name.simulator != simulator:
+                raise InputError(
+                    f"{flag(setting)} is for {simulator}: environments, not {name}. Leave it out."
+                )
+        if name.simulator != "atari":
+            pipeline = (self.pipeline or "generalized") if name.simulator == "brax" else None
+            return replace(self, env=str(name), sticky_actions=None, pipeline=pipeline)
+        sticky = name.sticky_actions if self.sticky_actions is None else self.sticky_actions
+        if name.sticky_actions not in (None, sticky):
+            raise InputError(
+                f"{self.env} means --sticky-actions {name.sticky_actions}, not {sticky}. "
+                f"Use --env {name} to choose your own."
+            )
+        frames = self.max_episode_frames or ATARI_EPISODE_FRAMES
+        if frames < ATARI_FRAME_SKIP:
+            raise InputError(
+                f"--max-episode-frames must be at least {ATARI_FRAME_SKIP} on Atari, where one "
+                f"action takes that many, not {frames}."
+            )
+        return replace(self, env=str(name), sticky_actions=sticky or 0.0, max_episode_frames=frames)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings(Settings):
+    """The policy's network."""
+
+    network: NetworkName | None = None
+    """By default nature-cnn on Atari, small-cnn on other images, and mlp on vectors."""
+    hidden: tuple[int, ...] | None = None
+    """Widths of the dense layers. By default 512 (nature-cnn), 32 (small-cnn) or 32 32 (mlp)."""
+    virtual_batch_norm: bool | None = None
+    """Normalise each layer over 128 states from random play. On by default for nature-cnn."""
+    normalise_observations: bool | None = None
+    """Standardise observations by all that training has seen. For mlp, where it is the default."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings(Settings):
+    """How a population is played."""
+
+    episodes: int = 3
+    """Episodes in a fitness. All members of a generation play the same starts."""
+    chunk: int | None = None
+    """Members in play at once. By default as many as memory allows."""
+    threads: int | None = None
+    """EnvPool's cores. By default those that this job was given."""
