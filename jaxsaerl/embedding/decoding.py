@@ -1,0 +1,111 @@
+"""How three things relate: the points that the search moves, the codes that the surrogate
+scores, and the policy vectors that play. All lead with [processes].
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.embedding.random import Basis, RandomEmbedding
+
+
+class Decoding:
+    """No embedding: points, codes and vectors are one thing. Subclasses change what differs."""
+
+    phase: int | None = None
+    """Generations for which a basis lasts, or None for the whole run."""
+
+    def draw(self, key: jax.Array) -> Basis | None:
+        return None
+
+    def init(self, vectors: jax.Array) -> tuple[jax.Array, Any]:
+        """The first points, and the decoding's own state."""
+        return vectors, None
+
+    def encode(self, basis: Any, points: jax.Array) -> jax.Array:
+        return points
+
+    def decode(
+        self, basis: Any, state: Any, points: jax.Array, codes: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """For the chosen candidates: the points to tell the search, and the vectors to play."""
+        return points, points
+
+    def observe(self, state: Any, vectors: jax.Array, returns: jax.Array) -> Any:
+        """The state once these vectors have played. A failed one's return is -inf."""
+        return state
+
+    def recentre(self, state: Any) -> tuple[Any, jax.Array, jax.Array] | None:
+        """At a new basis: the state, and the points and returns that the search restarts from.
+
+        None lets the search go on as it is.
+        """
+        return None
+
+
+@dataclass(frozen=True)
+class Candidate(Decoding):
+    """Mutate all the weights, encode only to score, and play the chosen candidate itself."""
+
+    embedding: RandomEmbedding
+
+    def draw(self, key: jax.Array) -> Basis:
+        return self.embedding.draw(key, for_encoding=True)
+
+    def encode(self, basis: Basis, points: jax.Array) -> jax.Array:
+        return self.embedding.encode(basis, points)
+
+
+class Literal(Candidate):
+    """Algorithm 1 as printed: play A A⁺ x for a fresh A, which keeps d / D of x's energy."""
+
+    phase = 1
+
+    def decode(
+        self, basis: Basis, state: None, points: jax.Array, codes: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        vectors = self.embedding.decode(basis, codes)
+        return vectors, vectors
+
+
+class Anchors(NamedTuple):
+    anchors: jax.Array
+    best_vectors: jax.Array
+    """Each process's best so far, and its next anchor."""
+    best_returns: jax.Array
+
+
+@dataclass(frozen=True)
+class Subspace(Decoding):
+    """Search among codes, and play anchor + A y. Reconstructed: see docs/pe-saerl.md."""
+
+    embedding: RandomEmbedding
+    phase: int = 30
+
+    def draw(self, key: jax.Array) -> Basis:
+        return self.embedding.draw(key, for_encoding=False)
+
+    def _origins(self, state: Anchors) -> jax.Array:
+        return jnp.zeros((len(state.anchors), self.embedding.code_size))
+
+    def init(self, vectors: jax.Array) -> tuple[jax.Array, Anchors]:
+        state = Anchors(vectors, vectors, jnp.full(len(vectors), -jnp.inf, float))
+        return self._origins(state), state
+
+    def decode(
+        self, basis: Basis, state: Anchors, points: jax.Array, codes: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return points, state.anchors + self.embedding.decode(basis, codes)
+
+    def observe(self, state: Anchors, vectors: jax.Array, returns: jax.Array) -> Anchors:
+        # A tie goes to the newer policy, so that anchors can cross a plateau.
+        better = jnp.isfinite(returns) & (returns >= state.best_returns)
+        return state._replace(
+            best_vectors=jnp.where(better[:, None], vectors, state.best_vectors),
+            best_returns=jnp.where(better, returns, state.best_returns),
+        )
+
+    def recentre(self, state: Anchors) -> tuple[Anchors, jax.Array, jax.Array]:
+        return state._replace(anchors=state.best_vectors), self._origins(state), state.best_returns
