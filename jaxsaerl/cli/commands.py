@@ -1,0 +1,75 @@
+"""The commands that train, resume, evaluate and list. Each is a thin call of a public function."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jaxsaerl
+from jaxsaerl.cli.options import Parser
+from jaxsaerl.settings import evolution
+
+
+def _score(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.2f}"
+
+
+def print_summary(summary: Mapping[str, Any]) -> None:
+    print(f"test return  {_score(summary['test_return'])}")
+    print(
+        f"trained      {summary['frames']:,} frames in {summary['steps']:,} steps and "
+        f"{summary['seconds']:,.1f} s ({summary['frames_per_second']:,.0f} frames/s)"
+    )
+    note = "" if summary["finished"] else " (stopped on time; `jaxsaerl resume` goes on)"
+    print(f"run          {summary['folder']}{note}")
+
+
+def train(arguments: Sequence[str]) -> None:
+    algorithms = "".join(f"\n  {name:<13}{text}" for name, text in evolution.DESCRIPTIONS.items())
+    parser = Parser(
+        "train",
+        f"Train a policy. ALGORITHM is one of:{algorithms}",
+        usage="%(prog)s ALGORITHM --env NAME --frames N [options]",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("algorithm", metavar="ALGORITHM", help=argparse.SUPPRESS)
+    parser.add_run_folder()
+    parser.add_settings(evolution.GROUPS)
+    values = parser.read(arguments)
+    print_summary(jaxsaerl.train(**values))
+
+
+def resume(arguments: Sequence[str]) -> None:
+    parser = Parser("resume", "Continue a run, exactly as if it had never stopped.")
+    parser.add_argument("folder", metavar="DIR", help="The run's folder.")
+    parser.add_argument("--frames", metavar="N", help="Extend the budget to this many in all.")
+    parser.add_argument("--iterations", metavar="N", help="The same, for meta-training.")
+    parser.add_argument("--max-seconds", metavar="X", help="Stop after this much more training.")
+    values = parser.read(arguments)
+    print_summary(jaxsaerl.resume(**values))
+
+
+def evaluate(arguments: Sequence[str]) -> None:
+    parser = Parser("evaluate", "Play a run's policy on episodes that training never saw.")
+    parser.add_argument("folder", metavar="DIR", help="The run's folder.")
+    parser.add_argument("--episodes", metavar="N", help="How many. Default: 30.")
+    parser.add_argument("--max-episode-frames", metavar="N", help="By default the run's own limit.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    values = parser.read(arguments)
+    as_json = values.pop("json", False)
+    result = jaxsaerl.evaluate(**values)
+    if as_json:
+        print(json.dumps(result))
+        return
+    print(
+        f"mean return {_score(result['mean'])} over {len(result['returns'])} episodes "
+        f"(standard deviation {_score(result['std'])})"
+    )
+
+
+def list_names(arguments: Sequence[str]) -> None:
+    Parser("list", "List the algorithms, their parts and the environments.").read(arguments)
+    for heading, names in jaxsaerl.available().items():
+        lines = textwrap.wrap("  ".join(names), 96, break_on_hyphens=False)
+        print(heading, *(f"  {line}" for line in lines), sep="\n")

@@ -1,0 +1,88 @@
+"""The entry point: it chooses the command, and turns how that ended into an exit code."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+from jaxsaerl import __version__
+from jaxsaerl.errors import InputError, unknown
+
+# command: (module in this package, function of the remaining arguments, summary)
+_COMMANDS = {
+    "train": ("commands", "train", "train a policy on one environment"),
+    "resume": ("commands", "resume", "continue a run, or extend its budget"),
+    "evaluate": ("commands", "evaluate", "play a run's policy on test episodes"),
+    "list": ("commands", "list_names", "list the algorithms, their parts and the environments"),
+}
+_HELP = """usage: jaxsaerl COMMAND [options]
+
+Reinforcement learning by search in parameter space.
+
+commands:
+{commands}
+
+`jaxsaerl COMMAND --help` gives a command's options. For example:
+  jaxsaerl train pe-fcps-ncs --env atari:Alien --frames 5M"""
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    if not arguments:
+        raise InputError(f"give a command: {', '.join(_COMMANDS)}. See `jaxsaerl --help`.")
+    name = arguments[0]
+    if name in ("-h", "--help"):
+        rows = (f"  {command:<12}{entry[2]}" for command, entry in _COMMANDS.items())
+        print(_HELP.format(commands="\n".join(rows)))
+    elif name == "--version":
+        print(f"jaxsaerl {__version__}")
+    elif name in _COMMANDS:
+        module, function, _ = _COMMANDS[name]
+        getattr(import_module(f"jaxsaerl.cli.{module}"), function)(arguments[1:])
+    else:
+        raise unknown("command", name, _COMMANDS)
+    sys.stdout.flush()
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run a command, and return its exit code."""
+    try:
+        _dispatch(arguments)
+    except InputError as error:
+        print(f"jaxsaerl: error: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        return 1
+    except OSError as error:
+        print(
+            f"jaxsaerl: error: {error}. A run keeps its last checkpoint: mend the cause, then "
+            "use `jaxsaerl resume`.",
+            file=sys.stderr,
+        )
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except Exception:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def run() -> NoReturn:
+    """The `jaxsaerl` program."""
+    # Outside the training loop nothing is left to save, and an exception could be swallowed
+    # by whichever library is being imported.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: os._exit(128 + received))
+    code = main(sys.argv[1:])
+    if code == 0:
+        sys.exit(0)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(code)  # An orderly exit would wait for the step that was dropped.

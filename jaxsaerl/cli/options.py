@@ -1,0 +1,98 @@
+"""Command-line options from settings: a field's docstring is its help, and its rule its check."""
+
+import argparse
+import ast
+import inspect
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING, fields
+from itertools import pairwise
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+
+from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.settings.fields import Settings, flag
+
+_NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises InputError, and leaves values as text for the settings to read.
+
+    An option that is not given is absent from the result, so the public function's default holds.
+    """
+
+    def __init__(self, command: str, description: str, **kwargs: Any) -> None:
+        super().__init__(
+            prog=f"jaxsaerl {command}",
+            description=description,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,  # A later option must not break a script that abbreviates.
+            **kwargs,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        known = re.findall(r"(?<![\w-])--[a-z][\w-]*", self.format_help())
+        words: list[str] = []
+        for word in arguments:
+            name, equals, value = word.partition("=")
+            if name.startswith("--") and name != "--":
+                if name.replace("_", "-") not in known:
+                    raise unknown("option", name, known)
+                word = name.replace("_", "-") + equals + value
+            # argparse would take -5M for an option, and hide what is really wrong with it.
+            if words and words[-1] in known and _NEGATIVE.match(word):
+                words[-1] += f"={word}"
+            else:
+                words.append(word)
+        return vars(self.parse_args(words))
+
+    def add_settings(self, groups: Iterable[type[Settings]]) -> None:
+        for group in groups:
+            title = (group.__doc__ or "").splitlines()[0].rstrip(".")
+            section, docs = self.add_argument_group(title), _field_docs(group)
+            rules = get_type_hints(group)
+            for field in fields(group):
+                text, default = docs.get(field.name, ""), field.default
+                if default not in (None, MISSING):
+                    shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+                    text += f" Default: {shown}."
+                section.add_argument(
+                    flag(field.name),
+                    required=default is MISSING,
+                    help=text.replace("%", "%%"),
+                    **_form(rules[field.name]),
+                )
+
+    def add_run_folder(self) -> None:
+        self.add_argument("--out", metavar="DIR", help="The run's folder; by default under runs/.")
+        self.add_argument(
+            "--resume-if-exists",
+            action="store_true",
+            help="Continue the folder's run if it has one, so that a job can repeat its command.",
+        )
+
+
+def _field_docs(group: type) -> dict[str, str]:
+    docs = {}
+    for cls in group.__mro__[-2::-1]:
+        (definition,) = ast.parse(inspect.getsource(cls)).body
+        for field, after in pairwise(ast.iter_child_nodes(definition)):
+            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                docs[ast.unparse(field.target)] = ast.literal_eval(after.value)
+    return docs
+
+
+def _form(rule: Any) -> dict[str, Any]:
+    """How argparse should take a setting of this type."""
+    if type(None) in get_args(rule):
+        rule = get_args(rule)[0]
+    if rule is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(rule) is Literal:
+        return {"metavar": "|".join(get_args(rule))}
+    if get_origin(rule) is tuple:
+        return {"nargs": "*", **_form(get_args(rule)[0])}
+    return {"metavar": {int: "N", float: "X"}.get(rule, "NAME")}
