@@ -15,6 +15,8 @@ from jaxsaerl.errors import InputError, unknown
 # command: (module in this package, function of the remaining arguments, summary)
 _COMMANDS = {
     "train": ("commands", "train", "train a policy on one environment"),
+    "meta-train": ("meta", "meta_train", "train a policy that adapts fast to a family of tasks"),
+    "meta-test": ("meta", "meta_test", "adapt a meta-trained run to held-out tasks"),
     "resume": ("commands", "resume", "continue a run, or extend its budget"),
     "evaluate": ("commands", "evaluate", "play a run's policy on test episodes"),
     "list": ("commands", "list_names", "list the algorithms, their parts and the environments"),

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from jaxsaerl.settings import evolution
+from jaxsaerl.settings import evolution, meta
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import NetworkName
 
@@ -20,6 +20,9 @@ def available() -> dict[str, list[str]]:
     return {
         "algorithms": list(evolution.PRESETS),
         **{heading: list(get_args(names)) for heading, names in parts.items()},
+        "meta-training algorithms": list(get_args(meta.MetaAlgorithm)),
+        "meta-testing methods": list(get_args(meta.Method)),
+        "task families": list(meta.FAMILIES),
         **{
             f"{simulator} environments": [f"{simulator}:{name}" for name in names]
             for simulator, names in ENVIRONMENTS.items()

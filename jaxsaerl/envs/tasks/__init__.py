@@ -1,0 +1,20 @@
+"""Families of tasks for meta-RL. A simulator is imported only when a family needs it."""
+
+from jaxsaerl.envs.tasks.family import TaskFamily
+from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
+from jaxsaerl.envs.tasks.navigation import NAVIGATION
+from jaxsaerl.settings.meta import TaskSettings
+
+
+def built_in_family(settings: TaskSettings) -> TaskFamily:
+    """The family that resolved `settings` name, with its own range of goals."""
+    if settings.tasks == NAVIGATION.name:
+        return NAVIGATION
+    body = BODIES[settings.tasks.split("-")[0]]
+    if settings.pipeline is None:
+        from jaxsaerl.envs.tasks.mujoco_body import mujoco_simulator
+
+        return locomotion(settings.tasks, body, mujoco_simulator(body))
+    from jaxsaerl.envs.tasks.brax_body import brax_simulator
+
+    return locomotion(settings.tasks, body, brax_simulator(body, settings.pipeline))

@@ -1,0 +1,55 @@
+"""Finding a family's mistakes before anything is compiled or written."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsaerl.envs.tasks.family import Simulator, TaskFamily, uniform
+from jaxsaerl.errors import InputError
+
+
+def checked(family: TaskFamily, low: float | None, high: float | None) -> TaskFamily:
+    """`family` with any new bounds on its goals, or an InputError."""
+    goals = np.array(family.goals, float)
+    if family.sample is uniform:
+        if goals.shape[:1] != (2,) or goals.size == 0 or not np.isfinite(goals).all():
+            raise _mistake(family, "has no goal range. Give `goals` as finite (low, high)")
+        goals[0], goals[1] = (goals[i] if x is None else x for i, x in enumerate((low, high)))
+        if (goals[0] >= goals[1]).any():
+            bounds = f"from {goals[0].tolist()} to {goals[1].tolist()}"
+            raise _mistake(family, f"has an empty goal range, {bounds}. Raise --goal-high")
+    elif (low, high) != (None, None):
+        raise _mistake(
+            family, "has its own sampler. Set its `goals`, not --goal-low or --goal-high"
+        )
+    if not isinstance(family.horizon, int) or family.horizon < 1:
+        raise _mistake(family, f"has the horizon {family.horizon!r}. Give 1 or more steps")
+    return replace(family, goals=goals)
+
+
+def check_shapes(family: TaskFamily) -> None:
+    """Trace one step of a user's family, and refuse results of the wrong shape."""
+    simulator, goals = family.simulator, family.goals
+    if not isinstance(simulator, Simulator):
+        return
+
+    def one_step(key: jax.Array) -> tuple[Any, ...]:
+        action, goal = jnp.zeros(simulator.action_size), family.sample(key, jnp.asarray(goals))
+        state, first = simulator.reset(key)
+        _, second, outcome = simulator.step(state, action)
+        return first, second, family.reward(goal, outcome, action), family.ends(goal, outcome)
+
+    first, second, reward, ends = jax.eval_shape(one_step, jax.random.key(0))
+    if first.ndim != 1 or second.shape != first.shape:
+        shapes = f"{first.shape} at a reset and {second.shape} after a step"
+        raise _mistake(family, f"has observations of shape {shapes}. Give vectors of one length")
+    for name, value in (("reward", reward), ("ends", ends)):
+        if value.shape != ():
+            raise _mistake(family, f"has a `{name}` of shape {value.shape}. Return one number")
+
+
+def _mistake(family: TaskFamily, problem: str) -> InputError:
+    return InputError(f"the task family {family.name!r} {problem}.")

@@ -1,0 +1,107 @@
+"""From resolved settings to a sampler or a trainer that fits in memory."""
+
+import jax
+
+from jaxsaerl import memory
+from jaxsaerl.envs.tasks.family import TaskFamily
+from jaxsaerl.errors import InputError
+from jaxsaerl.meta import saved
+from jaxsaerl.meta.maml import Learner
+from jaxsaerl.meta.partition import partition
+from jaxsaerl.meta.sampler import Sampler, take
+from jaxsaerl.meta.trainer import MetaTrainer, Schedule
+from jaxsaerl.policies.gaussian import GaussianPolicy, Params
+from jaxsaerl.settings.meta import MamlSettings, PartitionSettings
+from jaxsaerl.trainer import SavedPolicy
+
+# Beyond this a CPU's simulators leave its cache, and get slower.
+_CPU_EPISODES = 200
+# Copies of a layer's activations that differentiating through one inner step keeps, at most.
+_ACTIVATION_COPIES = 12
+
+
+def _task_bytes(family: TaskFamily, settings: MamlSettings) -> tuple[int, int, int]:
+    """For one task: its samples, its learner's working memory, and one policy's weights."""
+    assert settings.rollouts is not None
+    sizes = (family.simulator.observation_size, *settings.hidden, family.simulator.action_size)
+    steps = settings.rollouts * family.horizon * (settings.inner_steps + 1)
+    weights = sum((inputs + 1) * outputs for inputs, outputs in zip(sizes, sizes[1:], strict=False))
+    samples = 3 * steps * (sizes[0] + sizes[-1] + 2)
+    return 4 * samples, 4 * _ACTIVATION_COPIES * (steps * sum(sizes) + weights), 4 * weights
+
+
+def sampler(
+    family: TaskFamily, settings: MamlSettings, tasks: int, models: int, kept: int = 4
+) -> Sampler:
+    """A sampler for `models` models with `tasks` tasks each, and `kept` policies for each task."""
+    assert settings.rollouts is not None and settings.inner_rate is not None
+    samples, working, weights = _task_bytes(family, settings)
+    on_cpu, available = jax.default_backend() == "cpu", memory.device_bytes()
+    fitting = (
+        _CPU_EPISODES // settings.rollouts if on_cpu else available // 2 // (samples + working)
+    )
+    chunk = min(settings.chunk or max(fitting, 1), tasks * models)
+    # A CPU learns fastest a task at a time, when the activations stay in its cache.
+    learned_at_once = 1 if on_cpu else min(chunk, tasks)
+    held = max(tasks, chunk)
+    busy = learned_at_once * held // tasks + settings.fisher_fraction * held
+    needs = {
+        "the rollouts: lower --rollouts or the number of tasks": held * samples,
+        "the gradients: lower --rollouts, --chunk, --hidden or --inner-steps": busy * working,
+        "the policies: lower --hidden or the number of tasks": (kept * held + 3 * models) * weights,
+    }
+    memory.require(needs, available)
+    learner = Learner(
+        GaussianPolicy(family.simulator.action_size, settings.hidden).distribution,
+        inner_rate=settings.inner_rate,
+        discount=settings.discount,
+        trace=settings.gae_lambda,
+        first_order=settings.first_order,
+        max_kl=settings.max_kl,
+        cg_iterations=settings.cg_iterations,
+        fisher_fraction=settings.fisher_fraction,
+        chunk=learned_at_once,
+    )
+    return Sampler(family, learner, settings.rollouts, chunk)
+
+
+def trainer(
+    family: TaskFamily, settings: MamlSettings, parts: PartitionSettings | None, seed: int
+) -> MetaTrainer:
+    """The trainer of MAML, or with `parts` of all the models of ESNPS."""
+    schedule = (
+        Schedule(parts.depth, parts.warm_start, parts.base_iterations) if parts else Schedule()
+    )
+    regions = partition(family.goals, family.split, schedule.depth)
+    made = sampler(family, settings, settings.meta_batch, len(regions))
+    return MetaTrainer(
+        sampler=made,
+        network=GaussianPolicy(family.simulator.action_size, settings.hidden),
+        regions=regions,
+        schedule=schedule,
+        meta_batch=settings.meta_batch,
+        inner_steps=settings.inner_steps,
+        models_at_once=max(made.play.chunk // settings.meta_batch, 1),
+        seed=seed,
+    )
+
+
+def base_for(trainer: MetaTrainer, policy: SavedPolicy, source: str) -> Params:
+    """The base model in `policy`, which must fit the network of `trainer`."""
+    models = saved.unpack(policy)
+    require_fit(models, trainer.sampler.family, source)
+    if models.network.hidden != trainer.network.hidden:
+        widths = " ".join(map(str, models.network.hidden))
+        raise InputError(f"{source} has other layers than this run. Add --hidden {widths}.")
+    return take(models.params, 0)
+
+
+def require_fit(models: saved.Models, family: TaskFamily, source: object) -> None:
+    """Refuse models whose inputs or outputs are not those of `family`."""
+    has = (models.observation_size, models.network.action_size)
+    needs = (family.simulator.observation_size, family.simulator.action_size)
+    if has != needs:
+        raise InputError(
+            f"the models in {source} map {has[0]} observations to {has[1]} actions, but "
+            f"{family.name} has {needs[0]} and {needs[1]}. Use a run on the same body."
+        )

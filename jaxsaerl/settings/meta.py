@@ -1,0 +1,193 @@
+"""Settings of meta-training and meta-testing."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, NamedTuple, Self
+
+from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.settings.fields import Range, Seed, Settings, flag
+
+MetaAlgorithm = Literal["maml", "esnps"]
+Method = Literal["maml", "psne", "esnps", "esnps-simple", "best-specialist", "maml-long"]
+Physics = Literal["brax", "mujoco"]
+Pipeline = Literal["generalized", "mjx", "spring", "positional"]
+Goal = Annotated[float, Range(-1e6, 1e6)]
+Share = Annotated[float, Range(0, 1)]
+Steps = Annotated[int, Range(0, 2**31 - 1)]
+
+CUSTOM = "custom:"  # starts the saved name of a family that only the user's code can make
+
+
+class FamilyDefaults(NamedTuple):
+    """Where the protocol of Finn et al. 2017 differs between families."""
+
+    rollouts: int = 20
+    inner_rate: float = 0.1
+    later_share: float = 0.5  # of the inner rate, for test steps after the first
+
+
+FAMILIES = {
+    "navigation": FamilyDefaults(inner_rate=0.5),
+    "cheetah-velocity": FamilyDefaults(),
+    "cheetah-direction": FamilyDefaults(),
+    "ant-velocity": FamilyDefaults(),
+    "ant-direction": FamilyDefaults(rollouts=40, later_share=0.01),
+}
+
+
+def family_name(text: str) -> str:
+    """The name of a built-in family, however it was typed, or of a user's own."""
+    if text.startswith(CUSTOM):
+        return text
+    name = text.strip().lower().replace("_", "-")
+    if name not in FAMILIES:
+        raise unknown("task family", text, FAMILIES)
+    return name
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(Settings):
+    """Which tasks, on which simulator."""
+
+    tasks: str
+    """navigation, cheetah-velocity, cheetah-direction, ant-velocity or ant-direction."""
+    physics: Physics | None = None
+    """What moves the cheetah and the ant. By default brax; mujoco runs through EnvPool."""
+    pipeline: Pipeline | None = None
+    """Brax's pipeline. By default generalized, which like mjx keeps MuJoCo's model."""
+    goal_low: Goal | None = None
+    """The least goal on every axis. By default the family's own."""
+    goal_high: Goal | None = None
+    """The greatest goal on every axis. By default the family's own."""
+
+    def resolve(self) -> Self:
+        """These settings with the family's defaults filled in."""
+        name = family_name(self.tasks)
+        has_body = name.startswith(("cheetah", "ant"))
+        physics = (self.physics or "brax") if has_body else None
+        if self.pipeline and physics != "brax":
+            raise InputError("--pipeline is for the cheetah and the ant on Brax. Leave it out.")
+        pipeline = (self.pipeline or "generalized") if physics == "brax" else None
+        return replace(self, tasks=name, physics=physics, pipeline=pipeline)
+
+    @property
+    def defaults(self) -> FamilyDefaults:
+        return FAMILIES.get(self.tasks, FamilyDefaults())
+
+
+@dataclass(frozen=True, kw_only=True)
+class MamlSettings(Settings):
+    """How each model is meta-trained."""
+
+    iterations: int
+    """Meta-updates, each on new tasks."""
+    meta_batch: int = 40
+    """Tasks in a meta-update."""
+    rollouts: int | None = None
+    """Episodes in one gradient step on one task. By default 20, and 40 for ant-direction."""
+    inner_steps: int = 1
+    """Policy-gradient steps that a meta-update differentiates through."""
+    inner_rate: float | None = None
+    """Their step size. By default 0.1, and 0.5 for navigation."""
+    first_order: bool = False
+    """Leave out the second derivatives of the inner steps."""
+    discount: Goal = Annotated[float, Range(-1e6, 1e6)]
+Share = 0.99
+    """The γ of returns and advantages."""
+    gae_lambda: Goal = Annotated[float, Range(-1e6, 1e6)]
+Share = 1.0
+    """The λ of generalised advantage estimation."""
+    max_kl: float = 0.01
+    """TRPO's bound on the mean KL divergence between adapted policies."""
+    cg_iterations: int = 10
+    """Conjugate-gradient iterations in a TRPO step."""
+    fisher_fraction: Annotated[float, Range(0.001, 1)] = 0.1
+    """The share of each task's steps, but at least 200, that estimates the Fisher matrix."""
+    hidden: tuple[int, ...] = (100, 100)
+    """Widths of the policy's ReLU layers."""
+    start_from: str | None = None
+    """A meta-training run whose base model this run's base model starts as."""
+    chunk: int | None = None
+    """Tasks played at once. By default what suits a CPU's cache, or fits an accelerator."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartitionSettings(Settings):
+    """The specialists of `meta-train esnps`."""
+
+    depth: Annotated[int, Range(1, 10)] = 3
+    """Times that the goals are halved. 3 gives the paper's 15 models."""
+    warm_start: int | None = None
+    """Start each specialist as its parent and train it this many iterations, a level at a time."""
+    base_iterations: Steps | None = None
+    """With --warm-start, the base model's iterations. By default all that the levels leave."""
+
+    def resolve(self, iterations: int, pretrained: bool) -> Self:
+        """These settings with the schedule of warm starts fixed."""
+        if self.warm_start is None:
+            if self.base_iterations is not None:
+                raise InputError("--base-iterations needs --warm-start. Add it, or leave both out.")
+            return self
+        levels = self.depth * self.warm_start
+        base = iterations - levels if self.base_iterations is None else self.base_iterations
+        least = max(base, 0 if pretrained else 1)
+        if base < least or iterations < base + levels:
+            raise InputError(
+                f"--warm-start {self.warm_start} takes {levels} iterations after the base "
+                f"model's, for {self.depth} levels. Give --iterations {least + levels} or more."
+            )
+        return replace(self, base_iterations=base)
+
+
+# The methods that read each setting. The others refuse it, so that none is silently ignored.
+_READERS = {
+    "alpha": ("esnps", "esnps-simple"),
+    "delta": ("esnps", "esnps-simple"),
+    "noise": ("esnps", "esnps-simple"),
+    "sigma": ("psne",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptSettings(Settings):
+    """How a trained run adapts to a new task."""
+
+    method: Method = "maml"
+    """best-specialist (no injection) and maml-long (ESNPS's number of steps) are controls."""
+    steps: int = 4
+    """Gradient steps in each adaptation: the paper's k."""
+    rollouts: int | None = None
+    """Episodes in one gradient step or score. By default as in training."""
+    later_rate: float | None = None
+    """Step size after the first step. By default half the inner rate (ant-direction: a
+    hundredth); maml-long tunes it on tasks that are not the test's."""
+    alpha: float | None = None
+    """A fixed scale for the noise of ESNPS. By default each task finds its own from --delta."""
+    delta: float = 1.0
+    """The change of actions that the scale of ESNPS aims at."""
+    noise: Literal["specialist", "difference"] = "specialist"
+    """ESNPS adds a specialist's weights as in the paper, or their difference from the base's."""
+    sigma: float = 0.01
+    """The standard deviation of the noise of PSNE."""
+    physics: Physics | None = None
+    """Play on this physics. By default as in training."""
+    pipeline: Pipeline | None = None
+    """Play on this pipeline of Brax. By default as in training."""
+    seed: Seed = 0
+    """Draws the held-out tasks and their rollouts. No seed gives the tasks of any training."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, methods in _READERS.items():
+            if self.method not in methods and getattr(self, name) != getattr(AdaptSettings, name):
+                raise InputError(
+                    f"--method {self.method} does not use {flag(name)}. "
+                    f"Leave it out, or use --method {methods[0]}."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetaTestSettings(AdaptSettings):
+    """Adaptation, on held-out tasks."""
+
+    test_tasks: Annotated[int, Range(2, 2**31 - 1)] = 40
+    """Held-out tasks."""

@@ -1,0 +1,155 @@
+"""The cheetah and the ant, against MuJoCo's own Python bindings on Gym's unedited models."""
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxsaerl.envs.tasks import built_in_family
+from jaxsaerl.envs.tasks.kinematics import centre_of_mass, root_rotation
+from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
+from jaxsaerl.envs.tasks.mujoco_body import gym_model, mujoco_simulator
+from jaxsaerl.policies.gaussian import Gaussian
+from jaxsaerl.rollout.tasks import TaskRollouts
+from jaxsaerl.settings.meta import TaskSettings
+
+STARTS = {"cheetah": [0] * 9, "ant": [0, 0, 0.55, 1, 0, 0, 0, 0, 1, 0, -1, 0, -1, 0, 1]}
+
+
+@pytest.fixture(autouse=True)
+def _mujoco_logs_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def plain_mujoco(body):
+    model = mujoco.MjModel.from_xml_path(str(gym_model(BODIES[body])))
+    return model, mujoco.MjData(model)
+
+
+def assert_original_resets(body, q, qd):
+    assert_allclose(q.mean(0), STARTS[body], atol=0.004)
+    assert_allclose([(q - STARTS[body]).std(), qd.std()], [0.01, 0.1], rtol=0.08)
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_the_centre_of_mass_and_the_rotation_are_mujocos(body):
+    model, data = plain_mujoco(body)
+    data.qpos = np.random.default_rng(0).normal(size=model.nq)
+    q = jnp.array(data.qpos)
+    mujoco.mj_forward(model, data)
+    assert_allclose(centre_of_mass(model, q), data.subtree_com[1], atol=1e-5)
+    if body == "ant":
+        assert_allclose(root_rotation(q), data.xmat[1], atol=1e-5)
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_the_pool_has_the_original_resets_and_steps_as_plain_mujoco_does(body):
+    model, data = plain_mujoco(body)
+    simulator = mujoco_simulator(BODIES[body])
+    pool = simulator.open(list(range(100)))
+    states = pool.reset()
+    assert_original_resets(body, states[:, : model.nq], states[:, model.nq : -1])
+    if body == "ant":  # MuJoCo derives the softness of contacts from the pose in `qpos0`.
+        standing = mujoco.MjData(model)
+        standing.qpos = STARTS[body]
+        mujoco.mj_forward(model, standing)
+        _soften_as_in(model, standing)
+    state = states[7]
+    data.qpos, data.qvel = state[: model.nq], state[model.nq : -1]
+    costs = []
+    for action in np.random.default_rng(0).uniform(-1, 1, (25, model.nu)):
+        data.ctrl = action
+        mujoco.mj_step(model, data, {"cheetah": 1, "ant": 2}[body])
+        mujoco.mj_rnePostConstraint(model, data)
+        before, ((state,), _) = state, pool.step(action[None], np.array([7]))
+        assert_allclose(state[:-1], [*data.qpos, *data.qvel], atol=2e-3)
+        costs.append((state[-1], 5e-4 * np.sum(data.cfrc_ext.clip(-1, 1) ** 2) * (body == "ant")))
+    assert_allclose(*np.transpose(costs), atol=1e-5)
+    assert body == "cheetah" or np.max(costs) > 1e-3
+    mujoco.mj_forward(model, data)
+    mujoco.mj_subtreeVel(model, data)
+    velocity = simulator.outcome(before, state)["velocity"]
+    assert_allclose(velocity, data.subtree_linvel[1, 0], atol=0.05)
+    assert simulator.observe(state).shape == ({"cheetah": 20, "ant": 41}[body],)
+
+
+def _soften_as_in(model, data):
+    """Set the inverse weights as MuJoCo's documentation defines them, in the pose of `data`."""
+    inverse = np.zeros((model.nv, model.nv))
+    mujoco.mj_solveM(model, data, inverse, np.eye(model.nv))
+    model.dof_invweight0[6:] = inverse.diagonal()[6:]
+    for body in range(1, model.nbody):
+        jacobian = np.zeros((3, model.nv))
+        mujoco.mj_jacBodyCom(model, data, jacobian, None, body)
+        model.body_invweight0[body, 0] = np.trace(jacobian @ inverse @ jacobian.T) / 3
+
+
+@pytest.mark.parametrize(
+    ("name", "goal", "reward"),
+    [
+        ("cheetah-velocity", 2.0, -1.5 - 0.05 * 2 - 0.01),
+        ("cheetah-direction", 0.99, -0.5 - 0.05 * 2 - 0.01),
+        ("cheetah-direction", 1.0, 0.5 - 0.05 * 2 - 0.01),
+        ("ant-velocity", 0.25, 1.05 - 0.25 - 0.005 * 2 - 0.01),
+        ("ant-direction", 1.49, -0.5 + 0.05 - 0.005 * 2 - 0.01),
+        ("ant-direction", 1.5, 0.5 + 0.05 - 0.005 * 2 - 0.01),
+    ],
+)
+def test_rewards_by_hand(name, goal, reward):
+    family = locomotion(name, BODIES[name.split("-")[0]], None)
+    outcome = {"velocity": 0.5, "contact_cost": 0.01}
+    assert_allclose(family.reward(goal, outcome, jnp.array([1.0, -1.0, 0])), reward, rtol=1e-5)
+
+
+def test_the_ant_ends_outside_its_heights():
+    family = locomotion("ant-velocity", BODIES["ant"], None)
+    ends = [family.ends(0, {"height": height}) for height in (0.19, 0.21, 0.99, 1.01)]
+    assert ends == [True, False, False, True]
+
+
+def flail(name, **physics):
+    """Random actions of three sizes, the first of which is none."""
+    family = built_in_family(TaskSettings(tasks=name, **physics).resolve())
+    size = family.simulator.action_size
+
+    def policy(log_std, seen):
+        return Gaussian(jnp.zeros((len(seen), size)), jnp.full(size, log_std))
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    return TaskRollouts(family, policy, 25, 3)(jnp.array([-30.0, -2, 0]), jnp.ones(3), keys)
+
+
+def test_a_still_ant_on_mujoco_lasts_and_a_wild_one_does_not():
+    _, summary = flail("ant-velocity", physics="mujoco")
+    assert summary.length[0] == 200 and summary.length[2] < 150
+    assert_allclose(
+        summary.returns[0], 200 * (1.05 - 1 - summary.measures["contact_cost"][0]), atol=1
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", BODIES)
+def test_brax_moves_as_mujoco_does(body):
+    (played, brax), (truth, real) = (
+        flail(f"{body}-velocity", physics=p) for p in ("brax", "mujoco")
+    )
+    first, size = played.observations[:, :, 0].reshape(75, -1), len(STARTS[body])
+    if body == "cheetah":  # whose observation leaves out x
+        first = np.column_stack([first[:, 0], first])
+    assert_original_resets(body, first[:, :size], first[:, size : 2 * size - (body == "ant")])
+    # The first 0.08 s of the cheetah's fall, or the ant's landing, shows the length of a step.
+    heights = [x.observations[0, :, :8, -1].mean(0) for x in (played, truth)]
+    assert_allclose(*heights, atol=0.01)
+    assert_allclose(brax.returns[:2], real.returns[:2], atol=12)
+    assert brax.blown_up.sum() == 0 and (brax.measures["contact_cost"] == 0).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pipeline", ["mjx", "spring", "positional"])
+def test_the_other_pipelines_keep_the_length_of_a_step(pipeline):
+    played, summary = flail("cheetah-velocity", pipeline=pipeline)
+    heights = played.observations[0, :, :, -1].mean(0)
+    assert_allclose(heights[0] - heights[8], 9.81 * 0.08**2 / 2, atol=0.007)
+    assert np.isfinite(summary.returns).all() and summary.blown_up.sum() == 0
