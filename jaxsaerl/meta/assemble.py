@@ -1,5 +1,7 @@
 """From resolved settings to a sampler or a trainer that fits in memory."""
 
+from itertools import pairwise
+
 import jax
 
 from jaxsaerl import memory
@@ -25,7 +27,7 @@ def _task_bytes(family: TaskFamily, settings: MamlSettings) -> tuple[int, int, i
     assert settings.rollouts is not None
     sizes = (family.simulator.observation_size, *settings.hidden, family.simulator.action_size)
     steps = settings.rollouts * family.horizon * (settings.inner_steps + 1)
-    weights = sum((inputs + 1) * outputs for inputs, outputs in zip(sizes, sizes[1:], strict=False))
+    weights = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
     samples = 3 * steps * (sizes[0] + sizes[-1] + 2)
     return 4 * samples, 4 * _ACTIVATION_COPIES * (steps * sum(sizes) + weights), 4 * weights
 

@@ -90,11 +90,9 @@ class MamlSettings(Settings):
     """Their step size. By default 0.1, and 0.5 for navigation."""
     first_order: bool = False
     """Leave out the second derivatives of the inner steps."""
-    discount: Goal = Annotated[float, Range(-1e6, 1e6)]
-Share = 0.99
+    discount: Share = 0.99
     """The γ of returns and advantages."""
-    gae_lambda: Goal = Annotated[float, Range(-1e6, 1e6)]
-Share = 1.0
+    gae_lambda: Share = 1.0
     """The λ of generalised advantage estimation."""
     max_kl: float = 0.01
     """TRPO's bound on the mean KL divergence between adapted policies."""

@@ -1,0 +1,112 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+import jaxsaerl
+from jaxsaerl.meta.estimates import interval
+from jaxsaerl.meta.maml import Learner
+from jaxsaerl.meta.methods import Trial
+from jaxsaerl.meta.sampler import Sampler
+from jaxsaerl.policies.gaussian import Gaussian
+from jaxsaerl.runs.meta_testing import held_out, open_tester
+from jaxsaerl.settings.meta import MetaTestSettings
+
+BATCH = 16 * 4  # frames: rollouts times horizon
+
+
+@pytest.fixture(scope="module")
+def trial(dial):
+    """Trials of models that are just a dial's setting, and that learn at a rate of 0."""
+
+    def policy(params, seen):
+        return Gaussian(params["push"] * seen, params["log_std"])
+
+    sampler = Sampler(dial, Learner(policy), rollouts=16, chunk=40)
+
+    def make(pushes, goals, log_std=-20.0):
+        models = {"push": jnp.array(pushes), "log_std": jnp.full((len(pushes), 1), log_std)}
+        goals = jnp.resize(jnp.array(goals), 40)
+        return Trial(sampler, models, goals, jax.random.split(jax.random.key(0), 40), 4, (0.0, 0.0))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("difference", "winners"), [(False, [0.1 - 0.25, 0.1 + 0.3]), (True, [0.1 - 0.3, 0.1 + 0.25])]
+)
+def test_esnps_injects_each_specialist_and_each_task_keeps_its_best(trial, difference, winners):
+    result = trial([0.1, -0.5, 0.6, np.nan], [-0.3, 0.7], -10).esnps(0.5, 1.0, difference, True)
+    assert_allclose(result.params["push"][:2], winners, rtol=1e-5)
+    assert_allclose(result.fresh[0].returns[:2], -4 * abs(winners - np.array([-0.3, 0.7])), 1e-3)
+
+
+def test_the_adaptive_alpha_meets_the_threshold(trial):
+    result = trial([0.0, -0.5, 1.5], [0.0], -1).esnps(None, 0.2, False, True)
+    assert_allclose(result.alpha, 0.01 * 1.1**32, rtol=1e-5)  # the first above 0.2
+
+
+def test_the_best_specialist_is_one_of_them_unchanged(trial):
+    result = trial([-0.3, -0.5, 0.6], [-0.3, 0.7], -5).best_specialist()
+    assert_allclose(result.params["push"][:2], [-0.5, 0.6])
+
+
+def test_the_noise_of_psne_has_the_given_size(trial):
+    result = trial([0.1], [0.0], -1).psne(0.3, candidates=1)
+    assert stats.kstest(result.params["push"], stats.norm(0.1, 0.3).cdf).pvalue > 0.01
+
+
+def test_fresh_rollouts_remove_the_luck_of_a_best_of_fourteen(trial):
+    same = trial([0.0] * 15, [0.0], log_std=-1.0)
+    result, truth = same.esnps(0.1, 1.0, False, False), -4 * np.exp(-1) * np.sqrt(2 / np.pi)
+    assert np.mean(result.selected) > truth + 0.15
+    assert_allclose(np.mean([summary.returns for summary in result.fresh]), truth, atol=0.03)
+
+
+def test_the_papers_gradient_steps_and_every_frame_are_counted(trial):
+    same = trial([0.0] * 15, [0.0], log_std=-1.0)
+    for result, steps, other_batches in (
+        (same.maml(), 4, 0),
+        (same.maml_long(116, 0.0), 116, 0),
+        (same.best_specialist(), 56, 14),
+        (same.psne(0.01, 14), 60, 14),
+        (same.esnps(0.1, 1.0, False, simplified=True), 60, 14),
+        (same.esnps(None, 1.0, False, simplified=False), 116, 15),
+    ):
+        assert result.cost.gradient_steps == steps
+        assert_array_equal(result.cost.frames, (steps + other_batches) * BATCH)
+
+
+def test_the_interval_is_students():
+    values = np.random.default_rng(0).normal(size=40)
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    assert_allclose(interval([*values, np.nan]), (high - low) / 2)
+
+
+def test_every_method_adapts_a_real_run_to_the_same_held_out_tasks(dial, dial_run):
+    tester = open_tester(dial_run, dial, MetaTestSettings(), 8)
+    methods = ("maml", "psne", "esnps", "esnps-simple", "best-specialist", "maml-long")
+    results = {m: held_out(tester, MetaTestSettings(method=m, test_tasks=8)) for m in methods}
+    assert [len(r["returns"]) for r in results.values()] == [5, 5, 5, 1, 5, 21]
+    assert [r["gradient_steps"] for r in results.values()] == [4, 12, 20, 12, 8, 20]
+    assert results["esnps-simple"]["returns"] == results["esnps"]["returns"][:1]
+    for method in ("maml", "psne", "esnps", "best-specialist", "maml-long"):
+        assert results[method]["returns"][-1] > results["maml"]["returns"][0]
+        assert results[method]["goals"] == results["maml"]["goals"]
+    tuning = results["maml-long"]["tuning"]
+    assert results["maml-long"]["later_rate"] == tuning["rates"][np.argmax(tuning["returns"])]
+    # Sharing a tester saves work and changes no result.
+    assert jaxsaerl.meta_test(dial_run, tasks=dial, method="psne", test_tasks=8) == results["psne"]
+
+
+def test_adapt_gives_a_policy_that_walks_to_the_goal(navigation_run):
+    goal, position = np.array([0.4, -0.3]), np.zeros(2)
+    policy = jaxsaerl.adapt(navigation_run, goal, rollouts=40)
+    for _ in range(100):
+        position += 0.1 * np.asarray(policy(position))
+    assert np.linalg.norm(position - goal) < 0.15
+    assert policy.gradient_steps == 4 and policy.returns[-1] > policy.returns[0]
+    sampled = policy(np.zeros((50, 2)), jax.random.key(0))
+    assert sampled.std(0).min() > 0.1 and np.abs(sampled).max() == 1
