@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -59,6 +59,14 @@ class CompiledEnvironment(Environment):
     """key, state, action -> observation, state, reward, terminated"""
 
 
+class TracedStep(NamedTuple):
+    """A step of all of a pool's games that can be called inside `jit`."""
+
+    handle: Any
+    step: Callable[[Any, jax.Array], tuple[Any, jax.Array, jax.Array, jax.Array]]
+    """handle, actions -> handle, observations, rewards, terminations"""
+
+
 class Pool(Protocol):
     """Games that run on the host."""
 
@@ -67,6 +75,9 @@ class Pool(Protocol):
 
     def step(self, actions: np.ndarray, games: np.ndarray) -> tuple[np.ndarray, ...]:
         """Step only `games`. Returns their observations, rewards and terminations, in order."""
+
+    def traced(self) -> TracedStep | None:
+        """None where the simulator or the system has no such step."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

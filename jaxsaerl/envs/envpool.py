@@ -1,5 +1,6 @@
 """Atari and MuJoCo through EnvPool."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import envpool
 import numpy as np
 
-from jaxsaerl.envs.base import Box, Discrete, PooledEnvironment
+from jaxsaerl.envs.base import Box, Discrete, PooledEnvironment, TracedStep
 from jaxsaerl.settings.environment import ATARI_EPISODE_FRAMES, ATARI_FRAME_SKIP, EnvSettings
 
 # Stated in full, so that a change in EnvPool's defaults cannot change a run.
@@ -42,6 +43,17 @@ class _Pool:
     def step(self, actions: np.ndarray, games: np.ndarray) -> tuple[np.ndarray, ...]:
         observations, rewards, terminated, _, _ = self._pool.step(actions, games)
         return np.asarray(observations, self._dtype), rewards, terminated
+
+    def traced(self) -> TracedStep | None:
+        if sys.platform != "linux":
+            return None
+        handle, _, _, xla_step = self._pool.xla()
+
+        def step(handle: Any, actions: Any) -> tuple[Any, Any, Any, Any]:
+            handle, (observations, rewards, terminated, _, _) = xla_step(handle, actions)
+            return handle, observations, rewards, terminated
+
+        return TracedStep(handle, step)
 
 
 def load_atari(name: str, settings: EnvSettings) -> PooledEnvironment:

@@ -6,15 +6,17 @@ another, so inference in one overlaps emulation in the next.
 
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsaerl import compilation
-from jaxsaerl.envs.base import PooledEnvironment
+from jaxsaerl.envs.base import Pool, PooledEnvironment
 from jaxsaerl.memory import usable_cores
-from jaxsaerl.rollout.base import Actor, Episodes, Request, is_sound
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, is_sound
+from jaxsaerl.rollout.sprint import compile_sprint
 from jaxsaerl.rollout.starts import Starts
 from jaxsaerl.rollout.tally import Tally
 
@@ -22,6 +24,7 @@ from jaxsaerl.rollout.tally import Tally
 _GAMES_ALONE = 4
 # A lane waits at each hand-over between threads, so it takes about three to keep a core busy.
 _LANES_A_CORE = 3
+_SPRINT_STEPS = 250
 # The lanes already fill the cores, so splitting one network's step among them only costs.
 _ALONE_OPTIONS = {
     "xla_cpu_multi_thread_eigen": False,
@@ -29,11 +32,13 @@ _ALONE_OPTIONS = {
 }
 
 
-class _Lane(NamedTuple):
+@dataclass
+class _Lane:
     members: np.ndarray
     games: np.ndarray
     """Their numbers in the tally, member by member."""
     starts: Starts
+    sprint: tuple[Pool, Any] | None = None
 
 
 def _runs(count: int, most: int) -> list[np.ndarray]:
@@ -59,6 +64,12 @@ class PooledPlayer:
                 self._lanes.append(_Lane(members, games, starts))
         self._workers = ThreadPoolExecutor(workers, "jaxsaerl-lane")
         self._stop = threading.Event()
+        # A sprint is compiled for each pool, which pays only if the pool lasts and plays long.
+        lasting = env.replayable and request.stream == Stream.TRAIN
+        keeps_more = request.moments or request.transitions
+        self._sprinting = (
+            actor.alone and lasting and env.max_steps >= _SPRINT_STEPS and not keeps_more
+        )
         self._compiled_sizes: set[int] = set()
         self._prepare = compilation.jit(self._prepare_lane)
         if actor.alone:
@@ -108,11 +119,32 @@ class PooledPlayer:
             raise CancelledError
         return tally.result()
 
+    def _sprint(
+        self, lane: _Lane, pool: Pool, weights: Any, observations: np.ndarray, tally: Tally
+    ) -> tuple[int, np.ndarray, np.ndarray]:
+        """Play until a game ends. Returns the step, the observations and the games that go on."""
+        if lane.sprint is None or lane.sprint[0] is not pool:
+            traced = pool.traced()
+            lane.sprint = pool, traced and compile_sprint(self._actor, traced, _ALONE_OPTIONS)
+        sprint, t, going = lane.sprint[1], 0, np.ones(len(observations), bool)
+        while sprint and t < self._env.max_steps and not self._stop.is_set():
+            done = jax.device_get(sprint(weights, observations, t, self._env.max_steps))
+            t, observations = t + int(done.steps), done.observations
+            tally.returns[lane.games] += done.rewards.sum(axis=0, dtype=float)
+            tally.steps[lane.games] = t
+            going = np.isfinite(tally.returns[lane.games]) & ~done.terminated
+            if not done.unbroken:
+                break
+        return t, observations, going
+
     def _play_lane(self, lane: _Lane, weights: Any, round_: int, tally: Tally) -> None:
         pool, observations = lane.starts.begin(round_, self._stop)
-        live, games = np.arange(len(lane.games), dtype=np.int32), lane.games
-        everyone = observations.copy()
-        for t in range(self._env.max_steps):
+        live, start = np.arange(len(lane.games), dtype=np.int32), 0
+        if self._sprinting:
+            start, observations, going = self._sprint(lane, pool, weights, observations, tally)
+            live, observations = live[going], observations[going]
+        games, everyone = lane.games[live], observations.copy()
+        for t in range(start, self._env.max_steps if len(live) else 0):
             if self._actor.alone:
                 actions = np.asarray(self._act(weights, observations, t))
             else:  # One shape for the whole episode: a batched product hardly gains from less.

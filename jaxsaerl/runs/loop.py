@@ -19,7 +19,7 @@ from jaxsaerl.runs.progress import Progress
 from jaxsaerl.runs.signals import Signalled, Watch
 from jaxsaerl.trainer import Limit, Record, Trainer
 
-_CHECKPOINT_SECONDS = 30.0
+_CHECKPOINT_SECONDS = 60.0
 _CHECKPOINT_SHARE = 0.02
 _logger = logging.getLogger("jaxsaerl")
 

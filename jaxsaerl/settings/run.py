@@ -14,7 +14,7 @@ class RunSettings(Settings):
     max_seconds: float | None = None
     """Stop after the step that passes this much training time; `resume` goes on from there."""
     checkpoint_seconds: float | None = None
-    """Time between checkpoints. By default 30 s, or longer if saving would take over 2%."""
+    """Time between checkpoints. By default 60 s, or longer if saving would take over 2%."""
 
 
 @dataclass(frozen=True, kw_only=True)
