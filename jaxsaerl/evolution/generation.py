@@ -31,8 +31,8 @@ class Proposal(NamedTuple):
 class Saerl:
     """A search, a decoding and a surrogate, assembled. It maximises returns.
 
-    The caller draws the `basis` (line 6) anew whenever `phase_of` changes, and evaluates the
-    proposal between `ask` and `tell` (line 10).
+    The caller draws the `basis` (line 6) anew whenever `phase_of` changes and then calls
+    `rebase`. It evaluates the proposal between `ask` and `tell` (line 10).
     """
 
     search: ncs.NCS
@@ -59,9 +59,8 @@ class Saerl:
             surrogate = self.surrogate.init(codes.shape[1])
         return State(jnp.int32(0), search, decoding, surrogate)
 
-    def ask(self, key: jax.Array, state: State, basis: Any) -> tuple[Proposal, State]:
+    def ask(self, key: jax.Array, state: State, basis: Any) -> Proposal:
         """Lines 5 to 9: one policy for each process to evaluate."""
-        state = self._follow_basis(key, state, basis)
 
         def sample(key: jax.Array) -> Candidates:
             points, _ = self.search.ask(key, state.search, self.params)  # Line 5.
@@ -75,7 +74,7 @@ class Saerl:
         points, vectors = self.decoding.decode(basis, state.decoding, *chosen[:2])  # Line 9.
         if points is not chosen.points:  # Line 2 plays the initial policies, not their decodings.
             points = vectors = jnp.where(state.generation == 0, chosen.points, points)
-        return Proposal(vectors, chosen._replace(points=points)), state
+        return Proposal(vectors, chosen._replace(points=points))
 
     def tell(
         self, key: jax.Array, state: State, proposal: Proposal, returns: jax.Array, progress: Any
@@ -107,23 +106,15 @@ class Saerl:
     def _start_search(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> ncs.State:
         return self.search.init(key, points, -returns, self.params)  # evosax minimises.
 
-    def _follow_basis(self, key: jax.Array, state: State, basis: Any) -> State:
-        """On a new basis, recentre the search, and restart the surrogate from the parents."""
-        if self.decoding.phase is None:
+    def rebase(self, key: jax.Array, state: State, basis: Any) -> State:
+        """Move to a new basis: recentre the search, and restart the surrogate from the parents."""
+        if recentred := self.decoding.recentre(state.decoding):
+            decoding, points, returns = recentred
+            search = self._start_search(key, points, returns)
+            state = state._replace(search=search, decoding=decoding)
+        if self.surrogate is None:
             return state
-
-        def restart(state: State) -> State:
-            if recentred := self.decoding.recentre(state.decoding):
-                decoding, points, returns = recentred
-                search = self._start_search(key, points, returns)
-                state = state._replace(search=search, decoding=decoding)
-            if self.surrogate is None:
-                return state
-            # Codes from different matrices cannot be compared.
-            codes = self.decoding.encode(basis, state.search.population)
-            empty = self.surrogate.init(codes.shape[1])
-            surrogate = self.surrogate.observe(empty, codes, -state.search.fitness)
-            return state._replace(surrogate=surrogate)
-
-        due = (state.generation > 1) & ((state.generation - 1) % self.decoding.phase == 0)
-        return jax.lax.cond(due, restart, lambda state: state, state)
+        # Codes from different matrices cannot be compared.
+        codes = self.decoding.encode(basis, state.search.population)
+        empty = self.surrogate.init(codes.shape[1])
+        return state._replace(surrogate=self.surrogate.observe(empty, codes, -state.search.fitness))

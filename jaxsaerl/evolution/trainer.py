@@ -22,7 +22,7 @@ from jaxsaerl.trainer import Limit, Record, SavedPolicy
 
 # A block of compiled generations is what a signal drops, and what a time limit overshoots by.
 _BLOCK_SECONDS = 0.5
-_INIT, _BASIS, _ASK, _TELL = range(4)
+_INIT, _BASIS, _ASK, _TELL, _REBASE = range(5)
 
 
 class State(NamedTuple):
@@ -53,8 +53,8 @@ class EvolutionTrainer:
         self._tester = make_tester(env, policy, request.seed, test_episodes, request.threads)
         self._bases: dict[int, Any] = {}
         self._block_steps = 1
-        self._draw = compilation.jit(saerl.decoding.draw)
-        self._ask, self._tell = compilation.jit(self._ask_pure), compilation.jit(self._tell_pure)
+        self._draw, self._rebase = jax.jit(saerl.decoding.draw), jax.jit(saerl.rebase)
+        self._ask, self._tell = jax.jit(self._ask_pure), jax.jit(self._tell_pure)
         self._block = compilation.jit(self._block_pure)
 
     def _key(self, use: int, index: Any) -> jax.Array:
@@ -70,7 +70,7 @@ class EvolutionTrainer:
             saerl = self._saerl.init(self._key(_TELL, 0), vectors)
             return State(saerl, context, Champion.none_yet(vectors, context.moments), jnp.zeros(()))
 
-        return compilation.jit(start)()
+        return jax.jit(start)()
 
     def _ask_pure(self, state: generation.State, basis: Any) -> Any:
         return self._saerl.ask(self._key(_ASK, state.generation), state, basis)
@@ -103,9 +103,9 @@ class EvolutionTrainer:
 
     def _generation(self, ask: Any, play: Any, tell: Any, basis: Any, state: State) -> Any:
         """Lines 4 to 16 of Algorithm 1, the same whether the host calls the parts or XLA does."""
-        proposal, saerl = ask(state.saerl, basis)
-        episodes = play(proposal.vectors, state.context, saerl.generation)
-        return tell(state._replace(saerl=saerl), proposal, episodes)
+        proposal = ask(state.saerl, basis)
+        episodes = play(proposal.vectors, state.context, state.saerl.generation)
+        return tell(state, proposal, episodes)
 
     def _block_pure(self, state: State, basis: Any, limit: Limit) -> Any:
         assert isinstance(self.player, CompiledPlayer)
@@ -125,13 +125,16 @@ class EvolutionTrainer:
             context = state.context._replace(reference=jnp.asarray(reference))
             state = state._replace(context=context)
         number, next_phase = self._saerl.phase_of(step)
+        basis = self._basis(number)
+        if number != self._saerl.phase_of(step - 1)[0]:
+            state = state._replace(saerl=self._rebase(self._key(_REBASE, step), state.saerl, basis))
         if isinstance(self.player, CompiledPlayer):
             steps = min(limit.steps, next_phase - step) if next_phase else limit.steps
             limit = Limit(steps, limit.frames - spent)
-            state, rows = self._advance_compiled(state, self._basis(number), limit)
+            state, rows = self._advance_compiled(state, basis, limit)
         else:
-            parts = (self._ask, lambda *args: self.player.play(*args[:2], step), self._tell)
-            state, metrics = self._generation(*parts, self._basis(number), state)
+            parts = (self._ask, self.player.play, self._tell)
+            state, metrics = self._generation(*parts, basis, state)
             rows = [jax.device_get(metrics)]
         records = [Record(int(row["member_frames"].sum(dtype=np.int64)), row) for row in rows]
         return state, [records[0]._replace(frames=records[0].frames + spent), *records[1:]]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl.policies import winograd
 from jaxsaerl.policies.network import NORM_EPSILON, SCREEN_SCALE, Network
 from jaxsaerl.policies.normaliser import Moments
 
@@ -20,14 +21,12 @@ _PANEL_ABOVE = 2**18
 
 
 class Layer(NamedTuple):
-    kernel: jax.Array
-    """[height, width, in, out], [in, out], or panels [out / 16, in, 16]."""
+    kernel: Any
+    """[height, width, in, out] or [in, out]; for a lone member also Winograd's list, or panels."""
     bias: jax.Array
 
 
-def fold(
-    network: Network, variables: Mapping[str, Any], moments: Moments | None, alone: bool
-) -> list[Layer]:
+def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None) -> list[Layer]:
     """The layers that compute `network` on observations standardised by `moments`."""
     layers = []
     for index in range(len(network.convolutions) + len(network.hidden) + 1):
@@ -43,11 +42,22 @@ def fold(
         if index == 0 and moments is not None:
             kernel = kernel / moments.scale.reshape(-1, 1)
             bias = bias - jnp.dot(moments.mean.ravel(), kernel, precision="highest")
-        large = kernel.ndim == 2 and kernel.size > _PANEL_ABOVE
-        if alone and large and len(bias) % _PANEL == 0:
-            kernel = kernel.reshape(len(kernel), -1, _PANEL).swapaxes(0, 1)
         layers.append(Layer(kernel, bias))
     return layers
+
+
+def arrange_alone(network: Network, layers: list[Layer], height: int) -> list[Layer]:
+    """The same layers, laid out for one member on one CPU core. `height` is the image's."""
+    arranged = []
+    for index, (kernel, bias) in enumerate(layers):
+        if index < len(network.convolutions):
+            _, size, stride = network.convolutions[index]
+            kernel = winograd.transform_kernel(kernel, stride, height) or kernel
+            height = (height - size) // stride + 1
+        elif kernel.size > _PANEL_ABOVE and len(bias) % _PANEL == 0:
+            kernel = kernel.reshape(len(kernel), -1, _PANEL).swapaxes(0, 1)
+        arranged.append(Layer(kernel, bias))
+    return arranged
 
 
 def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -62,7 +72,10 @@ def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Ar
     return jnp.concatenate(patches, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
 
 
-def _convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+def _convolve(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
+    if isinstance(kernel, list):
+        # Without the barrier XLA would compute the input again for each of its transforms.
+        return winograd.convolve(jax.lax.optimization_barrier(x), kernel, stride, _convolve)
     return jax.lax.conv_general_dilated(
         x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )

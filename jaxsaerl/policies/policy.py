@@ -89,8 +89,10 @@ class Policy:
         return {**variables, **stats}
 
     def prepare(self, member: jax.Array, context: Context) -> list[folded.Layer]:
-        variables = self.variables(member, context)
-        return folded.fold(self.network, variables, context.moments, self.alone)
+        layers = folded.fold(self.network, self.variables(member, context), context.moments)
+        if self.alone:
+            return folded.arrange_alone(self.network, layers, self._env.observation_shape[1])
+        return layers
 
     def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
         outputs = folded.forward(self.network, weights, observations, self.alone)

@@ -28,6 +28,7 @@ _SPRINT_STEPS = 250
 # The lanes already fill the cores, so splitting one network's step among them only costs.
 _ALONE_OPTIONS = {
     "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     compilation.CPU_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 
@@ -108,7 +109,7 @@ class PooledPlayer:
         tally = Tally(self._env, self._request)
 
         def play_lane(lane: _Lane) -> None:
-            self._play_lane(lane, self._prepare(members, lane.members, context), round_, tally)
+            self._play_lane(lane, self._prepare(members, lane.members, context), int(round_), tally)
 
         try:
             list(self._workers.map(play_lane, self._lanes))

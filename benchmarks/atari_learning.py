@@ -1,0 +1,115 @@
+"""One default Atari run: its curve and memory, beside random play and every constant action.
+
+The run is a child process of the ordinary command line, and resumes if it was stopped.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from common import save
+from scipy import stats
+
+import jaxsaerl
+from jaxsaerl.envs.load import load
+from jaxsaerl.policies.blind import ConstantActor, RandomActor
+from jaxsaerl.rollout.play import make_tester
+from jaxsaerl.settings.environment import EnvSettings
+
+TEST_EPISODES = 30
+
+
+def train(folder: Path, *options: str) -> list[int]:
+    """Run the command, and return its resident bytes twice a second."""
+    command = [sys.executable, "-m", "jaxsaerl", "train", *options]
+    child = psutil.Popen([*command, "--out", str(folder), "--resume-if-exists"])
+    resident = []
+    while child.poll() is None:
+        with suppress(psutil.Error):
+            resident.append(child.memory_info().rss)
+        time.sleep(0.5)
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    return resident
+
+
+def interval(returns: Any) -> dict[str, float]:
+    """The mean, and half of its 95% interval over episodes."""
+    half = stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
+    return {"mean": float(np.mean(returns)), "half_interval": float(half)}
+
+
+def floors(env_name: str, seed: int) -> dict[str, Any]:
+    """Random play and each constant action, from the starts of the run's own test."""
+    env = load(EnvSettings(env=env_name))
+    with closing(make_tester(env, RandomActor(env.actions), seed, TEST_EPISODES)) as tester:
+        random = tester.play(jax.random.key(seed)[None], None, 0).returns[0]
+    with closing(make_tester(env, ConstantActor(), seed, TEST_EPISODES)) as tester:
+        held = [tester.play(jnp.array([a]), None, 0).returns[0] for a in range(env.actions.size)]
+    return {"random": interval(random), "constant": [interval(returns) for returns in held]}
+
+
+def plot(result: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes, curve = figure.add_subplot(), result["curve"]
+    millions = np.array(curve["frames"]) / 1e6
+    axes.plot(millions, curve["return_mean"], color="C0", alpha=0.4, label="training: mean")
+    axes.plot(millions, curve["best_return"], color="C0", ls=":", label="training: best so far")
+    tests = [result["first_generation"]["mean"], *curve["test_return"][1:]]
+    tested = [(x, y) for x, y in zip(millions, tests, strict=True) if y is not None]
+    axes.plot(*zip(*tested, strict=True), "o-", color="C1", label="test: 30 episodes")
+    constant = max(floor["mean"] for floor in result["constant"])
+    axes.axhline(constant, color="black", ls="--", lw=1, label="best constant action")
+    axes.axhline(result["random"]["mean"], color="grey", ls="-.", lw=1, label="random play")
+    axes.set(xlabel="training frames (millions)", ylabel="score", title=result["title"])
+    axes.set_ylim(bottom=min(0, *curve["return_mean"]))
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--algorithm", default="pe-fcps-ncs")
+    parser.add_argument("--env", default="atari:Alien")
+    parser.add_argument("--frames", default="5M")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("runs/atari-learning"))
+    parser.add_argument("--save", type=Path)
+    parser.add_argument("--figure", type=Path)
+    args = parser.parse_args()
+    options = (args.algorithm, "--env", args.env, "--seed", str(args.seed))
+    resident = train(args.out / "whole", *options, "--frames", args.frames, "--test-every", "500k")
+    train(args.out / "first", *options, "--frames", "1", "--test-episodes", "1")
+
+    log = (args.out / "whole" / "metrics.jsonl").read_text()
+    lines = [json.loads(line) for line in log.splitlines()]
+    correlations = [line["surrogate_correlation"] for line in lines]
+    shown = ("frames", "return_mean", "best_return", "test_return")
+    result = {
+        "title": f"{args.algorithm} on {args.env}, seed {args.seed}",
+        "first_generation": interval(jaxsaerl.evaluate(args.out / "first")["returns"]),
+        "final": interval(jaxsaerl.evaluate(args.out / "whole")["returns"]),
+        **floors(args.env, args.seed),
+        "surrogate_correlation": interval([c for c in correlations if c is not None]),
+        "peak_gigabytes_by_fifth": [max(part) / 1e9 for part in np.array_split(resident, 5)],
+    }
+    print(json.dumps(result, indent=2))
+    result["curve"] = {key: [line.get(key) for line in lines] for key in shown}
+    save(args.save, result)
+    if args.figure:
+        plot(result, args.figure)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Tiny environments with known answers, in compiled and in pooled form."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsaerl.envs.base import Box, CompiledEnvironment, Environment, PooledEnvironment
+
+
+def spaces(shape, actions, screen=False):
+    return Environment(
+        observation_shape=shape,
+        screen=screen,
+        actions=actions,
+        max_steps=1,
+        game_bytes=0,
+        protocol={},
+    )
+
+
+def walk(position, action, xp):
+    """Move by the action, and earn it. The episode ends at 3; an action of -1 blows up."""
+    reward = xp.where(action[..., 0] == -1, xp.inf, action[..., 0])
+    position = position + action
+    return position, reward, position[..., 0] >= 3
+
+
+_WALK = {"observation_shape": (1,), "actions": Box((-1.0,), (1.0,)), "game_bytes": 0}
+
+
+def compiled_walk(max_steps=6, spread=0.0):
+    def reset(key):
+        position = spread * jax.random.uniform(key, (1,))
+        return position, position
+
+    def step(key, state, action):
+        position, reward, ended = walk(state, action, jnp)
+        return position, position, reward, ended
+
+    return CompiledEnvironment(**_WALK, max_steps=max_steps, protocol={}, reset=reset, step=step)
+
+
+class WalkPool:
+    def __init__(self, seeds, spread):
+        self.generators, self.spread = [np.random.default_rng(seed) for seed in seeds], spread
+
+    def reset(self):
+        self.positions = np.float32([self.spread * g.random(1) for g in self.generators])
+        self.ended = np.zeros(len(self.positions), bool)
+        return self.positions.copy()
+
+    def step(self, actions, games):
+        assert np.isfinite(actions).all(), "a broken action reached the simulator"
+        assert not self.ended[games].any(), "an ended game was stepped"
+        positions, rewards, ended = walk(self.positions[games], actions, np)
+        self.positions[games], self.ended[games] = positions, ended
+        return positions, rewards, ended
+
+
+def pooled_walk(max_steps=6, spread=0.0, replayable=True):
+    return PooledEnvironment(
+        **_WALK,
+        max_steps=max_steps,
+        protocol={},
+        make_pool=lambda seeds, threads: WalkPool(seeds, spread),
+        replayable=replayable,
+    )
