@@ -78,7 +78,7 @@ def trainer(
     made = sampler(family, settings, settings.meta_batch, len(regions))
     return MetaTrainer(
         sampler=made,
-        network=GaussianPolicy(family.simulator.action_size, settings.hidden),
+        network=GaussianPolicy(family.simulator.action_size, settings.hidden, settings.initial_std),
         regions=regions,
         schedule=schedule,
         meta_batch=settings.meta_batch,

@@ -42,10 +42,11 @@ Policy = Callable[[Params, jax.Array], Gaussian]
 
 
 class GaussianPolicy(nn.Module):
-    """Observations [..., O] to a `Gaussian`, with Xavier weights and a log-std that starts at 0."""
+    """Observations [..., O] to a `Gaussian`, with Xavier weights."""
 
     action_size: int
     hidden: tuple[int, ...] = (100, 100)
+    initial_std: float = 1.0
 
     @nn.compact
     def __call__(self, observations: jax.Array) -> Gaussian:
@@ -54,7 +55,8 @@ class GaussianPolicy(nn.Module):
         for i, width in enumerate(self.hidden):
             x = nn.relu(nn.Dense(width, kernel_init=xavier, name=f"hidden_{i}")(x))
         mean = nn.Dense(self.action_size, kernel_init=xavier, name="mean")(x)
-        log_std = self.param("log_std", nn.initializers.zeros, (self.action_size,))
+        first = nn.initializers.constant(math.log(self.initial_std))
+        log_std = self.param("log_std", first, (self.action_size,))
         return Gaussian(mean, jnp.maximum(log_std, _LEAST_LOG_STD))
 
     @nn.nowrap

@@ -54,6 +54,9 @@ class TaskSettings(Settings):
     """What moves the cheetah and the ant. By default brax; mujoco runs through EnvPool."""
     pipeline: Pipeline | None = None
     """Brax's pipeline. By default generalized, which like mjx keeps MuJoCo's model."""
+    velocity_scale: float | None = None
+    """Multiplies the joint velocities that a cheetah or an ant observes. By default 0.1, which
+    learns faster than the original 1, at which they dwarf the other inputs."""
     goal_low: Goal | None = None
     """The least goal on every axis. By default the family's own."""
     goal_high: Goal | None = None
@@ -66,8 +69,11 @@ class TaskSettings(Settings):
         physics = (self.physics or "brax") if has_body else None
         if self.pipeline and physics != "brax":
             raise InputError("--pipeline is for the cheetah and the ant on Brax. Leave it out.")
+        if self.velocity_scale and not has_body:
+            raise InputError("--velocity-scale is for the cheetah and the ant. Leave it out.")
         pipeline = (self.pipeline or "generalized") if physics == "brax" else None
-        return replace(self, tasks=name, physics=physics, pipeline=pipeline)
+        scale = (self.velocity_scale or 0.1) if has_body else None
+        return replace(self, tasks=name, physics=physics, pipeline=pipeline, velocity_scale=scale)
 
     @property
     def defaults(self) -> FamilyDefaults:
@@ -102,6 +108,8 @@ class MamlSettings(Settings):
     """The share of each task's steps, but at least 200, that estimates the Fisher matrix."""
     hidden: tuple[int, ...] = (100, 100)
     """Widths of the policy's ReLU layers."""
+    initial_std: float = 1.0
+    """The standard deviation of a new policy's actions. At 1 the ant soon jumps out of bounds."""
     start_from: str | None = None
     """A meta-training run whose base model this run's base model starts as."""
     chunk: int | None = None

@@ -109,9 +109,17 @@ def test_the_ant_ends_outside_its_heights():
     assert ends == [True, False, False, True]
 
 
+@pytest.mark.parametrize(("scale", "seen"), [(None, 0.3), (1, 3)])
+def test_the_velocity_scale_changes_only_the_observed_velocities(scale, seen):
+    tasks = TaskSettings(tasks="cheetah-velocity", physics="mujoco", velocity_scale=scale)
+    state = jnp.array([0.5] * 9 + [3.0] * 9 + [0])
+    observed = built_in_family(tasks.resolve()).simulator.observe(state)
+    assert_allclose(observed[:17], [0.5] * 8 + [seen] * 9, rtol=1e-6)
+
+
 def flail(name, **physics):
     """Random actions of three sizes, the first of which is none."""
-    family = built_in_family(TaskSettings(tasks=name, **physics).resolve())
+    family = built_in_family(TaskSettings(tasks=name, velocity_scale=1, **physics).resolve())
     size = family.simulator.action_size
 
     def policy(log_std, seen):

@@ -30,6 +30,8 @@ def test_meta_test_prints_a_table_or_json(navigation_run, capsys):
         ("maml --tasks navigation --rollouts 0", "--rollouts must be"),
         ("maml --tasks navigation --inner-rate nan", "--inner-rate must be"),
         ("maml --tasks navigation --rollouts 100M", "GB of memory.*lower --rollouts"),
+        ("maml --tasks navigation --velocity-scale 1", "--velocity-scale is for"),
+        ("maml --tasks navigation --initial-std 0", "--initial-std must be"),
         ("maml --tasks navigation --warm-start 1", "Use esnps"),
         ("maml --tasks ant-velocity --physics mujoco --pipeline spring", "--pipeline is for"),
         ("esnps --tasks navigation --warm-start 1", "Give --iterations 4 or more"),

@@ -119,6 +119,11 @@ def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, sma
     jax.tree.map(assert_array_equal, state.models, start.models)
 
 
+def test_a_new_policy_has_the_given_spread(dial, small):
+    settings = small | {"tasks": dial, "iterations": 1, "initial_std": 0.25}
+    assert_allclose(np.exp(prepare("maml", settings).trainer.init().models["log_std"]), 0.25, 1e-6)
+
+
 def test_a_family_may_have_its_own_sampler_and_split(dial, small):
     family = replace(
         dial,

@@ -1,5 +1,7 @@
 """Families of tasks for meta-RL. A simulator is imported only when a family needs it."""
 
+from dataclasses import replace
+
 from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
 from jaxsaerl.envs.tasks.navigation import NAVIGATION
@@ -10,7 +12,8 @@ def built_in_family(settings: TaskSettings) -> TaskFamily:
     """The family that resolved `settings` name, with its own range of goals."""
     if settings.tasks == NAVIGATION.name:
         return NAVIGATION
-    body = BODIES[settings.tasks.split("-")[0]]
+    assert settings.velocity_scale is not None
+    body = replace(BODIES[settings.tasks.split("-")[0]], velocity_scale=settings.velocity_scale)
     if settings.pipeline is None:
         from jaxsaerl.envs.tasks.mujoco_body import mujoco_simulator
 

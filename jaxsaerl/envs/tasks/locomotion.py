@@ -23,11 +23,15 @@ class Body:
     seconds: float  # of one step
     top_goal: float
     control_cost: float
-    observe: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-    """Joint positions, their velocities and the centre of mass, to an observation."""
+    see: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # `observe`, unscaled
     velocity_bonus: float = 0.0  # paid each step
     direction_bonus: float = 0.0
     heights: tuple[float, float] | None = None  # outside which an episode ends
+    velocity_scale: float = 1.0
+
+    def observe(self, q: jax.Array, qd: jax.Array, centre: jax.Array) -> jax.Array:
+        """Joint positions, their velocities and the centre of mass, to an observation."""
+        return self.see(q, self.velocity_scale * qd, centre)
 
     def outcome(
         self, before: jax.Array, after: jax.Array, q: jax.Array, cost: jax.Array
@@ -47,13 +51,13 @@ def _see_ant(q: jax.Array, qd: jax.Array, centre: jax.Array) -> jax.Array:
 
 
 BODIES = {
-    "cheetah": Body("half_cheetah", 0.01, top_goal=2.0, control_cost=0.05, observe=_see_cheetah),
+    "cheetah": Body("half_cheetah", 0.01, top_goal=2.0, control_cost=0.05, see=_see_cheetah),
     "ant": Body(
         "ant",
         0.02,
         top_goal=3.0,
         control_cost=0.005,
-        observe=_see_ant,
+        see=_see_ant,
         velocity_bonus=1.05,
         direction_bonus=0.05,
         heights=(0.2, 1.0),
