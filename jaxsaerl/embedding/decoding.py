@@ -16,6 +16,8 @@ class Decoding:
 
     phase: int | None = None
     """Generations for which a basis lasts, or None for the whole run."""
+    overwrites = False
+    """Whether the decoded vector takes the place of the point that the search proposed."""
 
     def draw(self, key: jax.Array) -> Basis | None:
         return None
@@ -27,11 +29,9 @@ class Decoding:
     def encode(self, basis: Any, points: jax.Array) -> jax.Array:
         return points
 
-    def decode(
-        self, basis: Any, state: Any, points: jax.Array, codes: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """For the chosen candidates: the points to tell the search, and the vectors to play."""
-        return points, points
+    def decode(self, basis: Any, state: Any, points: jax.Array, codes: jax.Array) -> jax.Array:
+        """The vectors that play for the chosen candidates."""
+        return points
 
     def observe(self, state: Any, vectors: jax.Array, returns: jax.Array) -> Any:
         """The state once these vectors have played. A failed one's return is -inf."""
@@ -62,12 +62,10 @@ class Literal(Candidate):
     """Algorithm 1 as printed: play A A⁺ x for a fresh A, which keeps d / D of x's energy."""
 
     phase = 1
+    overwrites = True
 
-    def decode(
-        self, basis: Basis, state: None, points: jax.Array, codes: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        vectors = self.embedding.decode(basis, codes)
-        return vectors, vectors
+    def decode(self, basis: Basis, state: None, points: jax.Array, codes: jax.Array) -> jax.Array:
+        return self.embedding.decode(basis, codes)
 
 
 class Anchors(NamedTuple):
@@ -96,8 +94,8 @@ class Subspace(Decoding):
 
     def decode(
         self, basis: Basis, state: Anchors, points: jax.Array, codes: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        return points, state.anchors + self.embedding.decode(basis, codes)
+    ) -> jax.Array:
+        return state.anchors + self.embedding.decode(basis, codes)
 
     def observe(self, state: Anchors, vectors: jax.Array, returns: jax.Array) -> Anchors:
         # A tie goes to the newer policy, so that anchors can cross a plateau.

@@ -28,7 +28,9 @@ _ATARI_PROTOCOL = {
 
 
 class _Pool:
-    def __init__(self, task: str, options: dict[str, Any], seeds: Sequence[int], threads: int):
+    def __init__(
+        self, task: str, options: dict[str, Any], seeds: Sequence[int], threads: int
+    ) -> None:
         # EnvPool reports its own time limit in place of a termination on the same step, so
         # the limit is put out of reach and rollouts apply theirs.
         options = {**options, "max_episode_steps": 2**31 - 1}

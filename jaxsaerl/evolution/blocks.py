@@ -12,9 +12,12 @@ MOST_STEPS = 64
 
 
 def run_block(
-    step: Callable[[Any], tuple[Any, dict[str, jax.Array]]], state: Any, limit: Limit
+    step: Callable[[Any], tuple[Any, dict[str, jax.Array]]],
+    state: Any,
+    limit: Limit,
+    needs_host: Callable[[Any], jax.Array],
 ) -> tuple[Any, jax.Array, dict[str, jax.Array]]:
-    """Take at least one step, and stop with the first that reaches `limit`.
+    """Take at least one step, and stop with the first that reaches `limit` or `needs_host`.
 
     The limit is traced, so blocks of any length run the same machine code and give the same
     bits. Returns the state, the count of steps, and their metrics in rows [MOST_STEPS, ...].
@@ -22,8 +25,8 @@ def run_block(
     step = jax.jit(step)  # Traced once, for both its shapes and the loop.
 
     def going(carry: tuple[Any, ...]) -> jax.Array:
-        _, count, _, frames_left = carry
-        return (count == 0) | ((count < limit.steps) & (frames_left > 0))
+        state, count, _, frames_left = carry
+        return (count == 0) | ((count < limit.steps) & (frames_left > 0) & ~needs_host(state))
 
     def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state, count, rows, frames_left = carry
@@ -35,4 +38,4 @@ def run_block(
 
     shapes = jax.eval_shape(step, state)[1]
     rows = {name: jnp.zeros((MOST_STEPS, *s.shape), s.dtype) for name, s in shapes.items()}
-    return jax.lax.while_loop(going, advance, (state, 0, rows, limit.frames))[:3]
+    return jax.lax.while_loop(going, advance, (state, jnp.int32(0), rows, limit.frames))[:3]

@@ -71,10 +71,11 @@ class Saerl:
             return Candidates(points, codes, self.surrogate.score(state.surrogate, codes))
 
         chosen = preselect(key, sample, self.candidates if self.surrogate else 1)  # Line 8.
-        points, vectors = self.decoding.decode(basis, state.decoding, *chosen[:2])  # Line 9.
-        if points is not chosen.points:  # Line 2 plays the initial policies, not their decodings.
-            points = vectors = jnp.where(state.generation == 0, chosen.points, points)
-        return Proposal(vectors, chosen._replace(points=points))
+        vectors = self.decoding.decode(basis, state.decoding, *chosen[:2])  # Line 9.
+        if self.decoding.overwrites:  # Line 2 plays the initial policies, not their decodings.
+            vectors = jnp.where(state.generation == 0, chosen.points, vectors)
+            chosen = chosen._replace(points=vectors)
+        return Proposal(vectors, chosen)
 
     def tell(
         self, key: jax.Array, state: State, proposal: Proposal, returns: jax.Array, progress: Any

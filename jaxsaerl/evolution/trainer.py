@@ -1,6 +1,7 @@
 """PE-SAERL on an environment: generations around real rollouts."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jaxsaerl import compilation
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.evolution import generation
 from jaxsaerl.evolution.blocks import MOST_STEPS, run_block
-from jaxsaerl.evolution.champion import Champion, challenge
+from jaxsaerl.evolution.champion import Champion, Entrant, challenge, settle
 from jaxsaerl.policies import normaliser
 from jaxsaerl.policies.policy import REFERENCE_STATES, Context, Policy
 from jaxsaerl.rollout.base import Episodes, Request, Stream, stream_key
@@ -50,11 +51,13 @@ class EvolutionTrainer:
         self._env, self._policy, self._saerl, self._seed = env, policy, saerl, request.seed
         self._initial_range, self._schedule_frames = initial_range, schedule_frames
         self.player = make_player(env, policy, request)
+        self._defender = make_player(env, policy, replace(request, members=1, moments=False))
         self._tester = make_tester(env, policy, request.seed, test_episodes, request.threads)
         self._bases: dict[int, Any] = {}
         self._block_steps = 1
         self._draw, self._rebase = jax.jit(saerl.decoding.draw), jax.jit(saerl.rebase)
         self._ask, self._tell = jax.jit(self._ask_pure), jax.jit(self._tell_pure)
+        self._settle = jax.jit(settle)
         self._block = compilation.jit(self._block_pure)
 
     def _key(self, use: int, index: Any) -> jax.Array:
@@ -68,7 +71,8 @@ class EvolutionTrainer:
             )
             context = self._policy.blank_context()
             saerl = self._saerl.init(self._key(_TELL, 0), vectors)
-            return State(saerl, context, Champion.none_yet(vectors, context.moments), jnp.zeros(()))
+            champion = Champion.none_yet(Entrant(vectors[0], context.moments))
+            return State(saerl, context, champion, jnp.zeros(()))
 
         return jax.jit(start)()
 
@@ -84,7 +88,7 @@ class EvolutionTrainer:
         key = self._key(_TELL, state.saerl.generation)
         saerl, metrics = self._saerl.tell(key, state.saerl, proposal, returns, state.progress)
         moments = state.context.moments
-        champion = challenge(state.champion, proposal.vectors, moments, returns)
+        champion = challenge(state.champion, proposal.vectors, moments, episodes.returns)
         if moments is not None:
             seen = (episodes.steps, episodes.observation_mean, episodes.observation_variance)
             games = normaliser.Moments(*(part.reshape(-1, *part.shape[2:]) for part in seen))
@@ -110,7 +114,8 @@ class EvolutionTrainer:
     def _block_pure(self, state: State, basis: Any, limit: Limit) -> Any:
         assert isinstance(self.player, CompiledPlayer)
         parts = (self._ask_pure, self.player.play_traced, self._tell_pure)
-        return run_block(partial(self._generation, *parts, basis), state, limit)
+        step = partial(self._generation, *parts, basis)
+        return run_block(step, state, limit, needs_host=lambda state: state.champion.tied)
 
     def _basis(self, number: int) -> Any:
         if number not in self._bases:
@@ -136,8 +141,19 @@ class EvolutionTrainer:
             parts = (self._ask, self.player.play, self._tell)
             state, metrics = self._generation(*parts, basis, state)
             rows = [jax.device_get(metrics)]
-        records = [Record(int(row["member_frames"].sum(dtype=np.int64)), row) for row in rows]
-        return state, [records[0]._replace(frames=records[0].frames + spent), *records[1:]]
+        frames = [int(row["member_frames"].sum(dtype=np.int64)) for row in rows]
+        frames[0] += spent
+        if state.champion.tied:
+            state, spent = self._play_off(state, step + len(rows) - 1)
+            frames[-1] += spent
+        return state, [Record(*record) for record in zip(frames, rows, strict=True)]
+
+    def _play_off(self, state: State, round_: int) -> tuple[State, int]:
+        """The champion plays the starts of its rival's round. Returns the frames too."""
+        vector, context = self._reported(state)
+        played = self._defender.play(vector[None], context, round_)
+        frames = int(np.asarray(played.steps, np.int64).sum()) * self._env.frames_per_step
+        return state._replace(champion=self._settle(state.champion, played.returns)), frames
 
     def _advance_compiled(self, state: State, basis: Any, limit: Limit) -> tuple[State, list[Any]]:
         started = time.perf_counter()
@@ -149,7 +165,8 @@ class EvolutionTrainer:
         return state, [{name: rows[i] for name, rows in metrics.items()} for i in range(count)]
 
     def _reported(self, state: State) -> tuple[jax.Array, Context]:
-        return state.champion.vector, state.context._replace(moments=state.champion.moments)
+        vector, moments = state.champion.holder
+        return vector, state.context._replace(moments=moments)
 
     def test(self, state: State) -> float:
         vector, context = self._reported(state)
@@ -159,6 +176,6 @@ class EvolutionTrainer:
         return self._policy.save(*self._reported(state))
 
     def close(self) -> None:
-        self.player.close()
-        self._tester.close()
+        for player in (self.player, self._defender, self._tester):
+            player.close()
         self._bases = {}

@@ -64,7 +64,8 @@ class Network(nn.Module):
         if self.screen:
             x = x.transpose(0, 2, 3, 1) * SCREEN_SCALE
         bias = not self.virtual_batch_norm  # Normalisation would cancel it.
-        for index, layer in enumerate((*self.convolutions, *self.hidden, self.outputs)):
+        layers: list[Convolution | int] = [*self.convolutions, *self.hidden, self.outputs]
+        for index, layer in enumerate(layers):
             x, name = self.activation(x) if index else x, f"layer{index}"
             if isinstance(layer, Convolution):
                 features, size, stride = layer

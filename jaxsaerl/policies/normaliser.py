@@ -10,7 +10,7 @@ _LEAST_VARIANCE = 1e-10
 
 
 class Moments(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mean: jax.Array
     variance: jax.Array
 

@@ -100,7 +100,7 @@ class Policy:
         sound, space = jnp.isfinite(outputs).all(axis=1), self._env.actions
         if isinstance(space, Discrete):
             return jnp.where(sound, outputs.argmax(axis=1), -1)
-        low, high = np.float32([[space.low], [space.high]])
+        low, high = np.array([[space.low], [space.high]], np.float32)
         actions = (high + low) / 2 + (high - low) / 2 * jnp.tanh(outputs)
         return jnp.where(sound[:, None], actions, jnp.nan)
 

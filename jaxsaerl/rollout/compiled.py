@@ -79,8 +79,9 @@ class CompiledPlayer:
             actions = act(games.observations, games.step)
             return self._step(games, actions, for_each_member(keys_at(games.step + 1)))
 
-        start = jax.tree.map(for_each_member, _strong(jax.vmap(self._env.reset)(keys_at(0))))
-        games = self._start(*start, jax.eval_shape(act, start[0], 0))
+        start = _strong(jax.vmap(self._env.reset)(keys_at(0)))
+        observations, states = jax.tree.map(for_each_member, start)
+        games = self._start(observations, states, jax.eval_shape(act, observations, 0))
         games = jax.lax.while_loop(lambda games: games.live.any(), advance, games)
         return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), games.result)
 

@@ -99,7 +99,8 @@ class PooledPlayer:
         for lane in self._lanes:
             sizes = range(1, len(lane.games) + 1) if self._actor.alone else [len(lane.games)]
             for size in set(sizes) - self._compiled_sizes:
-                blank = np.zeros((size, *self._env.observation_shape), self._env.observation_dtype)
+                shape = (size, *self._env.observation_shape)
+                blank: np.ndarray = np.zeros(shape, self._env.observation_dtype)
                 self._act(self._prepare(members, lane.members, context), blank, 0)
                 self._compiled_sizes.add(size)
 

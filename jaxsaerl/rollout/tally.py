@@ -27,7 +27,8 @@ class Tally:
         self.steps[games] = t + 1
         if self._moments is not None:
             with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
-                self._moments[:, games] = welford(*self._moments[:, games], before, t + 1)
+                mean, variance = self._moments[:, games]
+                self._moments[:, games] = welford(mean, variance, before, t + 1)
         if self._request.transitions:
             # Copies, because a pool's arrays are views that keep its whole buffer alive.
             first = before.copy() if t == 0 else None
@@ -56,9 +57,10 @@ class Tally:
 
         with np.errstate(over="ignore"):
             returns = self.returns.astype(np.float32)
-            moments = [] if self._moments is None else self._moments.astype(np.float32)
+            moments: Any = [] if self._moments is None else self._moments.astype(np.float32)
         returns[~np.isfinite(returns)] = np.nan
-        result = Episodes(*map(by_member, (returns, self.steps, *moments)))
+        parts: list[Any] = [by_member(part) for part in (returns, self.steps, *moments)]
+        result = Episodes(*parts)
         if not self._request.transitions:
             return result
         return result._replace(transitions=Transitions(*map(by_member, self._transitions())))

@@ -1,0 +1,163 @@
+"""The embedding, its decodings, and a generation on a plain function."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from jaxsaerl.embedding.random import RandomEmbedding
+from jaxsaerl.evolution.assembly import Parts, assemble
+from jaxsaerl.evolution.champion import MOST_DEFENCES, Champion, Entrant, challenge, settle
+from jaxsaerl.settings.evolution import EmbeddingSettings, SearchSettings, SurrogateSettings
+
+pytestmark = pytest.mark.usefixtures("strict_ranks")
+KEY, SIZE, CODE = jax.random.key(0), 203, 8
+START = np.random.default_rng(0).normal(size=(6, SIZE)).astype(np.float32)
+
+
+@given(st.integers(0, 1000), st.sampled_from([(203, 8), (64, 5), (5, 12)]))
+def test_encoding_is_least_squares_and_decoding_a_product(seed, sizes):
+    embedding = RandomEmbedding(*sizes)
+    basis = jax.jit(embedding.draw, static_argnums=1)(jax.random.key(seed), True)
+    matrix = np.asarray(basis.matrix, float)[: sizes[0]]
+    vectors = np.random.default_rng(seed).normal(size=(3, sizes[0]))
+    codes = np.linalg.lstsq(matrix, vectors.T)[0].T
+    np.testing.assert_allclose(embedding.encode(basis, vectors), codes, atol=2e-4)
+    np.testing.assert_allclose(embedding.decode(basis, codes), codes @ matrix.T, atol=1e-4)
+
+
+def test_the_matrix_is_standard_normal_and_its_slabs_differ():
+    matrix = np.asarray(RandomEmbedding(2000, 10).draw(KEY, False).matrix)
+    assert stats.kstest(matrix.ravel(), "norm").pvalue > 0.01
+    assert len(np.unique(matrix, axis=0)) == len(matrix)
+
+
+def build(decoding, surrogate="fuzzy", candidates=3, phase=30):
+    step_size = 0.01 if decoding == "subspace" else 0.05
+    embedding = EmbeddingSettings(
+        embedding="random" if decoding else "none", decoding=decoding, code_size=CODE, phase=phase
+    )
+    chooser = SurrogateSettings(surrogate=surrogate, candidates=candidates)
+    return assemble(Parts(SearchSettings(step_size=step_size), embedding, chooser), SIZE)
+
+
+def closeness(vectors):
+    return -jnp.sum(vectors**2, axis=1)
+
+
+def generations(saerl, count, objective=closeness):
+    """Yields the state that was asked, the matrix, the proposal and the metrics."""
+    ask, tell, rebase = map(jax.jit, (saerl.ask, saerl.tell, saerl.rebase))
+    state, phase, basis = saerl.init(KEY, START), 0, saerl.decoding.draw(KEY)
+    for generation in range(count):
+        keys = jax.random.split(jax.random.key(generation), 3)
+        if saerl.phase_of(generation)[0] != phase:
+            phase, basis = saerl.phase_of(generation)[0], saerl.decoding.draw(keys[0])
+            state = rebase(KEY, state, basis)
+        proposal = ask(keys[1], state, basis)
+        after, metrics = tell(keys[2], state, proposal, objective(proposal.vectors), 0.0)
+        yield state, basis and np.asarray(basis.matrix, float)[:SIZE], proposal, metrics
+        state = after
+
+
+def outside(matrix, vectors):
+    """The share of the vectors' length that lies outside the matrix's columns."""
+    residual = vectors.T - matrix @ np.linalg.lstsq(matrix, vectors.T)[0]
+    return np.linalg.norm(residual) / np.linalg.norm(vectors)
+
+
+@pytest.mark.parametrize("decoding", [None, "subspace", "candidate", "literal"])
+def test_each_decoding_plays_the_initial_policies_and_then_what_it_promises(decoding):
+    first, (state, matrix, proposal, _) = generations(build(decoding), 2)
+    np.testing.assert_array_equal(first[2].vectors, START)
+    np.testing.assert_allclose(state.search.fitness, (START**2).sum(axis=1), rtol=1e-5)
+    vectors = np.asarray(proposal.vectors)
+    if decoding == "subspace":
+        assert outside(matrix, vectors - START) < 1e-4
+        assert np.std(proposal.candidates.points) == pytest.approx(0.01, rel=0.3)
+    elif decoding == "literal":
+        assert outside(matrix, vectors) < 1e-4
+        assert (vectors**2).sum() / (START**2).sum() == pytest.approx(CODE / SIZE, rel=0.5)
+        np.testing.assert_array_equal(proposal.candidates.points, vectors)
+    else:
+        assert np.std(vectors - START) == pytest.approx(0.05, rel=0.1)
+        assert matrix is None or outside(matrix, vectors - START) > 0.9
+
+
+def test_a_new_phase_moves_each_anchor_to_its_best_and_starts_again():
+    *phase, (state, matrix, _, _) = generations(build("subspace", phase=7), 9)
+    played = np.array([proposal.vectors for _, _, proposal, _ in phase])
+    best = played[(played**2).sum(axis=2).argmin(axis=0), np.arange(6)]
+    np.testing.assert_array_equal(state.decoding.anchors, best)
+    assert not np.array_equal(best, START)
+    assert not np.array_equal(matrix, phase[-1][1])
+    assert (phase[-1][0].search.std != np.float32(0.01)).any()
+    assert (state.search.std == np.float32(0.01)).all() and not state.search.population.any()
+    assert np.isfinite(state.surrogate.returns).sum() == 6
+
+
+def test_the_surrogate_raises_the_returns_of_what_plays_where_it_can_predict_them():
+    def late_mean(surrogate):
+        saerl = build("subspace", surrogate, candidates=10)
+        *_, (_, _, proposal, _) = generations(saerl, 30, lambda v: (v - START).sum(axis=1))
+        return (proposal.vectors - START).sum(axis=1).mean()
+
+    assert late_mean("fuzzy") > late_mean("none") > 0
+
+
+@pytest.mark.parametrize("decoding", [None, "subspace", "candidate"])
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_a_process_whose_children_all_fail_keeps_its_parent_and_harms_no_other(decoding, broken):
+    def objective(vectors):
+        return closeness(vectors).at[2].set(broken)
+
+    *_, (state, _, proposal, metrics) = generations(build(decoding, phase=10), 25, objective)
+    others = np.arange(6) != 2
+    parents = state.decoding.anchors if decoding == "subspace" else state.search.population
+    np.testing.assert_array_equal(parents[2], START[2])
+    assert np.isfinite(state.search.fitness).tolist() == others.tolist()
+    assert np.isfinite(proposal.vectors).all() and np.isfinite(metrics["diversity"])
+    assert -state.search.best_fitness > closeness(START[others]).max()
+
+
+def contest(*rounds, champion=None):
+    """Member i of round r is the vector [10 r + i]."""
+    champion = champion or Champion.none_yet(Entrant(jnp.array([-1.0]), None))
+    for number, returns in enumerate(rounds):
+        vectors = 10.0 * number + jnp.arange(len(returns))[:, None]
+        champion = challenge(champion, vectors, None, jnp.array(returns, float))
+    return champion
+
+
+@pytest.mark.parametrize(
+    ("rounds", "holder", "best", "tied"),
+    [
+        ([[[1, 1], [2, 4]], [[0, 5], [2, 2]]], 1, 3, False),
+        ([[[-9, -9], [-8, -8]], [[-7, -7], [-8, -8]]], 10, -7, False),
+        ([[[1, 1], [2, 2]], [[np.nan, 9], [np.inf, 9]]], 1, 2, False),
+        ([[[1, 1], [2, 4]], [[1, 5], [0, 0]]], 1, 3, False),  # A tie by chance.
+        ([[[1, 1], [1, 1]], [[1, 1], [1, 1]]], 0, 1, False),  # A floor.
+        ([[[1, 1], [5, 5]], [[5, 5], [0, 5]]], 1, 5, True),
+    ],
+)
+def test_the_champion_is_the_best_so_far(rounds, holder, best, tied):
+    champion = contest(*rounds)
+    assert (champion.holder.vector[0], champion.best_return, champion.tied) == (holder, best, tied)
+
+
+@pytest.mark.parametrize(("replay", "holder"), [([5, 5], 1), ([5, 4], 10), ([5, np.nan], 10)])
+def test_a_holder_keeps_its_place_only_by_matching_its_rival(replay, holder):
+    champion = settle(contest([[1, 1], [5, 5]], [[5, 5], [0, 5]]), jnp.array([replay], float))
+    assert (champion.holder.vector[0], champion.tied) == (holder, False)
+
+
+def test_play_offs_end_once_the_holder_is_proven():
+    champion, played = contest([[5, 5], [0, 0]]), 0
+    for _ in range(2 * MOST_DEFENCES):
+        champion = contest([[0, 0], [5, 5]], champion=champion)
+        if champion.tied:
+            champion, played = settle(champion, jnp.full((1, 2), 5.0)), played + 1
+    assert (played, champion.holder.vector[0]) == (MOST_DEFENCES, 0)

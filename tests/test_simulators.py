@@ -1,0 +1,176 @@
+"""Populations on the real simulators, against each policy played alone in a plain loop."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import envpool
+import gymnax
+import jax
+import numpy as np
+import pytest
+
+from jaxsaerl.envs.base import Discrete
+from jaxsaerl.envs.brax import quietly
+from jaxsaerl.envs.load import load
+from jaxsaerl.policies.blind import RandomActor
+from jaxsaerl.policies.policy import Context, Policy
+from jaxsaerl.rollout.base import Request, Stream, stream_key
+from jaxsaerl.rollout.play import make_player, reference_batch
+from jaxsaerl.rollout.starts import episode_seeds
+from jaxsaerl.settings.catalogue import ENVIRONMENTS
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+
+REQUEST = Request(seed=3, stream=Stream.TRAIN, members=2, episodes=2)
+slow = pytest.mark.slow
+
+
+def population(name, **protocol):
+    env = load(EnvSettings(env=name, **protocol))
+    policy = Policy(PolicySettings(normalise_observations=False), env)
+    context = Context(
+        None, reference_batch(replace(env, max_steps=40), 0, 32)[0] if env.screen else None
+    )
+    keys = jax.random.split(jax.random.key(1), REQUEST.members)
+    return env, policy, context, np.stack([policy.initial(key, 5 * env.screen) for key in keys])
+
+
+def play(env, policy, context, vectors, round_):
+    with closing(make_player(env, policy, REQUEST)) as player:
+        return jax.device_get(player.play(vectors, context, round_))
+
+
+def plain_actor(env, policy, context, vector):
+    """The Flax module itself: nothing folded, batched or rearranged."""
+    variables, apply = policy.variables(vector, context), jax.jit(policy.network.apply)
+
+    def act(observation):
+        outputs = np.asarray(apply(variables, np.asarray(observation, env.observation_dtype)[None]))
+        return outputs[0].argmax() if isinstance(env.actions, Discrete) else np.tanh(outputs[0])
+
+    return act
+
+
+def alone_in_envpool(task, act, seed, resets, **options):
+    game = envpool.make_gymnasium(task, num_envs=1, seed=[int(seed)], **options)
+    for _ in range(resets):
+        observations = game.reset()[0]
+    total, steps, ended = 0.0, 0, False
+    while not ended:
+        observations, reward, terminated, truncated, _ = game.step(np.array([act(observations[0])]))
+        total, steps, ended = total + reward[0], steps + 1, terminated[0] or truncated[0]
+    return total, steps
+
+
+@pytest.mark.parametrize(
+    ("game", "steps", "sticky"),
+    [
+        ("Alien", 900, 0),
+        pytest.param("BeamRider", 900, 0, marks=slow),
+        pytest.param("Bowling", 600, 0, marks=slow),
+        pytest.param("DoubleDunk", 600, 0, marks=slow),
+        pytest.param("Freeway", 600, 0, marks=slow),
+        pytest.param("Seaquest", 700, 0.25, marks=slow),
+    ],
+)
+def test_atari_members_score_as_they_do_alone(game, steps, sticky):
+    parts = population(f"atari:{game}", max_episode_frames=4 * steps, sticky_actions=sticky)
+    played = play(*parts, round_=1)
+    # Round 1 is the second reset of round 0's games, or with sticky actions a new game's first.
+    seeds, resets = (episode_seeds(REQUEST, 1), 1) if sticky else (episode_seeds(REQUEST, 0), 2)
+    options = {"max_episode_steps": steps, "repeat_action_probability": sticky}
+    actors = [plain_actor(*parts[:3], vector) for vector in parts[3]]
+    alone = [
+        [alone_in_envpool(f"{game}-v5", act, seed, resets, **options) for seed in seeds]
+        for act in actors
+    ]
+    np.testing.assert_array_equal(np.stack([played.returns, played.steps], axis=-1), alone)
+    assert played.returns.any()
+    assert game != "Alien" or len(np.unique(played.steps)) > 2
+
+
+def test_mujoco_members_score_as_they_do_alone():
+    parts = population("mujoco:Hopper-v4")
+    played = play(*parts, round_=2)
+    alone = [
+        [alone_in_envpool("Hopper-v4", act, seed, 3) for seed in episode_seeds(REQUEST, 0)]
+        for act in (plain_actor(*parts[:3], vector) for vector in parts[3])
+    ]
+    np.testing.assert_allclose(np.stack([played.returns, played.steps], axis=-1), alone, rtol=1e-3)
+    assert len(np.unique(played.steps)) > 1
+
+
+def check_compiled(parts, reset, step):
+    """`step` returns the observation, the state, the reward and whether the episode is over."""
+    played = play(*parts, round_=4)
+    for member, episode in np.ndindex(played.steps.shape):
+        act = plain_actor(*parts[:3], parts[3][member])
+        key = jax.random.fold_in(stream_key(REQUEST.seed, Stream.TRAIN, 4), episode)
+        (observation, state), total, t, ended = reset(jax.random.fold_in(key, 0)), 0.0, 0, False
+        while not ended:
+            t += 1
+            observation, state, reward, ended = step(
+                jax.random.fold_in(key, t), state, act(observation)
+            )
+            total += float(reward)
+        assert played.steps[member, episode] == t
+        assert played.returns[member, episode] == pytest.approx(total, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Asterix-MinAtar", "MountainCarContinuous-v0"])
+def test_gymnax_members_score_as_they_do_alone(name):
+    env, params = gymnax.make(name)
+
+    @jax.jit
+    def step(key, state, action):
+        observation, state, reward, ended, _ = env.step_env(key, state, action, params)
+        return observation, state, reward, ended | (state.time >= params.max_steps_in_episode)
+
+    check_compiled(population(name), lambda key: env.reset_env(key, params), step)
+
+
+@slow
+def test_brax_members_score_as_they_do_alone():
+    with quietly():
+        from brax import envs
+
+        env = envs.get_environment("inverted_pendulum", backend="generalized")
+
+    @jax.jit
+    def reset(key):
+        state = env.reset(key)
+        return state.obs, state
+
+    @jax.jit
+    def step(key, state, action):
+        state = env.step(state, action)
+        return state.obs, state, state.reward, state.done > 0
+
+    check_compiled(population("brax:inverted_pendulum"), reset, step)
+
+
+def test_the_catalogue_is_what_the_simulators_offer():
+    offered = set(envpool.list_all_envs())
+    assert {f"{game}-v5" for game in ENVIRONMENTS["atari"]} | {*ENVIRONMENTS["mujoco"]} <= offered
+    assert set(ENVIRONMENTS["gymnax"]) == set(gymnax.registered_envs) - {"MNISTBandit-bsuite"}
+
+
+@slow
+@pytest.mark.parametrize("simulator", ["gymnax", "mujoco"])
+def test_every_small_environment_plays(simulator):
+    for name in ENVIRONMENTS[simulator]:
+        env = load(EnvSettings(env=f"{simulator}:{name}", max_episode_frames=5))
+        keys = jax.random.split(jax.random.key(0))
+        played = play(env, RandomActor(env.actions), None, keys, round_=0)
+        assert np.isfinite(played.returns).all() and played.steps.min() >= 1, name
+
+
+@slow
+@pytest.mark.parametrize("name", ENVIRONMENTS["brax"])
+def test_every_brax_environment_traces(name):
+    env = load(EnvSettings(env=f"brax:{name}"))
+    policy = Policy(PolicySettings(), env)
+    player = make_player(env, policy, REQUEST)
+    shapes = jax.eval_shape(
+        player.play_traced, np.zeros((2, policy.size)), policy.blank_context(), 0
+    )
+    assert shapes.returns.shape == (2, 2)
