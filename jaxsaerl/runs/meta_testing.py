@@ -82,8 +82,10 @@ def open_tester(
     tasks, training = task_settings(saved), MamlSettings.pick(saved)
     if own is not None and task_settings({"tasks": own}).tasks != tasks.tasks:
         raise InputError(f"{folder.path} was trained on {tasks.tasks}. Pass that family or none.")
-    if how.rollouts:
-        training = replace(training, rollouts=how.rollouts, chunk=None)
+    assert training.rollouts is not None
+    rollouts = how.rollouts or training.rollouts * tasks.defaults.test_multiple
+    if rollouts != training.rollouts:
+        training = replace(training, rollouts=rollouts, chunk=None)
 
     from jaxsaerl.compilation import enable_cache
     from jaxsaerl.meta.assemble import require_fit

@@ -23,10 +23,12 @@ class FamilyDefaults(NamedTuple):
     rollouts: int = 20
     inner_rate: float = 0.1
     later_share: float = 0.5  # of the inner rate, for test steps after the first
+    test_multiple: int = 1  # of the training's rollouts, in a test
 
 
 FAMILIES = {
-    "navigation": FamilyDefaults(inner_rate=0.5),
+    # The original's later share of 0.5 overshoots the goal from the third step on.
+    "navigation": FamilyDefaults(inner_rate=0.5, later_share=0.2, test_multiple=2),
     "cheetah-velocity": FamilyDefaults(),
     "cheetah-direction": FamilyDefaults(),
     "ant-velocity": FamilyDefaults(),
@@ -53,7 +55,7 @@ class TaskSettings(Settings):
     physics: Physics | None = None
     """What moves the cheetah and the ant. By default brax; mujoco runs through EnvPool."""
     pipeline: Pipeline | None = None
-    """Brax's pipeline. By default generalized, which like mjx keeps MuJoCo's model."""
+    """Brax's pipeline. By default generalized, which here solves contacts as MuJoCo does."""
     velocity_scale: float | None = None
     """Multiplies the joint velocities that a cheetah or an ant observes. By default 0.1, which
     learns faster than the original 1, at which they dwarf the other inputs."""
@@ -109,7 +111,7 @@ class MamlSettings(Settings):
     hidden: tuple[int, ...] = (100, 100)
     """Widths of the policy's ReLU layers."""
     initial_std: float = 1.0
-    """The standard deviation of a new policy's actions. At 1 the ant soon jumps out of bounds."""
+    """The standard deviation of a new policy's actions."""
     start_from: str | None = None
     """A meta-training run whose base model this run's base model starts as."""
     chunk: int | None = None
@@ -162,10 +164,10 @@ class AdaptSettings(Settings):
     steps: int = 4
     """Gradient steps in each adaptation: the paper's k."""
     rollouts: int | None = None
-    """Episodes in one gradient step or score. By default as in training."""
+    """Episodes in one gradient step or score. By default as in training (navigation: twice)."""
     later_rate: float | None = None
-    """Step size after the first step. By default half the inner rate (ant-direction: a
-    hundredth); maml-long tunes it on tasks that are not the test's."""
+    """Step size after the first step. By default half the inner rate (navigation: a fifth;
+    ant-direction: a hundredth); maml-long tunes it on tasks that are not the test's."""
     alpha: float | None = None
     """A fixed scale for the noise of ESNPS. By default each task finds its own from --delta."""
     delta: float = 1.0

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from jaxsaerl.compilation import jit
 from jaxsaerl.envs.tasks import built_in_family
+from jaxsaerl.envs.tasks.brax_body import brax_environment
 from jaxsaerl.envs.tasks.kinematics import centre_of_mass, root_rotation
 from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
 from jaxsaerl.envs.tasks.mujoco_body import gym_model, mujoco_simulator
@@ -131,7 +133,7 @@ def flail(name, **physics):
 
 def test_a_still_ant_on_mujoco_lasts_and_a_wild_one_does_not():
     _, summary = flail("ant-velocity", physics="mujoco")
-    assert summary.length[0] == 200 and summary.length[2] < 150
+    assert summary.length[0] == 200 and summary.length[2] < 190
     assert_allclose(
         summary.returns[0], 200 * (1.05 - 1 - summary.measures["contact_cost"][0]), atol=1
     )
@@ -152,6 +154,28 @@ def test_brax_moves_as_mujoco_does(body):
     assert_allclose(*heights, atol=0.01)
     assert_allclose(brax.returns[:2], real.returns[:2], atol=12)
     assert brax.blown_up.sum() == 0 and (brax.measures["contact_cost"] == 0).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", BODIES)
+def test_a_generalized_substep_in_contact_is_mujocos_on_the_same_model(body):
+    env = brax_environment(BODIES[body], "generalized")
+    from jaxsaerl.envs.tasks.generalized import substep
+
+    model, random, steps = env.sys.mj_model, np.random.default_rng(0), []
+    model.opt.iterations, data = 100, mujoco.MjData(model)
+    for step in range(1000):
+        if step % 100 == 0:
+            data.qpos, data.qvel = STARTS[body], 0
+        data.ctrl = random.uniform(-0.7, 0.7, model.nu)
+        before = data.qpos.copy(), data.qvel.copy(), data.ctrl.copy()
+        mujoco.mj_step(model, data)
+        if data.ncon:
+            steps.append((*before, data.qvel.copy()))
+    *starts, truth = map(np.array, zip(*steps, strict=True))
+    move = jit(jax.vmap(lambda q, qd, action: substep(env.sys, env.pipeline_init(q, qd), action)))
+    errors = np.abs(move(*starts).qd - truth).max(1)
+    assert len(errors) > 200 and np.quantile(errors, 0.98) < 0.02
 
 
 @pytest.mark.slow

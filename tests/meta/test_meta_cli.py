@@ -14,6 +14,7 @@ def test_meta_test_prints_a_table_or_json(navigation_run, capsys):
     assert main([*command, "--json"]) == 0
     result = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
     assert len(result["goals"]) == 40 and result["gradient_steps"] == 15
+    assert result["rollouts"] == 20  # navigation is tested with twice the training's
     assert main(command) == 0
     table = capsys.readouterr().out
     for means, intervals in (("returns", "intervals"), ("selected_returns", "selected_intervals")):

@@ -1,6 +1,7 @@
 """The cheetah and the ant on one of Brax's pipelines, fully compiled."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,10 +27,21 @@ def brax_environment(body: Body, pipeline: str) -> Any:
     return env
 
 
+def physics_step(env: Any) -> Callable[[Any, jax.Array], Any]:
+    """(Brax's state, action) to the state after all the substeps of one step."""
+    if env.backend != "generalized":
+        return env.pipeline_step
+    from jaxsaerl.envs.tasks.generalized import substep
+
+    return lambda physics, action: jax.lax.fori_loop(
+        0, env._n_frames, lambda _, last: substep(env.sys, last, action), physics
+    )
+
+
 def brax_simulator(body: Body, pipeline: str) -> Simulator:
     """`body` on Brax, which reports no contact forces: their cost is 0."""
     env = brax_environment(body, pipeline)
-    system = env.sys
+    system, move = env.sys, physics_step(env)
 
     def look(physics: Any) -> tuple[tuple[Any, jax.Array], jax.Array]:
         centre = centre_of_mass(system.mj_model, physics.q)
@@ -44,7 +56,7 @@ def brax_simulator(body: Body, pipeline: str) -> Simulator:
 
     def step(state: tuple[Any, jax.Array], action: jax.Array) -> tuple[Any, jax.Array, Outcome]:
         with jax.default_matmul_precision("highest"):
-            (physics, centre), seen = look(env.pipeline_step(state[0], action))
+            (physics, centre), seen = look(move(state[0], action))
         return (physics, centre), seen, body.outcome(state[1], centre, physics.q, jnp.zeros(()))
 
     return Simulator(system.act_size(), reset, step, block=_BLOCK)

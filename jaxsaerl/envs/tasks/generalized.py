@@ -1,0 +1,48 @@
+"""Brax's generalized pipeline, with contacts and joint limits solved as MuJoCo solves them.
+
+Brax builds MuJoCo's constraints, but then takes four gradient steps on another objective. A gait
+that runs on MuJoCo goes nowhere on the result. All but that solve is Brax's own.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from brax import actuator, kinematics
+from brax.generalized import constraint, dynamics, integrator, mass
+from jax.scipy.linalg import solve
+
+# With four, 99% of the steps of a flailing ant or cheetah are those of a converged solve.
+_NEWTON_STEPS = 4
+
+
+def constraint_force(state: Any) -> jax.Array:
+    """M·a − f, where a minimises ½·aᵀMa − fᵀa + Σ ½·min(0, Jᵢ·a − arefᵢ)² / Rᵢ.
+
+    The cost is quadratic while the same rows push, so a Newton step is one linear solve.
+    """
+    jacobian, touching = state.con_jac, state.con_diag > 0
+    stiffness = 1 / jnp.where(touching, state.con_diag, jnp.inf)
+
+    def newton(_: jax.Array, last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        weighted = jacobian.T * jnp.where(last[0], stiffness, 0)[None]
+        acceleration = solve(
+            state.mass_mx + weighted @ jacobian,
+            state.qf_smooth + weighted @ state.con_aref,
+            assume_a="pos",
+        )
+        return jacobian @ acceleration < state.con_aref, acceleration
+
+    _, acceleration = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, (touching, state.qdd))
+    return state.mass_mx @ acceleration - state.qf_smooth
+
+
+def substep(system: Any, state: Any, action: jax.Array) -> Any:
+    """One of the system's time steps, with damping integrated implicitly as in MuJoCo."""
+    system = system.replace(matrix_inv_iterations=0)
+    torque = actuator.to_tau(system, action, state.q, state.qd)
+    state = state.replace(qf_smooth=dynamics.forward(system, state, torque))
+    state = integrator.integrate(system, state.replace(qf_constraint=constraint_force(state)))
+    x, xd = kinematics.forward(system, state.q, state.qd)
+    state = dynamics.transform_com(system, state.replace(x=x, xd=xd))
+    return constraint.jacobian(system, state.replace(mass_mx=mass.matrix(system, state)))
