@@ -16,12 +16,13 @@ from jaxsaerl.settings.evolution import EmbeddingSettings, SearchSettings, Surro
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY, SIZE, CODE = jax.random.key(0), 203, 8
 START = np.random.default_rng(0).normal(size=(6, SIZE)).astype(np.float32)
+draw = jax.jit(RandomEmbedding.draw, static_argnums=(0, 2))
 
 
 @given(st.integers(0, 1000), st.sampled_from([(203, 8), (64, 5), (5, 12)]))
 def test_encoding_is_least_squares_and_decoding_a_product(seed, sizes):
     embedding = RandomEmbedding(*sizes)
-    basis = jax.jit(embedding.draw, static_argnums=1)(jax.random.key(seed), True)
+    basis = draw(embedding, jax.random.key(seed), True)
     matrix = np.asarray(basis.matrix, float)[: sizes[0]]
     vectors = np.random.default_rng(seed).normal(size=(3, sizes[0]))
     codes = np.linalg.lstsq(matrix, vectors.T)[0].T

@@ -14,6 +14,8 @@ from jaxsaerl.surrogate.fuzzy import FuzzyNeighbours, membership, promising
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 NAN = np.nan
+observe = jax.jit(FuzzyNeighbours.observe, static_argnums=0)
+score = jax.jit(FuzzyNeighbours.score, static_argnums=0)
 
 
 @pytest.mark.parametrize(
@@ -53,11 +55,11 @@ def test_scores_are_kellers_rule_over_the_latest_evaluations(seed, settings):
     fuzzy = FuzzyNeighbours(archive_size=10, neighbours=k, fuzziness=m)
     archive = fuzzy.init(4)
     for part in np.split(np.arange(18), 3):
-        archive = jax.jit(fuzzy.observe)(archive, codes[part], returns[part])
+        archive = observe(fuzzy, archive, codes[part], returns[part])
     distances, nearest = KDTree(codes[-10:]).query(queries, range(1, k + 1))
     labels = returns[-10:] > np.median(returns[-10:])
     expected = np.average(labels[nearest], weights=distances ** (-2 / (m - 1)), axis=1)
-    np.testing.assert_allclose(jax.jit(fuzzy.score)(archive, queries), expected, atol=1e-5)
+    np.testing.assert_allclose(score(fuzzy, archive, queries), expected, atol=1e-5)
 
 
 def test_failed_members_take_no_place_in_the_archive():

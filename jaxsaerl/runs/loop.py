@@ -153,5 +153,10 @@ def run(trainer: Trainer, folder: RunFolder, plan: Plan) -> dict[str, Any]:
             loop.save()
             _logger.warning("Stopped; `resume` goes on after step %d.", loop.at.step)
             raise
+        except OSError:
+            raise
+        except Exception:  # Such as a simulator's fault, which need not cost the whole steps.
+            loop.save()
+            raise
         files.write_json(folder.summary, summary)
     return summary

@@ -43,10 +43,16 @@ class Params(base.Params):
     num_generations: float = float("inf")
     lower: float = -float("inf")
     upper: float = float("inf")
+    """A child is mirrored back into [lower, upper]."""
 
 
 def _failures_last(fitness: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(fitness), fitness, jnp.inf).astype(float)
+
+
+def _reflect(points: jax.Array, lower: float, upper: float) -> jax.Array:
+    """Mirror at the bounds. Clipping alone would let diversity pile processes into corners."""
+    return jnp.clip(2 * jnp.clip(points, lower, upper) - points, lower, upper)
 
 
 class NCS(base.PopulationBasedAlgorithm):
@@ -124,7 +130,7 @@ class NCS(base.PopulationBasedAlgorithm):
     def _ask(self, key: jax.Array, state: State, params: Params) -> tuple[jax.Array, State]:
         noise = jax.random.normal(key, state.population.shape, state.population.dtype)
         children = state.population + state.std[:, None] * noise
-        return jnp.clip(children, params.lower, params.upper), state
+        return _reflect(children, params.lower, params.upper), state
 
     def _accepts(
         self, key: jax.Array, child: Standing, parent: Standing, state: State, params: Params

@@ -1,0 +1,124 @@
+"""The command line: what it prints, and what it refuses."""
+
+import json
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+
+import jaxsaerl
+from jaxsaerl import memory
+from jaxsaerl.cli.main import main
+from jaxsaerl.runs.progress import Progress
+from jaxsaerl.settings.evolution import GROUPS
+from jaxsaerl.settings.fields import flag
+
+TRAIN = "train pe-fcps-ncs --env CartPole-v1 --frames 1k"
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("", "give a command"),
+        ("trian", "Did you mean 'train'"),
+        ("train pe-fcps --env Pong --frames 1", "Did you mean 'pe-fcps-ncs'"),
+        ("train ncs --env atari:Freway --frames 1", "Did you mean 'atari:Freeway'"),
+        ("train ncs --env Pong", "--frames"),
+        ("train ncs --env Pong --frames -5M", "--frames must be"),
+        ("train ncs --env Pong --frames 1 --decoding literal", "needs an embedding"),
+        (f"{TRAIN} --populaton 4", "Did you mean '--population'"),
+        (f"{TRAIN} --surrogate fuzy", "Did you mean 'fuzzy'"),
+        (f"{TRAIN} --population 1", "at least 2"),
+        (f"{TRAIN} --network nature-cnn", "Use mlp"),
+        (f"{TRAIN} --hidden 1M 1M", "GB of memory"),
+        (f"{TRAIN} --code-size 2B", "GB of memory"),
+        (f"{TRAIN} --test-episodes 2B", "lower --test-episodes"),
+        ("train ncs --env Pong --frames 1 --population 1M", "lower --population"),
+        ("resume nowhere", "nowhere is not a run: it does not exist"),
+        ("evaluate .", "it has no config.json"),
+        ("evaluate . --episodes 0", "--episodes must be"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(command, cause, capsys, tmp_path):
+    assert main(command.split()) == 2
+    out, err = capsys.readouterr()
+    assert cause in err and err.count("\n") == 1
+    assert not out and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "nan", "inf"])
+def test_no_setting_takes_a_number_that_makes_no_sense(value, capsys):
+    may_be_zero = {"seed", "sticky_actions", "initial_range", "diversity_weight"}
+    others = {"env", "virtual_batch_norm", "normalise_observations"}
+    names = {field.name for group in GROUPS for field in fields(group)} - others
+    for name in names - (may_be_zero if value == "0" else set()):
+        assert main([*TRAIN.split(), flag(name), value]) == 2
+        assert flag(name) in capsys.readouterr().err
+
+
+def test_an_out_that_is_a_file_is_left_alone(capsys, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    assert main([*TRAIN.split(), "--out", "notes"]) == 2
+    assert "cannot write a run in notes" in capsys.readouterr().err
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_train_resume_and_evaluate(capsys, tmp_path):
+    assert main([*TRAIN.split(), "--surrogate", "none", "--test_episodes=4"]) == 0
+    out, err = capsys.readouterr()
+    folder = "runs/pe-fcps-ncs-gymnax-CartPole-v1-seed0"
+    assert "test return" in out and folder in out and "left" in err
+    assert main(["resume", folder, "--frames", "500"]) == 2
+    assert main(["resume", folder, "--iterations", "5"]) == 2
+    assert main(["resume", folder[:-1]]) == 2
+    assert f"Did you mean '{folder}'" in capsys.readouterr().err
+    assert main(["evaluate", folder, "--episodes", "4", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    summary = json.loads((tmp_path / folder / "summary.json").read_text())
+    assert result["mean"] == sum(result["returns"]) / 4 == summary["test_return"]
+
+
+def test_list_names_everything_on_offer(capsys):
+    assert main(["list"]) == 0
+    names = {name for own in jaxsaerl.available().values() for name in own}
+    assert {"pe-fcps-ncs", "literal", "atari:Freeway"} < names <= {*capsys.readouterr().out.split()}
+
+
+@pytest.mark.parametrize(
+    "command", ["--help", "train --help", "list", "train ncs --env Pung --frames 1", "resume x"]
+)
+def test_help_and_typing_errors_import_no_jax(command):
+    script = (
+        "import sys; from jaxsaerl.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
+    )
+    arguments = [sys.executable, "-c", script, *command.split()]
+    modules = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.split()
+    assert "jaxsaerl.errors" in modules and not {"jax", "envpool"} & {*modules}
+
+
+@pytest.mark.parametrize("place", ["log", "terminal", "notebook"])
+def test_progress_shows_the_rate_and_the_time_left(place, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: place == "terminal")
+    if place == "notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    with Progress("frames", 100_000) as progress:
+        progress.update({"step": 3, "frames": 25_000, "seconds": 10.0, "return_mean": 7.0}, 1e9)
+    out, err = capsys.readouterr()
+    assert "25k frames  2.5k/s  0:00:30 left  mean 7.0" in err and not out
+    assert ("███░" in err) == (place != "log")
+
+
+def test_a_containers_limits_bound_memory_and_cores(tmp_path, monkeypatch):
+    (tmp_path / "job/step").mkdir(parents=True)
+    limits = {"job/memory.max": "1000", "job/step/memory.max": "max", "cpu.max": "50000 100000"}
+    for name, text in {**limits, "membership": "0::/job/step"}.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
+    assert (memory.host_bytes(), memory.usable_cores()) == (1000, 1)

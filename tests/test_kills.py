@@ -1,0 +1,74 @@
+"""Real Atari runs, stopped by real signals."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from folders import metrics, results
+
+pytestmark = pytest.mark.slow
+PROGRAM = [sys.executable, "-m", "jaxsaerl"]
+# Episodes long enough for a score, and phases short enough for a resume to cross one.
+TRAIN = (
+    "train pe-fcps-ncs --env Seaquest --frames 28k --max-episode-frames 1000 --population 2 "
+    "--episodes 2 --code-size 8 --phase 3 --hidden 64 --test-episodes 2 --resume-if-exists"
+)
+
+
+def wait_for(condition, child):
+    while not condition():
+        assert child.poll() is None, "the run ended before it could be stopped"
+        time.sleep(0.001)
+
+
+def lines(folder):
+    log = folder / "metrics.jsonl"
+    return log.read_text().count("\n") if log.exists() else 0
+
+
+@pytest.fixture
+def start():
+    children = []
+
+    def start(*arguments):
+        children.append(subprocess.Popen([*PROGRAM, *map(str, arguments)]))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+        child.wait()
+
+
+@pytest.mark.parametrize("sticky", [0, 0.25])
+def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(start, tmp_path, sticky):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    command = [*TRAIN.split(), "--sticky-actions", sticky, "--out"]
+    assert start(*command, whole).wait() == 0
+
+    child = start(*command, broken, "--checkpoint-seconds", 1e-6)
+    wait_for(lambda: lines(broken) >= 2 and any(broken.glob("checkpoints/*.partial")), child)
+    child.send_signal(signal.SIGSTOP)
+    assert start("resume", broken).wait() == 2  # The folder is still locked.
+    child.kill()
+    child.wait()
+
+    # With rare checkpoints the log runs ahead of them.
+    child = start(*command, broken)
+    wait_for(lambda: lines(broken) >= 3, child)
+    child.kill()
+    child.wait()
+
+    number = signal.SIGTERM if sticky else signal.SIGINT
+    child = start("resume", broken)
+    wait_for(lambda: lines(broken) >= 4, child)
+    child.send_signal(number)
+    assert child.wait() == 128 + number
+    assert (broken / f"checkpoints/step-{lines(broken):012d}.npz").exists()
+    assert lines(broken) < lines(whole)
+
+    assert start("resume", broken).wait() == 0
+    assert results(broken) == results(whole)
+    assert len({tuple(line["returns"]) for line in metrics(whole)}) > 1

@@ -1,0 +1,154 @@
+"""Whole runs through the public functions."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from folders import contents, metrics, results
+from toys import compiled_walk
+
+import jaxsaerl
+from jaxsaerl import InputError
+
+CARTPOLE = {"env": "CartPole-v1", "frames": 400_000}
+
+
+@pytest.fixture(scope="module")
+def cartpole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cartpole")
+    jaxsaerl.train("pe-fcps-ncs", **CARTPOLE, out=folder)
+    return folder
+
+
+@pytest.fixture
+def copy(cartpole, tmp_path):
+    return shutil.copytree(cartpole, tmp_path / "copy")
+
+
+def test_cartpole_is_solved_and_evaluate_repeats_the_test(cartpole):
+    summary = json.loads((cartpole / "summary.json").read_text())
+    assert jaxsaerl.evaluate(cartpole)["mean"] == summary["test_return"] >= 475
+
+
+def test_the_saved_policy_plays_from_its_plain_arrays(cartpole):
+    saved, (env, params) = np.load(cartpole / "policy.npz"), gymnax.make("CartPole-v1")
+    arrays, key = {name: saved[name] for name in saved}, jax.random.key(5)
+    (observation, state), step = env.reset_env(key, params), jax.jit(env.step_env)
+    for _ in range(450):
+        x = (observation - arrays["observations/mean"]) / np.sqrt(arrays["observations/variance"])
+        for layer in ("layer0", "layer1", "layer2"):
+            x = np.tanh(x @ arrays[f"params/{layer}/kernel"] + arrays[f"params/{layer}/bias"])
+        observation, state, _, fell, _ = step(key, state, x.argmax(), params)
+        assert not fell
+
+
+def test_the_log_counts_every_frame_and_reports_each_part(cartpole):
+    lines = metrics(cartpole)
+    assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
+    assert lines[-2]["frames"] < CARTPOLE["frames"] <= lines[-1]["frames"]
+    # CartPole pays 1 a frame, and a fitness is the mean of three episodes.
+    for line in lines:
+        np.testing.assert_allclose(3 * np.array(line["returns"]), line["member_frames"], 1e-6)
+    spent = np.diff([0, *(line["frames"] for line in lines)])
+    play_offs = spent - [sum(line["member_frames"]) for line in lines]
+    assert (play_offs >= 0).all() and play_offs.max() == 3 * 500
+    best = np.maximum.accumulate([line["return_max"] for line in lines])
+    assert [line["best_return"] for line in lines] == best.tolist()
+    for key in ("diversity", "acceptance_rate", "surrogate_correlation"):
+        assert len({line[key] for line in lines} - {None}) > 2
+
+
+def test_stops_tests_and_resumes_change_nothing(cartpole, tmp_path):
+    first = {**CARTPOLE, "frames": 150_000, "schedule_frames": CARTPOLE["frames"]}
+    assert not jaxsaerl.train("pe-fcps-ncs", **first, out=tmp_path, max_seconds=1e-6)["finished"]
+    jaxsaerl.train("pe-fcps-ncs", **first, out=tmp_path, resume_if_exists=True)
+    jaxsaerl.resume(tmp_path, frames="400k")
+    lines, policy = results(tmp_path)
+    next(line for line in lines if "test_return" in line).pop("test_return")
+    assert (lines, policy) == results(cartpole)
+
+
+def test_an_extended_run_keeps_its_schedule_and_its_first_command_still_works(copy):
+    extended = jaxsaerl.resume(copy, frames=450_000)
+    settings = json.loads((copy / "config.json").read_text())["settings"]
+    assert (settings["frames"], settings["schedule_frames"]) == (450_000, 400_000)
+    assert jaxsaerl.train("pe-fcps-ncs", **CARTPOLE, out=copy, resume_if_exists=True) == extended
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "more", "cause"),
+    [
+        ("pe-fcps-ncs", {}, "already holds a run"),
+        ("pe-fcps-ncs", {"resume_if_exists": True, "seed": 1}, "--seed 0, not 1"),
+        ("ncs", {"resume_if_exists": True}, "holds a pe-fcps-ncs run"),
+    ],
+)
+def test_a_run_is_never_overwritten(copy, algorithm, more, cause):
+    before = contents(copy)
+    with pytest.raises(InputError, match=cause):
+        jaxsaerl.train(algorithm, **CARTPOLE, out=copy, **more)
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize("function", [jaxsaerl.resume, jaxsaerl.evaluate])
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{"format_version": 2}', "newer format"), ("[1]", "not a run"), ('{"form', "not a run")],
+)
+def test_a_config_that_cannot_be_used(copy, function, text, cause):
+    (copy / "config.json").write_text(text)
+    before = contents(copy)
+    with pytest.raises(InputError, match=cause):
+        function(copy)
+    assert contents(copy) == before
+
+
+def test_a_damaged_policy_is_named_and_resume_mends_it(cartpole, copy):
+    (copy / "policy.npz").write_bytes(b"junk")
+    with pytest.raises(InputError, match=r"damaged.*resume"):
+        jaxsaerl.evaluate(copy)
+    jaxsaerl.resume(copy)
+    assert results(copy) == results(cartpole)
+
+
+def test_members_that_blow_up_are_counted_and_harm_nothing(tmp_path, monkeypatch):
+    walk = compiled_walk(spread=1.0)
+
+    def step(key, state, action):
+        """Speed earns most, until it makes everything infinite."""
+        outcome = walk.step(key, state, action)
+        return *(jnp.where(action[0] > 0.5, jnp.inf, part) for part in outcome[:3]), outcome[3]
+
+    monkeypatch.setattr("jaxsaerl.envs.load.load", lambda _: replace(walk, step=step))
+    summary = jaxsaerl.train("ncs", env="Pendulum-v1", frames=3000, hidden=[], out=tmp_path)
+    lines, saved = metrics(tmp_path), np.load(tmp_path / "policy.npz")
+    assert [line["failed_members"] for line in lines] == [
+        line["returns"].count(None) for line in lines
+    ]
+    assert sum(line["failed_members"] for line in lines) > 10
+    assert 1.5 < lines[-1]["best_return"] <= 3 and summary["finished"]
+    assert 0 < saved["observations/variance"] < 10 and saved["observations/count"] > 1000
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "mujoco:Hopper-v4", "decoding": "literal", "acceptance": "raw", "chunk": 4},
+        {"env": "Breakout-MinAtar", "decoding": "candidate", "virtual_batch_norm": True},
+        pytest.param({"env": "brax:hopper", "pipeline": "spring"}, marks=pytest.mark.slow),
+    ],
+    ids=lambda settings: settings["env"],
+)
+def test_other_assemblies_resume_exactly(tmp_path, settings):
+    settings = {**settings, "frames": 1500, "max_episode_frames": 20, "test_episodes": 2}
+    summary = jaxsaerl.train("saerl", **settings, out=tmp_path / "whole")
+    jaxsaerl.train("saerl", **settings, out=tmp_path / "parts", max_seconds=1e-6)
+    jaxsaerl.resume(tmp_path / "parts")
+    assert results(tmp_path / "parts") == results(tmp_path / "whole")
+    assert summary["steps"] > 3
+    assert jaxsaerl.evaluate(tmp_path / "parts", episodes=2)["mean"] == summary["test_return"]
