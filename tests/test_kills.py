@@ -72,3 +72,25 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(start, tmp_
     assert start("resume", broken).wait() == 0
     assert results(broken) == results(whole)
     assert len({tuple(line["returns"]) for line in metrics(whole)}) > 1
+
+
+def test_a_script_that_gets_sigterm_inside_xla_exits_with_143():
+    script = """
+import os, signal, jax
+from jaxsaerl.runs.signals import Watch
+
+spin = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda _, x: jax.numpy.sin(x) + 1, 0.0))
+spin(1)
+
+def step():
+    os.kill(os.getpid(), signal.SIGTERM)
+    for _ in range(100):
+        spin(500_000).block_until_ready()
+    print("the step ended")
+
+with Watch() as watch:
+    watch.call(step)
+"""
+    script = "from jaxsaerl.runs import signals; signals._GRACE_SECONDS = 0" + script
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (143, "the step ended\n")

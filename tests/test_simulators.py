@@ -166,8 +166,10 @@ def test_every_small_environment_plays(simulator):
 
 @slow
 @pytest.mark.parametrize("name", ENVIRONMENTS["brax"])
-def test_every_brax_environment_traces(name):
+def test_every_brax_environment_loads_silently_and_traces(name, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
     env = load(EnvSettings(env=f"brax:{name}"))
+    assert not any(capfd.readouterr()) and not list(tmp_path.iterdir())
     policy = Policy(PolicySettings(), env)
     player = make_player(env, policy, REQUEST)
     shapes = jax.eval_shape(

@@ -7,6 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import jax
+import mujoco
 
 from jaxsaerl.envs.base import Box, CompiledEnvironment
 from jaxsaerl.errors import InputError
@@ -18,9 +19,14 @@ _EPISODE_STEPS = 1000
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide the notices that Brax prints when it is imported and when it loads a model."""
-    with redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda _: None)  # Its own writes MUJOCO_LOG.TXT too.
+    try:
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
 
 def load_brax(name: str, settings: EnvSettings) -> CompiledEnvironment:

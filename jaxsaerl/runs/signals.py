@@ -48,7 +48,8 @@ class Watch:
                 future.set_exception(error)
 
         if self._received is None:
-            self._worker = threading.Thread(target=work, daemon=True)
+            # No daemon: a script that exited while that thread was inside XLA would abort.
+            self._worker = threading.Thread(target=work, daemon=False)
             self._worker.start()
         while self._received is None:
             if wait([future], _POLL_SECONDS).done:

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Each worker holds JAX and may hold Atari's weights, so more would cost laptops their memory.
+WORKERS ?= 2
+
+.PHONY: demo test test-slow lint
+
+# Short episodes, so that there are generations to watch. Each demo gets a folder of its own.
+demo: $(VENV)/.installed
+	$(BIN)/jaxsaerl train pe-fcps-ncs --env atari:Seaquest --frames 10M --max-seconds 90 \
+		--max-episode-frames 1000 --test-episodes 10 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile
+
+test-slow: $(VENV)/.installed
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal -m slow -rs
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxsaerl needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt -e '.[dev]'
+	touch $@
