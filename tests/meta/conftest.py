@@ -1,9 +1,20 @@
 """A tiny family with known answers, and small runs on it."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxsaerl
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """These programs are tiny, so optimising them takes far longer than running them."""
+    jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("slow"))
+
+
+def pytest_runtest_teardown():
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def _step(state, action):

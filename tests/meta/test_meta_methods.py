@@ -27,7 +27,8 @@ def trial(dial):
     sampler = Sampler(dial, Learner(policy), rollouts=16, chunk=40)
 
     def make(pushes, goals, log_std=-20.0):
-        models = {"push": jnp.array(pushes), "log_std": jnp.full((len(pushes), 1), log_std)}
+        log_stds = jnp.full((len(pushes), 1), float(log_std))
+        models = {"push": jnp.array(pushes), "log_std": log_stds}
         goals = jnp.resize(jnp.array(goals), 40)
         return Trial(sampler, models, goals, jax.random.split(jax.random.key(0), 40), 4, (0.0, 0.0))
 

@@ -48,12 +48,15 @@ def test_every_frame_of_every_model_is_counted(dial_run):
     assert [line["frames"] for line in log(dial_run)] == [each * n for n in range(1, 13)]
 
 
-def test_each_specialist_leans_to_its_own_goals(dial_run):
-    a = RunFolder(dial_run).read_policy().arrays
+def test_each_specialist_leans_to_its_own_goals(dial, small, tmp_path):
+    # With no inner step to rely on, the best setting is the middle of a model's goals.
+    settings = small | {"inner_rate": 1e-6, "initial_std": 0.3, "depth": 1}
+    jaxsaerl.meta_train("esnps", dial, 40, out=tmp_path, **settings)
+    a = RunFolder(tmp_path).read_policy().arrays
     hidden = np.maximum(a["params/hidden_0/kernel"] + a["params/hidden_0/bias"][:, None], 0)
     pushes = (hidden @ a["params/mean/kernel"]).ravel() + a["params/mean/bias"].ravel()
     assert_allclose(a["regions"], [[-0.8, 0.8], [-0.8, 0], [0, 0.8]])
-    assert pushes[1] < -0.2 < pushes[0] + 0.1 and pushes[0] - 0.1 < 0.2 < pushes[2]
+    assert_allclose(pushes[1:], [-0.4, 0.4], atol=0.25)
 
 
 def test_the_base_of_esnps_is_plain_maml_and_vmapping_models_only_changes_rounding(
@@ -90,7 +93,10 @@ def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
     train("whole")
     models = weights(tmp_path / "whole")
     assert_array_equal(models[0], weights(dial_run)[0])
-    assert all(0 < np.abs(models[j] - models[(j - 1) // 2]).max() < 0.1 for j in range(1, 7))
+    apart = np.linalg.norm(models[:, None] - models, axis=-1)
+    cold = np.linalg.norm(weights(dial_run)[1] - models[0])
+    assert all(0 < apart[j, (j - 1) // 2] < cold / 4 for j in range(1, 7))
+    assert (1 + apart[3:, 1:3].argmin(1)).tolist() == [1, 1, 2, 2]
     assert [line["models"] for line in log(tmp_path / "whole")] == [[1, 2]] * 2 + [[3, 4, 5, 6]] * 2
 
     assert not train("broken", max_seconds=1e-9)["finished"]

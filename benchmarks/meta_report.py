@@ -1,0 +1,103 @@
+"""Print the tables of docs/meta-results.md and draw its figures, from benchmarks/results/meta."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from common import RESULTS
+
+from jaxsaerl.meta.estimates import interval
+
+FIGURES = Path(__file__).parents[1] / "docs" / "figures"
+BRAX = ("cheetah-velocity", "cheetah-direction", "ant-velocity", "ant-direction")
+
+
+def load(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / "meta" / f"{name}.json").read_text())
+
+
+def estimate(values: Any, digits: int = 1) -> str:
+    return f"{np.mean(values):.{digits}f} ± {interval(values):.{digits}f}".replace("-", "−")
+
+
+def row(*cells: Any) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |")
+
+
+def last(test: dict[str, Any]) -> np.ndarray:
+    return np.array(test["task_returns"][-1], float)
+
+
+def by_step(name: str, label: str = "maml") -> None:
+    run = load(name)
+    steps = run["tests"][label]["task_returns"][:4]
+    row(name, label, f"{run['training']['frames'] / 1e6:.1f}M", *map(estimate, steps))
+
+
+def behaviour(name: str) -> None:
+    """Episode lengths and velocities for each half of the goals, before and after adapting."""
+    test = load(name)["tests"]["maml"]
+    goals, velocities = np.array(test["goals"]), np.array(test["task_measures"]["velocity"])
+    upper = goals >= (1.5 if name.startswith("ant") else 1)
+    cells = [
+        " → ".join(f"{x:.2f}" for x in velocities[[0, 1, -1]][:, half].mean(1))
+        + f" (goal {goals[half].mean():.2f})"
+        for half in (~upper, upper)
+    ]
+    row(name, " → ".join(f"{test['episode_lengths'][k]:.0f}" for k in (0, 1, -1)), *cells)
+
+
+def compare(name: str, digits: int) -> None:
+    """Every method against plain MAML, paired by task."""
+    run = load(name)
+    print(f"\n{name}: {run['training']['frames']:,} frames of training")
+    for label, test in run["tests"].items():
+        row(
+            label,
+            estimate(last(test), digits),
+            f"{test.get('selected_returns', [np.nan])[-1]:.{digits}f}",
+            estimate(last(test) - last(run["tests"]["maml"]), digits),
+            test["gradient_steps"],
+            f"{test['frames'] / 1e3:.0f}k",
+            f"rate {test['later_rate']}, α {np.mean(test.get('task_alphas', np.nan)):.2f}",
+        )
+
+
+def warm_against_cold() -> None:
+    cold, warm = (load(f"navigation-{start}")["tests"] for start in ("cold", "warm"))
+    for label in warm:
+        row("warm − cold", label, estimate(last(warm[label]) - last(cold[label]), 2))
+
+
+def draw_training() -> None:
+    figure, axes = plt.subplots(1, len(BRAX), figsize=(11, 2.7), layout="constrained")
+    for axis, name in zip(axes, BRAX, strict=True):
+        curves = load(name)["training"]["curves"]
+        frames = np.array(curves["frames"]) / 1e6
+        axis.plot(frames, curves["return_before"], color="0.65", label="before adapting")
+        axis.plot(frames, curves["return_mean"], color="C0", label="after one step")
+        axis.set(title=name, xlabel="million frames")
+    axes[0].set_ylabel("return on training tasks")
+    axes[1].legend(frameon=False)
+    figure.savefig(FIGURES / "meta-brax-training.png", dpi=110)
+
+
+def main() -> None:
+    for label in ("maml", "maml-halved"):
+        for seed in range(3):
+            by_step(f"navigation-{seed}", label)
+    for name in ("cheetah-mujoco", *BRAX):
+        by_step(name)
+    by_step("cheetah-mujoco", "maml-on-brax")
+    for name in BRAX:
+        behaviour(name)
+    for name, digits in (("navigation-cold", 2), ("navigation-warm", 2), ("cheetah-warm", 0)):
+        compare(name, digits)
+    warm_against_cold()
+    draw_training()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The runs of docs/meta-results.md: arguments of `meta_train`, and of each `meta_test`."""
+
+from typing import Any, NamedTuple
+
+
+class Run(NamedTuple):
+    training: dict[str, Any]
+    tests: dict[str, dict[str, Any]]
+
+
+def _tests(labels: dict[str, dict[str, Any]], **shared: Any) -> dict[str, dict[str, Any]]:
+    return {label: settings | shared for label, settings in labels.items()}
+
+
+MAML: dict[str, dict[str, Any]] = {"maml": {}}
+WITH_SPECIALISTS = {
+    "esnps": {"method": "esnps"},
+    "esnps-simple": {"method": "esnps-simple"},
+    "esnps-difference": {"method": "esnps", "noise": "difference"},
+    "best-specialist": {"method": "best-specialist"},
+}
+BASE_ONLY = {"psne": {"method": "psne"}, "maml-long": {"method": "maml-long"}}
+
+_NAVIGATION = {"tasks": "navigation", "meta_batch": 20}
+_CHEETAH = {"tasks": "cheetah-direction", "physics": "mujoco", "meta_batch": 10, "max_kl": 0.03}
+# A method of ESNPS's size plays half a million steps on each task.
+_CHEETAH_TASKS = 8
+
+
+def _brax(tasks: str, iterations: int, **settings: Any) -> Run:
+    training = {"algorithm": "maml", "tasks": tasks, "iterations": iterations, "meta_batch": 10}
+    return Run(training | {"rollouts": 20} | settings, {"maml": {"steps": 3}})
+
+
+RUNS = {
+    **{
+        f"navigation-{seed}": Run(
+            {"algorithm": "maml", **_NAVIGATION, "iterations": 100, "seed": seed},
+            MAML | {"maml-halved": {"later_rate": 0.25}},
+        )
+        for seed in range(3)
+    },
+    "cheetah-direction": _brax("cheetah-direction", 40, max_kl=0.03),
+    "cheetah-velocity": _brax("cheetah-velocity", 20, max_kl=0.03, start_from="cheetah-direction"),
+    "ant-direction": _brax("ant-direction", 70, max_kl=0.05, initial_std=0.4),
+    "ant-velocity": _brax("ant-velocity", 65, max_kl=0.05, start_from="ant-direction"),
+    "navigation-cold": Run(
+        {"algorithm": "esnps", **_NAVIGATION, "iterations": 30},
+        _tests(MAML | WITH_SPECIALISTS | BASE_ONLY, rollouts=20),
+    ),
+    "navigation-warm": Run(
+        {"algorithm": "esnps", **_NAVIGATION, "iterations": 30 + 3 * 5, "warm_start": 5},
+        _tests(MAML | WITH_SPECIALISTS, rollouts=20),
+    ),
+    "cheetah-mujoco": Run(
+        {"algorithm": "maml", **_CHEETAH, "iterations": 50},
+        {"maml": {"steps": 3}, "maml-on-brax": {"steps": 1, "physics": "brax"}},
+    ),
+    "cheetah-warm": Run(
+        {"algorithm": "esnps", **_CHEETAH, "iterations": 3 * 6, "warm_start": 6}
+        | {"start_from": "cheetah-mujoco"},
+        _tests(MAML | WITH_SPECIALISTS | BASE_ONLY, test_tasks=_CHEETAH_TASKS),
+    ),
+}

@@ -1,0 +1,116 @@
+"""Speed and memory of meta-training: python benchmarks/meta_speed.py PART [--save FILE]."""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from common import save
+
+import jaxsaerl
+from jaxsaerl.compilation import enable_cache, jit
+from jaxsaerl.envs.tasks import built_in_family
+from jaxsaerl.envs.tasks.brax_body import brax_environment, physics_step
+from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
+from jaxsaerl.meta.sampler import repeat, take
+from jaxsaerl.policies.gaussian import GaussianPolicy
+from jaxsaerl.rollout.tasks import TaskRollouts
+from jaxsaerl.settings.meta import TaskSettings
+
+TASKS, ROLLOUTS = 10, 20  # what a CPU plays at once by default
+ROUNDS = 2
+ACTION_STD = 0.3  # at which the ant mostly stays up, so that both sides do the same physics
+
+
+def navigation() -> dict[str, Any]:
+    """The median iteration of a real run, after the first, which compiles."""
+    result = {}
+    variants: dict[str, dict[str, Any]] = {"default": {}, "whole_fisher": {"fisher_fraction": 1.0}}
+    for name, settings in variants.items():
+        with tempfile.TemporaryDirectory() as out:
+            jaxsaerl.meta_train("maml", "navigation", 8, out=out, meta_batch=20, **settings)
+            lines = Path(out, "metrics.jsonl").read_text().splitlines()
+        ends = np.array([json.loads(line)["seconds"] for line in lines])
+        result[name] = {"iteration_seconds": float(np.median(np.diff(ends)))}
+    return result
+
+
+def bare(body: str, stock: bool) -> Callable[[], int]:
+    """Physics alone in one scan, on random actions: Brax's own step, or the one training uses."""
+    env, episodes = brax_environment(BODIES[body], "generalized"), TASKS * ROLLOUTS
+    step = jax.vmap(env.pipeline_step if stock else physics_step(env))
+
+    def run(actions: jax.Array) -> jax.Array:
+        q = jnp.tile(env.sys.init_q, (episodes, 1))
+        first = jax.vmap(env.pipeline_init)(q, jnp.zeros((episodes, env.sys.qd_size())))
+        last, _ = jax.lax.scan(lambda state, action: (step(state, action), None), first, actions)
+        return last.q
+
+    noise = jax.random.normal(jax.random.key(0), (HORIZON, episodes, env.sys.act_size()))
+    compiled = jit(run)
+    return lambda: len(compiled(ACTION_STD * noise).block_until_ready()) * HORIZON
+
+
+def with_policy(body: str) -> Callable[[], int]:
+    """Rollouts as training plays them, with a policy for each task. Only live steps count."""
+    family = built_in_family(TaskSettings(tasks=f"{body}-direction").resolve())
+    network = GaussianPolicy(family.simulator.action_size)
+    params = network.initial(jax.random.key(0), family.simulator.observation_size)
+    params["mean"] = jax.tree.map(partial(jnp.multiply, 0.01), params["mean"])
+    params["log_std"] += jnp.log(ACTION_STD)
+    play = TaskRollouts(family, network.distribution, ROLLOUTS, TASKS)
+    batch = repeat(take(params, None), TASKS), jnp.zeros(TASKS)
+    return lambda: int(play(*batch, jax.random.split(jax.random.key(1), TASKS))[1].frames.sum())
+
+
+def brax() -> dict[str, Any]:
+    """Steps for each second of CPU time, taking turns. The first round compiles and is left out."""
+    result = {}
+    for body in BODIES:
+        sides = {"stock": bare(body, True), "bare": bare(body, False), "policy": with_policy(body)}
+        rounds = []
+        for _ in range(ROUNDS + 1):
+            rounds.append([_rate(run) for run in sides.values()])
+        rates = dict(zip(sides, np.median(rounds[1:], axis=0), strict=True))
+        result[body] = {f"{name}_steps_per_second": rate for name, rate in rates.items()}
+        result[body] |= {f"ratio_to_{x}": rates["policy"] / rates[x] for x in ("stock", "bare")}
+    return result
+
+
+def _rate(run: Callable[[], int]) -> float:
+    start = time.process_time()
+    return run() / (time.process_time() - start)
+
+
+def memory() -> dict[str, Any]:
+    """The peak resident memory of an iteration and its test at the paper's largest batch, on Linux."""
+    with tempfile.TemporaryDirectory() as out:
+        words = f"meta-train maml --tasks ant-direction --iterations 1 --out {out}".split()
+        subprocess.run([sys.executable, "-m", "jaxsaerl", *words], check=True)
+    return {"peak_gigabytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9}
+
+
+def main() -> None:
+    parts: dict[str, Callable[[], Any]] = {"navigation": navigation, "brax": brax, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--save", type=Path)
+    arguments = parser.parse_args()
+    enable_cache()
+    result = parts[arguments.part]()
+    print(json.dumps(result, indent=2))
+    save(arguments.save, result)
+
+
+if __name__ == "__main__":
+    main()
