@@ -38,7 +38,7 @@ def navigation() -> dict[str, Any]:
     variants: dict[str, dict[str, Any]] = {"default": {}, "whole_fisher": {"fisher_fraction": 1.0}}
     for name, settings in variants.items():
         with tempfile.TemporaryDirectory() as out:
-            jaxsaerl.meta_train("maml", "navigation", 8, out=out, meta_batch=20, **settings)
+            jaxsaerl.meta_train("maml", "navigation", 6, out=out, meta_batch=20, **settings)
             lines = Path(out, "metrics.jsonl").read_text().splitlines()
         ends = np.array([json.loads(line)["seconds"] for line in lines])
         result[name] = {"iteration_seconds": float(np.median(np.diff(ends)))}
@@ -93,7 +93,7 @@ def _rate(run: Callable[[], int]) -> float:
 
 
 def memory() -> dict[str, Any]:
-    """The peak resident memory of an iteration and its test at the paper's largest batch, on Linux."""
+    """The peak resident memory of an iteration at the paper's largest batch, on Linux."""
     with tempfile.TemporaryDirectory() as out:
         words = f"meta-train maml --tasks ant-direction --iterations 1 --out {out}".split()
         subprocess.run([sys.executable, "-m", "jaxsaerl", *words], check=True)

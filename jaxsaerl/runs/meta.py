@@ -117,7 +117,7 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> launch.Job:
     groups = (parts,) if algorithm == "esnps" else ()
     trainer = assemble.trainer(family, maml, parts if groups else None, run.seed)
     if (source := maml.start_from) is not None:
-        trainer.first_base = lambda: assemble.base_for(trainer, _read_policy(source), source)
+        trainer.first_base = lambda: assemble.base_for(trainer, _read_policy(source, tasks), source)
     settings = flatten(run, tasks, replace(maml, chunk=trainer.sampler.play.chunk), *groups)
     protocol = {
         "horizon": family.horizon,
@@ -128,7 +128,9 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> launch.Job:
     return launch.Job(settings, protocol, trainer)
 
 
-def _read_policy(path: str) -> Any:
+def _read_policy(path: str, tasks: TaskSettings) -> Any:
     folder = RunFolder(path)
-    read_meta_config(folder)
+    scale = read_meta_config(folder)["settings"]["velocity_scale"]
+    if scale and tasks.velocity_scale not in (None, scale):
+        raise InputError(f"{path} observes other velocities. Add --velocity-scale {scale:g}.")
     return folder.read_policy()

@@ -114,6 +114,9 @@ def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
         jaxsaerl.meta_train("maml", "ant_direction", iterations, out=tmp_path / name, **settings)
     jaxsaerl.resume(tmp_path / "extended", iterations=3)
     assert_same_run(tmp_path / "whole", tmp_path / "extended")
+    settings |= {"velocity_scale": 1, "start_from": tmp_path / "whole"}
+    with pytest.raises(jaxsaerl.InputError, match=r"Add --velocity-scale 0\.1"):
+        jaxsaerl.meta_train("maml", "ant-velocity", 1, out=tmp_path / "next", **settings)
 
 
 def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, small):
