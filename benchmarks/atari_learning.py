@@ -1,6 +1,7 @@
-"""One default Atari run: its curve and memory, beside random play and every constant action.
+"""One Atari run: its curve and memory, beside random play and every constant action.
 
 The run is a child process of the ordinary command line, and resumes if it was stopped.
+Options that this script does not know go to that command.
 """
 
 import argparse
@@ -48,9 +49,10 @@ def interval(returns: Any) -> dict[str, float]:
     return {"mean": float(np.mean(returns)), "half_interval": float(half)}
 
 
-def floors(env_name: str, seed: int) -> dict[str, Any]:
+def floors(folder: Path) -> dict[str, Any]:
     """Random play and each constant action, from the starts of the run's own test."""
-    env = load(EnvSettings(env=env_name))
+    settings = json.loads((folder / "config.json").read_text())["settings"]
+    env, seed = load(EnvSettings.pick(settings)), settings["seed"]
     with closing(make_tester(env, RandomActor(env.actions), seed, TEST_EPISODES)) as tester:
         random = tester.play(jax.random.key(seed)[None], None, 0).returns[0]
     with closing(make_tester(env, ConstantActor(), seed, TEST_EPISODES)) as tester:
@@ -79,17 +81,17 @@ def plot(result: dict[str, Any], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--algorithm", default="pe-fcps-ncs")
-    parser.add_argument("--env", default="atari:Alien")
+    parser.add_argument("--env", default="atari:Freeway")
     parser.add_argument("--frames", default="5M")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/atari-learning"))
     parser.add_argument("--save", type=Path)
     parser.add_argument("--figure", type=Path)
-    args = parser.parse_args()
-    options = (args.algorithm, "--env", args.env, "--seed", str(args.seed))
-    resident = train(args.out / "whole", *options, "--frames", args.frames, "--test-every", "500k")
+    args, more = parser.parse_known_args()
+    options = (args.algorithm, "--env", args.env, "--seed", str(args.seed), *more)
+    resident = train(args.out / "whole", *options, "--frames", args.frames, "--test-every", "2M")
     train(args.out / "first", *options, "--frames", "1", "--test-episodes", "1")
 
     log = (args.out / "whole" / "metrics.jsonl").read_text()
@@ -98,9 +100,10 @@ def main() -> None:
     shown = ("frames", "return_mean", "best_return", "test_return")
     result = {
         "title": f"{args.algorithm} on {args.env}, seed {args.seed}",
+        "options": options,
         "first_generation": interval(jaxsaerl.evaluate(args.out / "first")["returns"]),
         "final": interval(jaxsaerl.evaluate(args.out / "whole")["returns"]),
-        **floors(args.env, args.seed),
+        **floors(args.out / "whole"),
         "surrogate_correlation": interval([c for c in correlations if c is not None]),
         "peak_gigabytes_by_fifth": [max(part) / 1e9 for part in np.array_split(resident, 5)],
     }

@@ -1,4 +1,4 @@
-"""Errors that the user can mend."""
+"""Errors whose message is all that the user needs."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -8,6 +8,10 @@ _MOST_CHOICES_SHOWN = 8
 
 class InputError(ValueError):
     """The input is wrong. The message names the cause and the mend; the command line exits 2."""
+
+
+class StalledError(RuntimeError):
+    """Training cannot spend its budget. The command line exits 1."""
 
 
 def nearest(name: object, choices: Iterable[str]) -> str:

@@ -29,7 +29,12 @@ def _cgroup_limits(*names: str) -> list[list[int]]:
 def usable_cores() -> int:
     """Cores that this job was given, which may be fewer than the machine has."""
     own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = [-(-quota // period) for quota, period in _cgroup_limits("cpu.max")]
+    # The first version of cgroups has a file for each number, and -1 for no quota.
+    older = zip(
+        _cgroup_limits("cpu.cfs_quota_us"), _cgroup_limits("cpu.cfs_period_us"), strict=False
+    )
+    pairs = [*_cgroup_limits("cpu.max"), *(quota + period for quota, period in older)]
+    quotas = [-(-quota // period) for quota, period in pairs if quota > 0]
     return min([own or 1, *quotas])
 
 

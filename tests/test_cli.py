@@ -41,6 +41,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         (f"{TRAIN} --test-episodes 2B", "lower --test-episodes"),
         ("train ncs --env Pong --frames 1 --population 1M", "lower --population"),
         ("resume nowhere", "nowhere is not a run: it does not exist"),
+        ("resume ~no-such-user/x", "does not exist"),
+        (f"{TRAIN} --out=", "name is empty"),
         ("evaluate .", "it has no config.json"),
         ("evaluate . --episodes 0", "--episodes must be"),
     ],
@@ -114,11 +116,30 @@ def test_progress_shows_the_rate_and_the_time_left(place, capsys, monkeypatch):
     assert ("███░" in err) == (place != "log")
 
 
-def test_a_containers_limits_bound_memory_and_cores(tmp_path, monkeypatch):
-    (tmp_path / "job/step").mkdir(parents=True)
-    limits = {"job/memory.max": "1000", "job/step/memory.max": "max", "cpu.max": "50000 100000"}
-    for name, text in {**limits, "membership": "0::/job/step"}.items():
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {
+            "membership": "0::/job/step",
+            "job/memory.max": "1000",
+            "job/step/memory.max": "max",
+            "cpu.max": "50000 100000",
+        },
+        {
+            "membership": "2:memory:/job\n1:cpu:/job",
+            "memory/job/memory.limit_in_bytes": "1000",
+            "cpu/cpu.cfs_quota_us": "-1",
+            "cpu/cpu.cfs_period_us": "100000",
+            "cpu/job/cpu.cfs_quota_us": "50000",
+            "cpu/job/cpu.cfs_period_us": "100000",
+        },
+    ],
+)
+def test_a_containers_limits_bound_memory_and_cores(limits, tmp_path, monkeypatch):
+    for name, text in limits.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
     assert (memory.host_bytes(), memory.usable_cores()) == (1000, 1)

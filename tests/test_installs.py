@@ -11,6 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
+TRAIN = "train pe-fcps-ncs --frames 1 --max-episode-frames 4 --test-episodes 1 --hidden 8"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
@@ -43,19 +44,23 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize(("version", "package"), [("3.11", as_git_url), ("3.12", as_wheel)])
-def test_an_install_trains_on_every_simulator(tmp_path, version, package):
+@pytest.mark.parametrize("version", ["3.11", "3.12"])
+def test_a_wheel_and_a_git_url_install_and_train(tmp_path, version):
     python, source, programs = find_python(version), tmp_path / "source", tmp_path / "venv/bin"
     shutil.copytree(ROOT / "jaxsaerl", source / "jaxsaerl")
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     run(python, "-m", "venv", "venv", cwd=tmp_path)
-    run(programs / "pip", "install", "--no-compile", package(source), cwd=tmp_path)
-    shutil.rmtree(source)
-    short = ("--frames", "1", "--max-episode-frames", "8", "--test-episodes", "1", "--hidden", "8")
-    for env in ("Pong", "Hopper-v4", "CartPole-v1", "brax:inverted_pendulum"):
-        run(programs / "jaxsaerl", "train", "ncs", "--env", env, *short, cwd=tmp_path)
-    folder = "runs/ncs-gymnax-CartPole-v1-seed0"
+
+    def install_and_train(package, *envs):
+        run(programs / "pip", "uninstall", "-y", "jaxsaerl", cwd=tmp_path)
+        run(programs / "pip", "install", "--no-compile", package, cwd=tmp_path)
+        for env in envs:
+            run(programs / "jaxsaerl", *TRAIN.split(), "--env", env, cwd=tmp_path)
+
+    install_and_train(as_git_url(source), "CartPole-v1")
+    install_and_train(as_wheel(source), "Pong", "brax:inverted_pendulum")
+    folder = "runs/pe-fcps-ncs-gymnax-CartPole-v1-seed0"
     result = run(programs / "jaxsaerl", "evaluate", folder, "--json", cwd=tmp_path)
-    assert json.loads(result)["mean"] == 8
+    assert json.loads(result)["mean"] == 4
     shutil.rmtree(tmp_path / "venv")

@@ -1,5 +1,6 @@
 """Real Atari runs, stopped by real signals."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -9,16 +10,19 @@ import pytest
 from folders import metrics, results
 
 pytestmark = pytest.mark.slow
+PATIENCE = 600
 PROGRAM = [sys.executable, "-m", "jaxsaerl"]
 # Episodes long enough for a score, and phases short enough for a resume to cross one.
 TRAIN = (
-    "train pe-fcps-ncs --env Seaquest --frames 28k --max-episode-frames 1000 --population 2 "
+    "train pe-fcps-ncs --env Seaquest --frames 36k --max-episode-frames 1000 --population 2 "
     "--episodes 2 --code-size 8 --phase 3 --hidden 64 --test-episodes 2 --resume-if-exists"
 )
 
 
 def wait_for(condition, child):
+    deadline = time.monotonic() + PATIENCE
     while not condition():
+        assert time.monotonic() < deadline, "the run hangs"
         assert child.poll() is None, "the run ended before it could be stopped"
         time.sleep(0.001)
 
@@ -46,30 +50,38 @@ def start():
 def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(start, tmp_path, sticky):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     command = [*TRAIN.split(), "--sticky-actions", sticky, "--out"]
-    assert start(*command, whole).wait() == 0
+    assert start(*command, whole).wait(PATIENCE) == 0
+
+    def frozen_in_a_checkpoint():
+        if lines(broken) < 2 or not any(broken.glob("checkpoints/*.partial")):
+            return False
+        child.send_signal(signal.SIGSTOP)
+        os.waitpid(child.pid, os.WUNTRACED)
+        if not (caught := any(broken.glob("checkpoints/*.partial"))):
+            child.send_signal(signal.SIGCONT)
+        return caught
 
     child = start(*command, broken, "--checkpoint-seconds", 1e-6)
-    wait_for(lambda: lines(broken) >= 2 and any(broken.glob("checkpoints/*.partial")), child)
-    child.send_signal(signal.SIGSTOP)
-    assert start("resume", broken).wait() == 2  # The folder is still locked.
+    wait_for(frozen_in_a_checkpoint, child)
+    assert start("resume", broken).wait(PATIENCE) == 2  # The folder is still locked.
     child.kill()
     child.wait()
 
     # With rare checkpoints the log runs ahead of them.
-    child = start(*command, broken)
-    wait_for(lambda: lines(broken) >= 3, child)
+    before, child = lines(broken), start(*command, broken)
+    wait_for(lambda: lines(broken) > before, child)
     child.kill()
     child.wait()
 
     number = signal.SIGTERM if sticky else signal.SIGINT
-    child = start("resume", broken)
-    wait_for(lambda: lines(broken) >= 4, child)
+    before, child = lines(broken), start("resume", broken)
+    wait_for(lambda: lines(broken) > before, child)
     child.send_signal(number)
-    assert child.wait() == 128 + number
+    assert child.wait(10) == 128 + number
     assert (broken / f"checkpoints/step-{lines(broken):012d}.npz").exists()
     assert lines(broken) < lines(whole)
 
-    assert start("resume", broken).wait() == 0
+    assert start("resume", broken).wait(PATIENCE) == 0
     assert results(broken) == results(whole)
     assert len({tuple(line["returns"]) for line in metrics(whole)}) > 1
 

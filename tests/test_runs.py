@@ -3,16 +3,18 @@
 import errno
 import json
 import os
+import shutil
 import signal
+import sys
 import time
+from contextlib import suppress
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from jaxsaerl import InputError
+from jaxsaerl.errors import StalledError
 from jaxsaerl.runs import files, loop
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.trainer import Record, SavedPolicy
@@ -133,6 +135,45 @@ def test_with_no_usable_checkpoint_nothing_is_lost(folder):
     check_whole(folder, 5)
 
 
+def test_a_run_whose_checkpoints_were_deleted_is_not_trained_over(folder):
+    run(folder, frames=50)
+    shutil.rmtree(folder.checkpoints)
+    with pytest.raises(InputError, match="no checkpoint is usable"):
+        run(folder, frames=60)
+    check_whole(folder, 5)
+
+
+def test_a_checkpoint_of_another_state_is_no_damage(folder):
+    run(folder, frames=50)
+    trainer = Counter()
+    trainer.init = lambda: {"other": jnp.zeros(())}
+    with pytest.raises(InputError, match="has no 'other'"):
+        run(folder, trainer, frames=60)
+    check_whole(folder, 5)
+
+
+def test_a_damaged_first_checkpoint_starts_again_and_keeps_the_policy(folder):
+    run(folder, frames=50)
+    checkpoints(folder)[0].write_bytes(b"junk")
+    run(folder, frames=60)
+    check_whole(folder, 6)
+    assert np.load(folder.path / "policy-before-restart.npz")["sum"] == 15
+
+
+def test_a_run_that_plays_no_frames_ends(folder):
+    with pytest.raises(StalledError, match="since step 0"):
+        run(folder, Counter(frames=0), frames=10)
+
+
+def test_a_closed_stderr_costs_nothing(folder, monkeypatch):
+    def write(_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(sys.stderr, "write", write)
+    run(folder, frames=50)
+    check_whole(folder, 5)
+
+
 def test_a_full_disk_leaves_the_checkpoint_before(folder, monkeypatch):
     def write_a_little(file, *_, **__):
         file.write(b"\x93NUM")
@@ -181,19 +222,16 @@ def test_a_folder_has_one_writer(folder):
     assert not folder.holds_run()
 
 
-@given(st.integers(0, 10**6), st.integers(1, 255))
-def test_a_changed_byte_is_noticed_or_changes_nothing(tmp_path_factory, place, change):
-    path, array = tmp_path_factory.mktemp("bytes") / "a.npz", np.arange(20.0)
-    files.write_arrays(path, {"step": 3}, {"a": array})
-    data = bytearray(path.read_bytes())
-    data[place % len(data)] ^= change
-    path.write_bytes(data)
-    try:
-        header, arrays = files.read_arrays(path)
-    except files.DamagedFileError:
-        return
-    assert header == {"format_version": 1, "step": 3}
-    assert all(np.array_equal(found, array) for found in arrays.values())
+@pytest.mark.parametrize("change", [1, 0x80, 0xFF])
+def test_a_changed_byte_is_noticed_or_changes_nothing(tmp_path, change):
+    path, arrays = tmp_path / "a.npz", {"a": np.arange(3.0), "b": np.arange(2)}
+    files.write_arrays(path, {"step": 3}, arrays)
+    whole = path.read_bytes()
+    for place, byte in enumerate(whole):
+        path.write_bytes(whole[:place] + bytes([byte ^ change]) + whole[place + 1 :])
+        with suppress(files.DamagedFileError):
+            read = files.read_arrays(path)
+            np.testing.assert_equal(read, ({"format_version": 1, "step": 3}, arrays))
 
 
 def test_a_pickle_is_never_loaded(tmp_path):

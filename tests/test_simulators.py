@@ -88,6 +88,18 @@ def test_atari_members_score_as_they_do_alone(game, steps, sticky):
     assert game != "Alien" or len(np.unique(played.steps)) > 2
 
 
+@pytest.mark.parametrize("game", ["IceHockey", "Hangman", "Seaquest"])
+def test_an_atari_round_does_not_depend_on_what_was_played_before(game):
+    env = load(EnvSettings(env=f"atari:{game}", max_episode_frames=400))
+    request, keys = replace(REQUEST, members=1, transitions=True), jax.random.key(0)[None]
+
+    def last_seen(*rounds):
+        with closing(make_player(env, RandomActor(env.actions), request)) as player:
+            return [player.play(keys, None, round_) for round_ in rounds][-1].transitions[0]
+
+    assert np.array_equal(last_seen(0, 1), last_seen(1))
+
+
 def test_mujoco_members_score_as_they_do_alone():
     parts = population("mujoco:Hopper-v4")
     played = play(*parts, round_=2)

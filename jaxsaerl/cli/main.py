@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from jaxsaerl import __version__
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.errors import InputError, StalledError, unknown
 
 # command: (module in this package, function of the remaining arguments, summary)
 _COMMANDS = {
@@ -53,9 +53,9 @@ def main(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit code."""
     try:
         _dispatch(arguments)
-    except InputError as error:
+    except (InputError, StalledError) as error:
         print(f"jaxsaerl: error: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         return 1
     except OSError as error:

@@ -34,7 +34,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
-        known = re.findall(r"(?<![\w-])--[a-z][\w-]*", self.format_help())
+        known = [name for action in self._actions for name in action.option_strings]
         words: list[str] = []
         for word in arguments:
             name, equals, value = word.partition("=")

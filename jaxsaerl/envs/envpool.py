@@ -25,6 +25,8 @@ _ATARI_PROTOCOL = {
     "reward_clip": False,
     "full_action_space": False,
 }
+# A reset leaves traces of the last episode in these. benchmarks/atari_starts.py finds them.
+REMEMBERING = frozenset({"Hangman", "IceHockey", "SirLancelot", "Surround", "YarsRevenge"})
 
 
 class _Pool:
@@ -71,7 +73,7 @@ def load_atari(name: str, settings: EnvSettings) -> PooledEnvironment:
         game_bytes=2_000_000,
         protocol={"task": task, **options},
         make_pool=partial(_Pool, task, options),
-        replayable=sticky == 0,
+        replayable=sticky == 0 and name not in REMEMBERING,
     )
 
 

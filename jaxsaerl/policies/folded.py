@@ -81,9 +81,9 @@ def _convolve(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
     )
 
 
-def _dense(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _dense(x: jax.Array, kernel: jax.Array, precision: str | None) -> jax.Array:
     if kernel.ndim == 2:
-        return x @ kernel
+        return jnp.matmul(x, kernel, precision=precision)
     panels = jnp.broadcast_to(x, (len(kernel), *x.shape)) @ kernel
     return panels.swapaxes(0, 1).reshape(len(x), -1)
 
@@ -101,6 +101,7 @@ def forward(
         if index < len(network.convolutions):
             x = convolve(x, kernel, network.convolutions[index].stride)
         else:
-            x = _dense(x.reshape(len(x), -1), kernel)
+            # The folded mean cancels against this product, so an accelerator must not round it.
+            x = _dense(x.reshape(len(x), -1), kernel, None if index else "highest")
         x = x + jnp.broadcast_to(bias, x.shape)
     return x

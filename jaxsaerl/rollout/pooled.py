@@ -24,7 +24,7 @@ from jaxsaerl.rollout.tally import Tally
 _GAMES_ALONE = 4
 # A lane waits at each hand-over between threads, so it takes about three to keep a core busy.
 _LANES_A_CORE = 3
-_SPRINT_STEPS = 250
+_SPRINT_STEPS, _SPRINT_LANES = 250, 32
 # The lanes already fill the cores, so splitting one network's step among them only costs.
 _ALONE_OPTIONS = {
     "xla_cpu_multi_thread_eigen": False,
@@ -65,12 +65,11 @@ class PooledPlayer:
                 self._lanes.append(_Lane(members, games, starts))
         self._workers = ThreadPoolExecutor(workers, "jaxsaerl-lane")
         self._stop = threading.Event()
-        # A sprint is compiled for each pool, which pays only if the pool lasts and plays long.
+        # A sprint is compiled for each pool, which pays only for a few that last and play long.
         lasting = env.replayable and request.stream == Stream.TRAIN
         keeps_more = request.moments or request.transitions
-        self._sprinting = (
-            actor.alone and lasting and env.max_steps >= _SPRINT_STEPS and not keeps_more
-        )
+        pays = lasting and env.max_steps >= _SPRINT_STEPS and len(self._lanes) <= _SPRINT_LANES
+        self._sprinting = actor.alone and pays and not keeps_more
         self._compiled_sizes: set[int] = set()
         self._prepare = compilation.jit(self._prepare_lane)
         if actor.alone:

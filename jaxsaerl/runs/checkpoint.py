@@ -54,15 +54,25 @@ def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
         raise files.DamagedFileError(f"{folder.metrics} lacks lines that {path.name} counts on")
     expected = _named_leaves(template)
     for name, leaf in expected.items():
-        if name not in arrays:
-            raise files.DamagedFileError(f"{path} lacks the array {name!r}")
-        if arrays[name].shape != np.shape(leaf):
+        if name not in arrays or arrays[name].shape != np.shape(leaf):
             raise InputError(
-                f"{path} does not fit the settings in {folder.config}: {name!r} has the shape "
-                f"{arrays[name].shape}, not {np.shape(leaf)}. Undo any edit to that file."
+                f"{path} does not fit the settings in {folder.config}: it has no {name!r} of the "
+                f"shape {np.shape(leaf)}. Undo any edit to that file."
             )
     leaves = [jax.device_put(arrays[name]) for name in expected]
     return jax.tree.unflatten(jax.tree.structure(template), leaves), position
+
+
+def _allow_restart(folder: RunFolder, faults: list[str]) -> None:
+    """The start stands in for the checkpoint before the first, but never for a later one."""
+    written = len(list(folder.checkpoints.glob("step-*")))
+    if (faults and written >= _KEPT) or (folder.policy.exists() and not written):
+        raise InputError(
+            f"no checkpoint is usable: {'; '.join(faults) or f'{folder.checkpoints} is empty'}. "
+            "Restore the files from a backup, or train again in another folder."
+        )
+    if folder.policy.exists():  # It is better than those that the next checkpoints will bring.
+        folder.policy.replace(folder.path / "policy-before-restart.npz")
 
 
 def restore(folder: RunFolder, initial: Any) -> tuple[Any, Position]:
@@ -74,12 +84,8 @@ def restore(folder: RunFolder, initial: Any) -> tuple[Any, Position]:
             break
         except files.DamagedFileError as error:
             damaged[path] = str(error)
-    # The start stands in for the checkpoint before the first, but never for a long run's.
-    if position.step == 0 and len(damaged) >= _KEPT:
-        raise InputError(
-            f"no checkpoint is usable: {'; '.join(damaged.values())}. Restore the files from a "
-            f"backup, or delete {folder.checkpoints} to train again from the start."
-        )
+    if position.step == 0:
+        _allow_restart(folder, list(damaged.values()))
     for path, reason in damaged.items():
         _logger.warning("%s; going on from step %d.", reason, position.step)
         path.replace(path.with_suffix(".damaged"))

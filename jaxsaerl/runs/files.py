@@ -87,13 +87,16 @@ def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         with zipfile.ZipFile(path) as archive:
             header = json.loads(archive.read(_HEADER))
             check_format(header, path)
+            # No checksum covers the index, where a wrong length hides the entries that follow.
+            if any(entry.comment for entry in archive.infolist()):
+                raise ValueError("its index is wrong")
             for name in archive.namelist():
                 if name != _HEADER:
                     with archive.open(name) as member:
                         array = np.lib.format.read_array(member, allow_pickle=False)
                         member.read()  # The checksum is compared only at the member's end.
                     arrays[name.removesuffix(".npy")] = array
-    except (InputError, DamagedFileError, PermissionError):
+    except (InputError, DamagedFileError, MemoryError, PermissionError):
         raise
     except Exception as error:  # Damage surfaces as whichever error its place gives rise to.
         raise DamagedFileError(f"{path} is damaged ({error})") from error

@@ -21,7 +21,10 @@ class RunFolder:
     """The files of one run. Making this object touches none of them."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        if path == "":  # Most likely an unset shell variable.
+            raise InputError("the folder's name is empty. Give one, or . for this folder.")
+        # Unlike Path's own method, this leaves an unknown ~name as it is.
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"

@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 
 from jaxsaerl.compilation import compile_timer
+from jaxsaerl.errors import StalledError
 from jaxsaerl.runs import checkpoint, files
 from jaxsaerl.runs.checkpoint import Position
 from jaxsaerl.runs.folder import RunFolder
@@ -21,6 +22,7 @@ from jaxsaerl.trainer import Limit, Record, Trainer
 
 _CHECKPOINT_SECONDS = 60.0
 _CHECKPOINT_SHARE = 0.02
+_MOST_IDLE_STEPS = 100
 _logger = logging.getLogger("jaxsaerl")
 
 
@@ -86,8 +88,16 @@ class _Loop:
     def train(self, clock: _Clock, progress: Progress) -> None:
         deadline = self.at.seconds + (self.plan.max_seconds or math.inf)
         next_save = self.at.seconds + (self.plan.checkpoint_seconds or _CHECKPOINT_SECONDS)
+        moved = self.at
         while not self.plan.is_spent(self.at):
             line = self._advance(clock)
+            if self.at.frames > moved.frames:
+                moved = self.at
+            elif self.at.step - moved.step >= _MOST_IDLE_STEPS:
+                raise StalledError(
+                    f"no frame has been played since step {moved.step}, because every policy's "
+                    "first action is NaN or infinite. Train again with smaller weights or steps."
+                )
             progress.update(line, deadline - self.at.seconds)
             if self.at.seconds >= deadline:
                 return

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -27,7 +28,10 @@ def short(count: float) -> str:
 
 
 class Progress:
-    """Shows lines of metrics.jsonl against a budget in `unit`, which is "frames" or "step"."""
+    """Shows lines of metrics.jsonl against a budget in `unit`, which is "frames" or "step".
+
+    A stderr that fails is ignored: Ctrl-C also ends a `tee`, and the run has yet to be saved.
+    """
 
     def __init__(self, unit: str, budget: int) -> None:
         self._unit, self._budget = unit, budget
@@ -47,11 +51,12 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._show()
-        if self._live:
-            self._live.stop()
-        elif self._notebook:
-            print(file=sys.stderr)
+        with suppress(OSError):
+            self._show()
+            if self._live:
+                self._live.stop()
+            elif self._notebook:
+                print(file=sys.stderr)
 
     def update(self, line: Mapping[str, Any], most_seconds_left: float) -> None:
         for key, label in _SHOWN.items():
@@ -70,7 +75,8 @@ class Progress:
         ]
         self._pending = "  ".join([*parts, *self._returns.values()])
         if time.monotonic() >= self._next_time:
-            self._show()
+            with suppress(OSError):
+                self._show()
 
     def _show(self) -> None:
         if not self._pending:
