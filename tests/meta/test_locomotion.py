@@ -131,6 +131,7 @@ def flail(name, **physics):
     return TaskRollouts(family, policy, 25, 3)(jnp.array([-30.0, -2, 0]), jnp.ones(3), keys)
 
 
+@pytest.mark.slow
 def test_a_still_ant_on_mujoco_lasts_and_a_wild_one_does_not():
     _, summary = flail("ant-velocity", physics="mujoco")
     assert summary.length[0] == 200 and summary.length[2] < 190

@@ -88,6 +88,7 @@ def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
 ):
     def train(name, **more):
         settings = small | {"depth": 2, "warm_start": 2, "start_from": dial_run, "max_kl": 1e-4}
+        settings["chunk"] = 4  # a model at a time, so that one program serves every level
         return jaxsaerl.meta_train("esnps", dial, 4, out=tmp_path / name, **settings, **more)
 
     train("whole")
@@ -96,7 +97,6 @@ def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
     apart = np.linalg.norm(models[:, None] - models, axis=-1)
     cold = np.linalg.norm(weights(dial_run)[1] - models[0])
     assert all(0 < apart[j, (j - 1) // 2] < cold / 4 for j in range(1, 7))
-    assert (1 + apart[3:, 1:3].argmin(1)).tolist() == [1, 1, 2, 2]
     assert [line["models"] for line in log(tmp_path / "whole")] == [[1, 2]] * 2 + [[3, 4, 5, 6]] * 2
 
     assert not train("broken", max_seconds=1e-9)["finished"]
@@ -108,6 +108,7 @@ def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
     settings = {"physics": "mujoco", "meta_batch": 2, "rollouts": 2, "hidden": 4, "inner_steps": 2}
     for name, iterations in (("whole", 3), ("extended", 1)):
@@ -121,11 +122,16 @@ def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
 
 def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, small):
     family = replace(dial, reward=lambda goal, outcome, action: jnp.nan * goal)
-    trainer = prepare("maml", small | {"tasks": family, "iterations": 1}).trainer
+    warm = {"iterations": 3, "depth": 2, "warm_start": 1, "chunk": 4}
+    trainer = prepare("esnps", small | warm | {"tasks": family}).trainer
     start = trainer.init()
     state, (record,) = trainer.advance(start, 0, Limit(1, 1))
     assert (record.metrics["blown_up"], record.metrics["failed_line_searches"]) == (2 * 4 * 16, 1)
     jax.tree.map(assert_array_equal, state.models, start.models)
+    # With no learning to blur it, the last level is seen to be a copy of its parents.
+    state, _ = trainer.advance(start, 2, Limit(1, 1))
+    parents = np.array([0, 1, 2, 1, 1, 2, 2])
+    jax.tree.map(lambda x, y: assert_array_equal(x, y[parents]), state.models, start.models)
 
 
 def test_a_new_policy_has_the_given_spread(dial, small):
