@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--figure", type=Path)
     args, more = parser.parse_known_args()
     options = (args.algorithm, "--env", args.env, "--seed", str(args.seed), *more)
-    resident = train(args.out / "whole", *options, "--frames", args.frames, "--test-every", "2M")
+    resident = train(args.out / "whole", *options, "--frames", args.frames, "--test-every", "2.5M")
     train(args.out / "first", *options, "--frames", "1", "--test-episodes", "1")
 
     log = (args.out / "whole" / "metrics.jsonl").read_text()
