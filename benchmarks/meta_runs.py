@@ -19,7 +19,8 @@ WITH_SPECIALISTS = {
     "esnps-difference": {"method": "esnps", "noise": "difference"},
     "best-specialist": {"method": "best-specialist"},
 }
-BASE_ONLY = {"psne": {"method": "psne"}, "maml-long": {"method": "maml-long"}}
+PSNE = {"psne": {"method": "psne"}}
+MAML_LONG = {"maml-long": {"method": "maml-long"}}
 
 _NAVIGATION = {"tasks": "navigation", "meta_batch": 20}
 _CHEETAH = {"tasks": "cheetah-direction", "physics": "mujoco", "meta_batch": 10, "max_kl": 0.03}
@@ -46,7 +47,7 @@ RUNS = {
     "ant-velocity": _brax("ant-velocity", 65, max_kl=0.05, start_from="ant-direction"),
     "navigation-cold": Run(
         {"algorithm": "esnps", **_NAVIGATION, "iterations": 30},
-        _tests(MAML | WITH_SPECIALISTS | BASE_ONLY, rollouts=20),
+        _tests(MAML | WITH_SPECIALISTS | PSNE | MAML_LONG, rollouts=20),
     ),
     "navigation-warm": Run(
         {"algorithm": "esnps", **_NAVIGATION, "iterations": 30 + 3 * 5, "warm_start": 5},
@@ -59,6 +60,6 @@ RUNS = {
     "cheetah-warm": Run(
         {"algorithm": "esnps", **_CHEETAH, "iterations": 3 * 6, "warm_start": 6}
         | {"start_from": "cheetah-mujoco"},
-        _tests(MAML | WITH_SPECIALISTS | BASE_ONLY, test_tasks=_CHEETAH_TASKS),
+        _tests(MAML | WITH_SPECIALISTS | PSNE, test_tasks=_CHEETAH_TASKS),
     ),
 }
