@@ -1,7 +1,8 @@
 """The environments on offer, and the names that people type for them.
 
 The lists are written out so that a typing error costs no simulator's import. A test holds them
-to the simulators' own registries. gymnax's MNISTBandit is left out because it downloads data.
+to the simulators' own registries. gymnax's MNISTBandit is left out because it downloads data,
+and Brax's swimmer because its fluid forces do not run on current JAX.
 """
 
 import re
@@ -38,7 +39,7 @@ _MUJOCO = """
     """
 _BRAX = """
     ant halfcheetah hopper humanoid humanoidstandup inverted_double_pendulum inverted_pendulum
-    pusher reacher swimmer walker2d
+    pusher reacher walker2d
     """
 ENVIRONMENTS = {
     "atari": _ATARI.split(),

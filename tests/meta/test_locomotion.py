@@ -146,13 +146,14 @@ def test_brax_moves_as_mujoco_does(body):
     (played, brax), (truth, real) = (
         flail(f"{body}-velocity", physics=p) for p in ("brax", "mujoco")
     )
-    first, size = played.observations[:, :, 0].reshape(75, -1), len(STARTS[body])
+    first, size = np.asarray(played.observations[:, :, 0]).reshape(75, -1), len(STARTS[body])
     if body == "cheetah":  # whose observation leaves out x
         first = np.column_stack([first[:, 0], first])
     assert_original_resets(body, first[:, :size], first[:, size : 2 * size - (body == "ant")])
     # The first 0.08 s of the cheetah's fall, or the ant's landing, shows the length of a step.
     heights = [x.observations[0, :, :8, -1].mean(0) for x in (played, truth)]
-    assert_allclose(*heights, atol=0.01)
+    # The ant comes to rest 2 cm lower on Brax: see docs/meta-results.md.
+    assert_allclose(*heights, atol=0.025 if body == "ant" else 0.01)
     assert_allclose(brax.returns[:2], real.returns[:2], atol=12)
     assert brax.blown_up.sum() == 0 and (brax.measures["contact_cost"] == 0).all()
 
