@@ -18,10 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 from common import save
-from scipy import stats
 
 import jaxsaerl
 from jaxsaerl.envs.load import load
+from jaxsaerl.meta import estimates
 from jaxsaerl.policies.blind import ConstantActor, RandomActor
 from jaxsaerl.rollout.play import make_tester
 from jaxsaerl.settings.environment import EnvSettings
@@ -45,8 +45,7 @@ def train(folder: Path, *options: str) -> list[int]:
 
 def interval(returns: Any) -> dict[str, float]:
     """The mean, and half of its 95% interval over episodes."""
-    half = stats.t.ppf(0.975, len(returns) - 1) * stats.sem(returns)
-    return {"mean": float(np.mean(returns)), "half_interval": float(half)}
+    return {"mean": float(np.mean(returns)), "half_interval": estimates.interval(returns)}
 
 
 def floors(folder: Path) -> dict[str, Any]:

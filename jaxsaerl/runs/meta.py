@@ -51,7 +51,7 @@ def meta_train(
         name = task_settings(settings).tasks.removeprefix(CUSTOM)
         out = Path("runs", f"{algorithm}-{name}-seed{RunSettings.pick(settings).seed}")
     if isinstance(settings.get("start_from"), str | os.PathLike):
-        settings["start_from"] = str(Path(settings["start_from"]).expanduser().absolute())
+        settings["start_from"] = str(RunFolder(settings["start_from"]).path.absolute())
         if not RunFolder(out).holds_run():
             # The trainer reads that run at its first step, when the folder would be written.
             prepare(algorithm, settings).trainer.first_base()  # type: ignore[attr-defined]
