@@ -26,6 +26,10 @@ _NAVIGATION = {"tasks": "navigation", "meta_batch": 20}
 _CHEETAH = {"tasks": "cheetah-direction", "physics": "mujoco", "meta_batch": 10, "max_kl": 0.03}
 # A method of ESNPS's size plays half a million steps on each task.
 _CHEETAH_TASKS = 8
+_CHEETAH_BASE = Run(
+    {"algorithm": "maml", **_CHEETAH, "iterations": 50},
+    {"maml": {"steps": 3}, "maml-on-brax": {"steps": 1, "physics": "brax"}},
+)
 
 
 def _brax(tasks: str, iterations: int, **settings: Any) -> Run:
@@ -53,9 +57,10 @@ RUNS = {
         {"algorithm": "esnps", **_NAVIGATION, "iterations": 30 + 3 * 5, "warm_start": 5},
         _tests(MAML | WITH_SPECIALISTS, rollouts=20),
     ),
-    "cheetah-mujoco": Run(
-        {"algorithm": "maml", **_CHEETAH, "iterations": 50},
-        {"maml": {"steps": 3}, "maml-on-brax": {"steps": 1, "physics": "brax"}},
+    "cheetah-mujoco": _CHEETAH_BASE,
+    # Another CPU rounds differently, and so trains another model from the same settings.
+    "cheetah-repeat": _CHEETAH_BASE._replace(
+        tests=_CHEETAH_BASE.tests | _tests({"maml-short": {}} | MAML_LONG, test_tasks=_CHEETAH_TASKS)
     ),
     "cheetah-warm": Run(
         {"algorithm": "esnps", **_CHEETAH, "iterations": 3 * 6, "warm_start": 6}

@@ -20,7 +20,7 @@ from common import save
 import jaxsaerl
 from jaxsaerl.compilation import enable_cache, jit
 from jaxsaerl.envs.tasks import built_in_family
-from jaxsaerl.envs.tasks.brax_body import brax_environment, physics_step
+from jaxsaerl.envs.tasks.brax_body import brax_environment, physics
 from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
 from jaxsaerl.meta.sampler import repeat, take
 from jaxsaerl.policies.gaussian import GaussianPolicy
@@ -48,11 +48,11 @@ def navigation() -> dict[str, Any]:
 def bare(body: str, stock: bool) -> Callable[[], int]:
     """Physics alone in one scan, on random actions: Brax's own step, or the one training uses."""
     env, episodes = brax_environment(BODIES[body], "generalized"), TASKS * ROLLOUTS
-    step = jax.vmap(env.pipeline_step if stock else physics_step(env))
+    start, step = map(jax.vmap, (env.pipeline_init, env.pipeline_step) if stock else physics(env))
 
     def run(actions: jax.Array) -> jax.Array:
         q = jnp.tile(env.sys.init_q, (episodes, 1))
-        first = jax.vmap(env.pipeline_init)(q, jnp.zeros((episodes, env.sys.qd_size())))
+        first = start(q, jnp.zeros((episodes, env.sys.qd_size())))
         last, _ = jax.lax.scan(lambda state, action: (step(state, action), None), first, actions)
         return last.q
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 import jax
 
 from jaxsaerl import memory
-from jaxsaerl.envs.tasks.family import TaskFamily
+from jaxsaerl.envs.tasks.family import TaskFamily, uniform
 from jaxsaerl.errors import InputError
 from jaxsaerl.meta import saved
 from jaxsaerl.meta.maml import Learner
@@ -71,6 +71,8 @@ def trainer(
     family: TaskFamily, settings: MamlSettings, parts: PartitionSettings | None, seed: int
 ) -> MetaTrainer:
     """The trainer of MAML, or with `parts` of all the models of ESNPS."""
+    if settings.stratified and family.sample is not uniform:
+        raise InputError(f"{family.name} has its own sampler of goals. Leave out --stratified.")
     schedule = (
         Schedule(parts.depth, parts.warm_start, parts.base_iterations) if parts else Schedule()
     )
@@ -82,6 +84,7 @@ def trainer(
         regions=regions,
         schedule=schedule,
         meta_batch=settings.meta_batch,
+        stratified=settings.stratified,
         inner_steps=settings.inner_steps,
         models_at_once=max(made.play.chunk // settings.meta_batch, 1),
         seed=seed,

@@ -1,5 +1,6 @@
 """Meta-testing: runs a method by name, on held-out goals or a given one, and reports."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -76,7 +77,7 @@ class Tester:
     def adapt(self, goal: ArrayLike, how: AdaptSettings) -> AdaptedPolicy:
         """Run a method on one goal."""
         keys, like = self._draw(Stream.TEST, 1)
-        adapted, _ = self._run(self._trial(keys, _checked_goal(goal, like.shape[1:])[None]), how)
+        adapted, _ = self._run(self._trial(keys, _checked_goal(goal, like[0])[None]), how)
         returns = [float(summary.returns[0]) for summary in adapted.fresh]
         steps, frames = adapted.cost.gradient_steps, int(adapted.cost.frames[0])
         return AdaptedPolicy(self._models.network, take(adapted.params, 0), returns, steps, frames)
@@ -127,14 +128,15 @@ class Tester:
         }
 
 
-def _checked_goal(goal: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
-    try:
-        values = np.asarray(goal, float)
-        if values.size == np.prod(shape) and np.isfinite(values).all():
-            return jnp.asarray(values.reshape(shape))
-    except (TypeError, ValueError):
-        pass
-    wanted = f"finite numbers of shape {shape}" if shape else "one finite number"
+def _checked_goal(goal: ArrayLike, like: jax.Array) -> jax.Array:
+    """`goal` in the shape and type of `like`, since a family's goals may be indices."""
+    whole = not jnp.issubdtype(like.dtype, jnp.floating)
+    with suppress(TypeError, ValueError):
+        values = np.asarray(goal, float).reshape(like.shape)
+        if np.isfinite(values).all() and not (whole and (values % 1).any()):
+            return jnp.asarray(values.astype(like.dtype))
+    kind = "whole" if whole else "finite"
+    wanted = f"{kind} numbers of shape {like.shape}" if like.shape else f"one {kind} number"
     raise InputError(f"a goal of this family is {wanted}, not {goal!r}.")
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.envs.tasks.family import slices
 from jaxsaerl.meta import saved
 from jaxsaerl.meta.estimates import mean_of_known
 from jaxsaerl.meta.maml import meta_update
@@ -62,6 +63,7 @@ class MetaTrainer:
     regions: np.ndarray
     schedule: Schedule
     meta_batch: int
+    stratified: bool
     inner_steps: int
     models_at_once: int
     seed: int
@@ -122,7 +124,11 @@ class MetaTrainer:
 
     def _collect(self, models: Params, group: np.ndarray, keys: jax.Array) -> Any:
         keys = jax.vmap(partial(jax.random.split, num=self.meta_batch))(keys).ravel()
-        goals = self.sampler.goals(subkeys(keys, 0), repeat(self.regions[group], self.meta_batch))
+        if self.stratified:
+            regions = np.concatenate([slices(x, self.meta_batch) for x in self.regions[group]])
+        else:
+            regions = repeat(self.regions[group], self.meta_batch)
+        goals = self.sampler.goals(subkeys(keys, 0), regions)
         params = repeat(models, self.meta_batch)
         return self.sampler.collect(params, goals, subkeys(keys, 1), self.inner_steps)
 

@@ -109,7 +109,7 @@ def play_tasks(
         else:
             last = jax.vmap(simulator.step)(last[0], moves)
         outcomes = by_task(last[2])
-        ended |= jax.vmap(jax.vmap(family.ends, (None, 0)))(goals, outcomes)
+        ended |= jax.vmap(jax.vmap(family.ends, (None, 0)))(goals, outcomes).astype(bool)
         return (last, ended), _Episodes(seen, actions, outcomes, ended)
 
     start_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(keys)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,10 +52,8 @@ def meta_train(
         name = task_settings(settings).tasks.removeprefix(CUSTOM)
         out = Path("runs", f"{algorithm}-{name}-seed{RunSettings.pick(settings).seed}")
     if isinstance(settings.get("start_from"), str | os.PathLike):
-        settings["start_from"] = str(RunFolder(settings["start_from"]).path.absolute())
-        if not RunFolder(out).holds_run():
-            # The trainer reads that run at its first step, when the folder would be written.
-            prepare(algorithm, settings).trainer.first_base()  # type: ignore[attr-defined]
+        source = RunFolder(RunFolder(settings["start_from"]).path.absolute())
+        settings["start_from"] = str(source.path) if RunFolder(out).holds_run() else source
     return launch.start("meta", algorithm, settings, out, resume_if_exists)
 
 
@@ -95,7 +94,14 @@ def read_meta_config(folder: RunFolder) -> dict[str, Any]:
 
 
 def prepare(algorithm: str, values: Mapping[str, Any]) -> launch.Job:
-    """Check the settings of a meta-training run, and make its trainer."""
+    """Check the settings of a meta-training run, and make its trainer.
+
+    A new run gives `start_from` as a `RunFolder`, which is checked now, before anything is
+    written. A resumed one gives a path, which is read only if the first step is still to come.
+    """
+    new_source = isinstance(values.get("start_from"), RunFolder)
+    if new_source:
+        values = {**values, "start_from": str(values["start_from"].path)}
     algorithm = check("algorithm", MetaAlgorithm, algorithm)
     refuse_unknown(values, RunSettings, TaskSettings, MamlSettings, PartitionSettings)
     run, tasks, maml = RunSettings.pick(values), task_settings(values), MamlSettings.pick(values)
@@ -103,6 +109,9 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> launch.Job:
     if algorithm == "maml" and parts != PartitionSettings():
         raise InputError("maml trains no specialists. Use esnps for --depth and --warm-start.")
     parts = parts.resolve(maml.iterations, pretrained=maml.start_from is not None)
+    draws_weights = algorithm == "esnps" and parts.warm_start is None
+    if new_source and not draws_weights and maml.initial_std != MamlSettings.initial_std:
+        raise InputError("--start-from brings its own spread of actions. Leave out --initial-std.")
     maml = replace(
         maml,
         rollouts=maml.rollouts or tasks.defaults.rollouts,
@@ -117,7 +126,11 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> launch.Job:
     groups = (parts,) if algorithm == "esnps" else ()
     trainer = assemble.trainer(family, maml, parts if groups else None, run.seed)
     if (source := maml.start_from) is not None:
-        trainer.first_base = lambda: assemble.base_for(trainer, _read_policy(source, tasks), source)
+        trainer.first_base = cache(
+            lambda: assemble.base_for(trainer, _read_policy(source, tasks), source)
+        )
+        if new_source:
+            trainer.first_base()
     settings = flatten(run, tasks, replace(maml, chunk=trainer.sampler.play.chunk), *groups)
     protocol = {
         "horizon": family.horizon,

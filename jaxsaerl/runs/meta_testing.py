@@ -58,7 +58,8 @@ def adapt(
 
     Args:
         folder: A folder that `meta_train` wrote.
-        goal: A goal of the run's family, such as a point, or a velocity in m/s.
+        goal: A goal of the run's family, such as a point, or a velocity in m/s. On the direction
+            families 0 means backward, and 2 forward.
         tasks: The family again, if the run was trained on your own.
         **settings: Any option of `jaxsaerl meta-test` but `test_tasks`.
     """

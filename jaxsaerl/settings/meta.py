@@ -59,6 +59,9 @@ class TaskSettings(Settings):
     velocity_scale: float | None = None
     """Multiplies the joint velocities that a cheetah or an ant observes. By default 0.1, which
     learns faster than the original 1, at which they dwarf the other inputs."""
+    hide_position: bool = False
+    """A cheetah or an ant observes 0 for its place on the ground. That grows as it runs, until
+    it dwarfs the other inputs and makes the inner step far too long."""
     goal_low: Goal | None = None
     """The least goal on every axis. By default the family's own."""
     goal_high: Goal | None = None
@@ -71,8 +74,9 @@ class TaskSettings(Settings):
         physics = (self.physics or "brax") if has_body else None
         if self.pipeline and physics != "brax":
             raise InputError("--pipeline is for the cheetah and the ant on Brax. Leave it out.")
-        if self.velocity_scale and not has_body:
-            raise InputError("--velocity-scale is for the cheetah and the ant. Leave it out.")
+        for setting in ("velocity_scale", "hide_position"):
+            if getattr(self, setting) and not has_body:
+                raise InputError(f"{flag(setting)} is for the cheetah and the ant. Leave it out.")
         pipeline = (self.pipeline or "generalized") if physics == "brax" else None
         scale = (self.velocity_scale or 0.1) if has_body else None
         return replace(self, tasks=name, physics=physics, pipeline=pipeline, velocity_scale=scale)
@@ -90,10 +94,14 @@ class MamlSettings(Settings):
     """Meta-updates, each on new tasks."""
     meta_batch: int = 40
     """Tasks in a meta-update."""
+    stratified: bool = False
+    """Draw one goal from each of --meta-batch equal slices of the range. A small batch of a
+    direction family then has as many tasks forward as backward, and learns far sooner."""
     rollouts: int | None = None
     """Episodes in one gradient step on one task. By default 20, and 40 for ant-direction."""
-    inner_steps: int = 1
-    """Policy-gradient steps that a meta-update differentiates through."""
+    inner_steps: Steps = 1
+    """Policy-gradient steps that a meta-update differentiates through. 0 is plain TRPO on the
+    mix of tasks, at half the frames: a way to pretrain a model for --start-from."""
     inner_rate: float | None = None
     """Their step size. By default 0.1, and 0.5 for navigation."""
     first_order: bool = False
@@ -191,6 +199,8 @@ class AdaptSettings(Settings):
                     f"--method {self.method} does not use {flag(name)}. "
                     f"Leave it out, or use --method {methods[0]}."
                 )
+        if self.alpha is not None and self.delta != AdaptSettings.delta:
+            raise InputError("--alpha fixes the scale that --delta would find. Give one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """The cheetah and the ant, against MuJoCo's own Python bindings on Gym's unedited models."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -119,6 +121,17 @@ def test_the_velocity_scale_changes_only_the_observed_velocities(scale, seen):
     assert_allclose(observed[:17], [0.5] * 8 + [seen] * 9, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("body", "places"), [("cheetah", [17]), ("ant", [0, 1, 38, 39])])
+def test_hiding_the_position_changes_nothing_else(body, places):
+    state = jnp.arange(1.0, {"cheetah": 20, "ant": 31}[body])
+    tasks = TaskSettings(tasks=f"{body}-velocity", physics="mujoco").resolve()
+    shown, hidden = (
+        built_in_family(replace(tasks, hide_position=hide)).simulator.observe(state)
+        for hide in (False, True)
+    )
+    assert np.flatnonzero(shown != hidden).tolist() == places and not hidden[shown != hidden].any()
+
+
 def flail(name, **physics):
     """Random actions of three sizes, the first of which is none."""
     family = built_in_family(TaskSettings(tasks=name, velocity_scale=1, **physics).resolve())
@@ -142,7 +155,11 @@ def test_a_still_ant_on_mujoco_lasts_and_a_wild_one_does_not():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
-def test_brax_moves_as_mujoco_does(body):
+def test_brax_moves_as_mujoco_does(body, tmp_path, monkeypatch):
+    # Gym's ant has a contact margin that Brax's lacks, and that alone holds it 2 cm higher.
+    bare = tmp_path / "model.xml"
+    bare.write_text(gym_model(BODIES[body]).read_text().replace('margin="0.01"', ""))
+    monkeypatch.setattr("jaxsaerl.envs.tasks.mujoco_body.gym_model", lambda body: bare)
     (played, brax), (truth, real) = (
         flail(f"{body}-velocity", physics=p) for p in ("brax", "mujoco")
     )
@@ -152,8 +169,7 @@ def test_brax_moves_as_mujoco_does(body):
     assert_original_resets(body, first[:, :size], first[:, size : 2 * size - (body == "ant")])
     # The first 0.08 s of the cheetah's fall, or the ant's landing, shows the length of a step.
     heights = [x.observations[0, :, :8, -1].mean(0) for x in (played, truth)]
-    # The ant comes to rest 2 cm lower on Brax: see docs/meta-results.md.
-    assert_allclose(*heights, atol=0.025 if body == "ant" else 0.01)
+    assert_allclose(*heights, atol=0.01)
     assert_allclose(brax.returns[:2], real.returns[:2], atol=12)
     assert brax.blown_up.sum() == 0 and (brax.measures["contact_cost"] == 0).all()
 
@@ -162,7 +178,7 @@ def test_brax_moves_as_mujoco_does(body):
 @pytest.mark.parametrize("body", BODIES)
 def test_a_generalized_substep_in_contact_is_mujocos_on_the_same_model(body):
     env = brax_environment(BODIES[body], "generalized")
-    from jaxsaerl.envs.tasks.generalized import substep
+    from jaxsaerl.envs.tasks.generalized import Joints, substep
 
     model, random, steps = env.sys.mj_model, np.random.default_rng(0), []
     model.opt.iterations, data = 100, mujoco.MjData(model)
@@ -175,7 +191,7 @@ def test_a_generalized_substep_in_contact_is_mujocos_on_the_same_model(body):
         if data.ncon:
             steps.append((*before, data.qvel.copy()))
     *starts, truth = map(np.array, zip(*steps, strict=True))
-    move = jit(jax.vmap(lambda q, qd, action: substep(env.sys, env.pipeline_init(q, qd), action)))
+    move = jit(jax.vmap(lambda q, qd, action: substep(env.sys, Joints(q, qd), action)))
     errors = np.abs(move(*starts).qd - truth).max(1)
     assert len(errors) > 200 and np.quantile(errors, 0.98) < 0.02
 

@@ -39,6 +39,7 @@ def test_meta_test_prints_a_table_or_json(navigation_run, capsys):
         ("esnps --tasks navigation --base-iterations 1", "needs --warm-start"),
         ("maml --tasks navigation --start-from nowhere", "is not a run"),
         ("maml --tasks navigation --start-from {run}", "Add --hidden 32"),
+        ("maml --tasks navigation --start-from {run} --initial-std 2", "Leave out --initial-std"),
         ("maml --tasks ant-velocity --physics mujoco --start-from {run}", "on the same body"),
     ],
 )
@@ -56,6 +57,7 @@ def test_bad_training_exits_2_and_writes_nothing(words, message, navigation_run,
         ("--method best-specialist", "needs specialists"),
         ("--method pnse", "Did you mean 'psne'"),
         ("--sigma 0.1", "does not use --sigma.*--method psne"),
+        ("--method esnps --alpha 0.1 --delta 2", "Give one of them"),
         ("--test-tasks 1", "--test-tasks must be"),
     ],
 )
@@ -70,12 +72,18 @@ def test_a_bad_goal_is_refused(navigation_run, goal):
         jaxsaerl.adapt(navigation_run, goal)
 
 
+def simulator(step):
+    return jaxsaerl.Simulator(1, lambda key: (jnp.ones(1), jnp.ones(1)), step)
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         ({"goals": (1, -1)}, "empty goal range"),
         ({"goals": ()}, "no goal range"),
         ({"horizon": 0}, "horizon 0"),
+        ({"simulator": simulator(lambda x, action: (x, x, action))}, "no dictionary"),
+        ({"simulator": simulator(lambda x, action: (x[0], x, {}))}, r"state of shape \[\(1,\)"),
         ({"reward": lambda goal, outcome, action: action}, r"`reward` of shape \(1,\)"),
         ({"ends": lambda goal, outcome: jnp.ones(2)}, r"`ends` of shape \(2,\)"),
     ],

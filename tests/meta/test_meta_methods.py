@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,6 +102,18 @@ def test_every_method_adapts_a_real_run_to_the_same_held_out_tasks(dial, dial_ru
     assert results["maml-long"]["later_rate"] == tuning["rates"][np.argmax(tuning["returns"])]
     # Sharing a tester saves work and changes no result.
     assert jaxsaerl.meta_test(dial_run, tasks=dial, method="psne", test_tasks=8) == results["psne"]
+
+
+def test_a_goal_may_be_an_index_and_an_end_a_number(dial, dial_run):
+    family = replace(
+        dial,
+        sample=lambda key, region: jax.random.randint(key, (), 0, 2),
+        reward=lambda goal, outcome, action: jnp.array([3.0, 7.0])[goal],
+        ends=lambda goal, outcome: 1.0,  # as Brax gives `done`
+    )
+    assert jaxsaerl.adapt(dial_run, 1, tasks=family, steps=1).returns == [7, 7]
+    with pytest.raises(jaxsaerl.InputError, match="one whole number"):
+        jaxsaerl.adapt(dial_run, 0.5, tasks=family)
 
 
 def test_adapt_gives_a_policy_that_walks_to_the_goal(navigation_run):

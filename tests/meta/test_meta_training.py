@@ -1,9 +1,11 @@
 import json
+import shutil
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsaerl
+from jaxsaerl.meta import assemble
 from jaxsaerl.meta.trainer import Schedule
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta import prepare
@@ -48,15 +51,16 @@ def test_every_frame_of_every_model_is_counted(dial_run):
     assert [line["frames"] for line in log(dial_run)] == [each * n for n in range(1, 13)]
 
 
-def test_each_specialist_leans_to_its_own_goals(dial, small, tmp_path):
-    # With no inner step to rely on, the best setting is the middle of a model's goals.
-    settings = small | {"inner_rate": 1e-6, "initial_std": 0.3, "depth": 1}
+def test_with_no_inner_step_each_specialist_leans_to_its_own_goals(dial, small, tmp_path):
+    # The best setting is then the middle of a model's goals.
+    settings = small | {"inner_steps": 0, "initial_std": 0.3, "depth": 1}
     jaxsaerl.meta_train("esnps", dial, 40, out=tmp_path, **settings)
     a = RunFolder(tmp_path).read_policy().arrays
     hidden = np.maximum(a["params/hidden_0/kernel"] + a["params/hidden_0/bias"][:, None], 0)
     pushes = (hidden @ a["params/mean/kernel"]).ravel() + a["params/mean/bias"].ravel()
     assert_allclose(a["regions"], [[-0.8, 0.8], [-0.8, 0], [0, 0.8]])
     assert_allclose(pushes[1:], [-0.4, 0.4], atol=0.25)
+    assert log(tmp_path)[0]["frames"] == 3 * 4 * 16 * 4  # one batch, not two
 
 
 def test_the_base_of_esnps_is_plain_maml_and_vmapping_models_only_changes_rounding(
@@ -120,6 +124,18 @@ def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
         jaxsaerl.meta_train("maml", "ant-velocity", 1, out=tmp_path / "next", **settings)
 
 
+def test_starting_from_a_run_builds_one_trainer_and_resuming_needs_no_source(
+    dial, small, dial_run, tmp_path, monkeypatch
+):
+    source = shutil.copytree(dial_run, tmp_path / "source")
+    settings = small | {"start_from": source, "out": tmp_path / "run", "resume_if_exists": True}
+    monkeypatch.setattr(assemble, "trainer", Mock(wraps=assemble.trainer))
+    jaxsaerl.meta_train("maml", dial, 1, **settings)
+    assert assemble.trainer.call_count == 1
+    shutil.rmtree(source)
+    assert jaxsaerl.meta_train("maml", dial, 1, **settings)["finished"]
+
+
 def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, small):
     family = replace(dial, reward=lambda goal, outcome, action: jnp.nan * goal)
     warm = {"iterations": 3, "depth": 2, "warm_start": 1, "chunk": 4}
@@ -137,6 +153,19 @@ def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, sma
 def test_a_new_policy_has_the_given_spread(dial, small):
     settings = small | {"tasks": dial, "iterations": 1, "initial_std": 0.25}
     assert_allclose(np.exp(prepare("maml", settings).trainer.init().models["log_std"]), 0.25, 1e-6)
+
+
+def test_a_stratified_batch_has_a_goal_in_each_slice_of_each_models_region(dial, small):
+    settings = small | {"tasks": dial, "iterations": 1, "depth": 1, "stratified": True}
+    trainer = prepare("esnps", settings).trainer
+    trainer.sampler.collect = Mock(side_effect=InterruptedError)
+    with pytest.raises(InterruptedError):
+        trainer.advance(trainer.init(), 0, Limit(1, 1))
+    goals = trainer.sampler.collect.call_args.args[1].reshape(3, 4)
+    lows, widths = np.array([[-0.8], [-0.8], [0]]), np.array([[0.4], [0.2], [0.2]])
+    assert_array_equal((goals - lows) // widths, [[0, 1, 2, 3]] * 3)
+    with pytest.raises(jaxsaerl.InputError, match="Leave out --stratified"):
+        prepare("esnps", settings | {"tasks": replace(dial, sample=lambda key, box: box[0])})
 
 
 def test_a_family_may_have_its_own_sampler_and_split(dial, small):

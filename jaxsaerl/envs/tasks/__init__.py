@@ -13,7 +13,11 @@ def built_in_family(settings: TaskSettings) -> TaskFamily:
     if settings.tasks == NAVIGATION.name:
         return NAVIGATION
     assert settings.velocity_scale is not None
-    body = replace(BODIES[settings.tasks.split("-")[0]], velocity_scale=settings.velocity_scale)
+    body = replace(
+        BODIES[settings.tasks.split("-")[0]],
+        velocity_scale=settings.velocity_scale,
+        hide_position=settings.hide_position,
+    )
     if settings.pipeline is None:
         from jaxsaerl.envs.tasks.mujoco_body import mujoco_simulator
 

@@ -27,36 +27,37 @@ def brax_environment(body: Body, pipeline: str) -> Any:
     return env
 
 
-def physics_step(env: Any) -> Callable[[Any, jax.Array], Any]:
-    """(Brax's state, action) to the state after all the substeps of one step."""
+def physics(env: Any) -> tuple[Callable[..., Any], Callable[[Any, jax.Array], Any]]:
+    """(q, qd) to a state, and (state, action) to the state after all the substeps of one step."""
     if env.backend != "generalized":
-        return env.pipeline_step
-    from jaxsaerl.envs.tasks.generalized import substep
+        return env.pipeline_init, env.pipeline_step
+    from jaxsaerl.envs.tasks.generalized import Joints, substep
 
-    return lambda physics, action: jax.lax.fori_loop(
-        0, env._n_frames, lambda _, last: substep(env.sys, last, action), physics
+    return Joints, lambda joints, action: jax.lax.fori_loop(
+        0, env._n_frames, lambda _, last: substep(env.sys, last, action), joints
     )
 
 
 def brax_simulator(body: Body, pipeline: str) -> Simulator:
     """`body` on Brax, which reports no contact forces: their cost is 0."""
     env = brax_environment(body, pipeline)
-    system, move = env.sys, physics_step(env)
+    system, (start, move) = env.sys, physics(env)
 
-    def look(physics: Any) -> tuple[tuple[Any, jax.Array], jax.Array]:
-        centre = centre_of_mass(system.mj_model, physics.q)
-        return (physics, centre), body.observe(physics.q, physics.qd, centre)
+    def look(moved: Any) -> tuple[tuple[Any, jax.Array], jax.Array]:
+        centre = centre_of_mass(system.mj_model, moved.q)
+        return (moved, centre), body.observe(moved.q, moved.qd, centre)
 
     def reset(key: jax.Array) -> tuple[Any, jax.Array]:
         q_key, qd_key = jax.random.split(key)
         q = system.init_q + POSITION_NOISE * jax.random.normal(q_key, (system.q_size(),))
         qd = VELOCITY_NOISE * jax.random.normal(qd_key, (system.qd_size(),))
         with jax.default_matmul_precision("highest"):
-            return look(env.pipeline_init(q, qd))
+            return look(start(q, qd))
 
     def step(state: tuple[Any, jax.Array], action: jax.Array) -> tuple[Any, jax.Array, Outcome]:
         with jax.default_matmul_precision("highest"):
-            (physics, centre), seen = look(move(state[0], action))
-        return (physics, centre), seen, body.outcome(state[1], centre, physics.q, jnp.zeros(()))
+            (moved, centre), seen = look(move(state[0], action))
+        return (moved, centre), seen, body.outcome(state[1], centre, moved.q, jnp.zeros(()))
 
-    return Simulator(system.act_size(), reset, step, block=_BLOCK)
+    # Blocks pay only by skipping episodes that have ended, and the cheetah's never do.
+    return Simulator(system.act_size(), reset, step, block=_BLOCK if body.heights else 0)

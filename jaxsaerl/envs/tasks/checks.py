@@ -1,5 +1,6 @@
 """Finding a family's mistakes before anything is compiled or written."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,7 +40,12 @@ def check_shapes(family: TaskFamily) -> None:
     def one_step(key: jax.Array) -> tuple[Any, ...]:
         action, goal = jnp.zeros(simulator.action_size), family.sample(key, jnp.asarray(goals))
         state, first = simulator.reset(key)
-        _, second, outcome = simulator.step(state, action)
+        moved, second, outcome = simulator.step(state, action)
+        if not isinstance(outcome, Mapping):
+            raise _mistake(family, "has a `step` whose outcome is no dictionary. Return one")
+        if (before := _shapes(state)) != (after := _shapes(moved)):
+            shapes = f"{before} at a reset and {after} after a step"
+            raise _mistake(family, f"has a state of shape {shapes}. Keep one shape")
         return first, second, family.reward(goal, outcome, action), family.ends(goal, outcome)
 
     first, second, reward, ends = jax.eval_shape(one_step, jax.random.key(0))
@@ -49,6 +55,10 @@ def check_shapes(family: TaskFamily) -> None:
     for name, value in (("reward", reward), ("ends", ends)):
         if value.shape != ():
             raise _mistake(family, f"has a `{name}` of shape {value.shape}. Return one number")
+
+
+def _shapes(tree: Any) -> Any:
+    return [jnp.shape(x) for x in jax.tree.leaves(tree)]
 
 
 def _mistake(family: TaskFamily, problem: str) -> InputError:

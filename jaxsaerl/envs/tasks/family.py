@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Protocol
 
 import jax
@@ -63,14 +64,18 @@ def uniform(key: jax.Array, region: jax.Array) -> jax.Array:
     return jax.random.uniform(key, low.shape, minval=low, maxval=high)
 
 
-def halve(region: Region) -> tuple[Region, Region]:
-    """Cut the box `region` across its longest side, so that a square's axes take turns."""
+def slices(region: Region, count: int) -> np.ndarray:
+    """Cut the box `region` across its longest side into `count` equal boxes, stacked."""
     low, high = region
     cut = np.arange(low.size).reshape(low.shape) == np.argmax(high - low)
-    middle = (low + high) / 2
-    return np.stack([low, np.where(cut, middle, high)]), np.stack(
-        [np.where(cut, middle, low), high]
-    )
+    edges = pairwise(np.linspace(low, high, count + 1))
+    return np.array([[np.where(cut, a, low), np.where(cut, b, high)] for a, b in edges])
+
+
+def halve(region: Region) -> tuple[Region, Region]:
+    """Two `slices`, so that a square's axes take turns."""
+    lower, upper = slices(region, 2)
+    return lower, upper
 
 
 def _never(goal: jax.Array, outcome: Outcome) -> bool:

@@ -4,16 +4,23 @@ Brax builds MuJoCo's constraints, but then takes four gradient steps on another 
 that runs on MuJoCo goes nowhere on the result. All but that solve is Brax's own.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from brax import actuator, kinematics
-from brax.generalized import constraint, dynamics, integrator, mass
+from brax import actuator
+from brax.generalized import dynamics, integrator, pipeline
 from jax.scipy.linalg import solve
 
 # With four, 99% of the steps of a flailing ant or cheetah are those of a converged solve.
 _NEWTON_STEPS = 4
+
+
+class Joints(NamedTuple):
+    """The whole state. Brax's own adds what follows from these, which is costly to move around."""
+
+    q: jax.Array
+    qd: jax.Array
 
 
 def constraint_force(state: Any) -> jax.Array:
@@ -37,12 +44,11 @@ def constraint_force(state: Any) -> jax.Array:
     return state.mass_mx @ acceleration - state.qf_smooth
 
 
-def substep(system: Any, state: Any, action: jax.Array) -> Any:
+def substep(system: Any, joints: Joints, action: jax.Array) -> Joints:
     """One of the system's time steps, with damping integrated implicitly as in MuJoCo."""
     system = system.replace(matrix_inv_iterations=0)
-    torque = actuator.to_tau(system, action, state.q, state.qd)
+    state = pipeline.init(system, *joints)
+    torque = actuator.to_tau(system, action, *joints)
     state = state.replace(qf_smooth=dynamics.forward(system, state, torque))
     state = integrator.integrate(system, state.replace(qf_constraint=constraint_force(state)))
-    x, xd = kinematics.forward(system, state.q, state.qd)
-    state = dynamics.transform_com(system, state.replace(x=x, xd=xd))
-    return constraint.jacobian(system, state.replace(mass_mx=mass.matrix(system, state)))
+    return Joints(state.q, state.qd)

@@ -27,10 +27,14 @@ class Body:
     velocity_bonus: float = 0.0  # paid each step
     direction_bonus: float = 0.0
     heights: tuple[float, float] | None = None  # outside which an episode ends
+    ground_axes: int = 1  # the first joints, which say where on the ground the body is
     velocity_scale: float = 1.0
+    hide_position: bool = False
 
     def observe(self, q: jax.Array, qd: jax.Array, centre: jax.Array) -> jax.Array:
         """Joint positions, their velocities and the centre of mass, to an observation."""
+        if self.hide_position:
+            q, centre = (x.at[: self.ground_axes].set(0) for x in (q, centre))
         return self.see(q, self.velocity_scale * qd, centre)
 
     def outcome(
@@ -61,6 +65,7 @@ BODIES = {
         velocity_bonus=1.05,
         direction_bonus=0.05,
         heights=(0.2, 1.0),
+        ground_axes=2,
     ),
 }
 

@@ -1,0 +1,49 @@
+"""The pages on meta-RL, against the code and the recorded results."""
+
+import re
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+ESTIMATE = r"−?[\d.]+ ± [\d.]+"
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+@pytest.mark.slow
+def test_the_examples_run(navigation_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs").mkdir()
+    Path("runs/nav").symlink_to(navigation_run)
+    printed = []
+    names = {"print": lambda returns, *_: printed.append(returns)}
+    for code in re.findall(r"```python\n(.*?)```", page("meta.md") + page("meta-tasks.md"), re.S):
+        exec(code, names)
+    assert [returns[-1] > returns[0] for returns in printed] == [True, True]
+    assert names["action"].shape == (2,)
+
+
+def test_each_equations_function_exists():
+    names = re.findall(r"`(\w+)\.([\w.]+)`", page("meta-equations.md"))
+    assert len(names) > 15
+    for module, name in names:
+        assert callable(reduce(getattr, name.split("."), import_module(f"jaxsaerl.meta.{module}")))
+
+
+def test_each_estimate_in_the_tables_follows_from_the_recorded_results(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    report = import_module("meta_report")
+    monkeypatch.setattr(report, "FIGURES", tmp_path)
+    report.main()
+    rows = re.findall(r"^\| (?!Published).*", page("meta-results.md"), re.M)
+    stated = set(re.findall(ESTIMATE, "\n".join(rows)))
+    assert len(stated) > 50
+    assert not stated - set(re.findall(ESTIMATE, capsys.readouterr().out))
+    assert (tmp_path / "meta-brax-training.png").exists()
