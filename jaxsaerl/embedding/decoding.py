@@ -11,6 +11,13 @@ import jax.numpy as jnp
 from jaxsaerl.embedding.random import Basis, RandomEmbedding
 
 
+class Restart(NamedTuple):
+    decoding: Any
+    points: jax.Array
+    returns: jax.Array
+    """-inf where they are not known."""
+
+
 class Decoding:
     """No embedding: points, codes and vectors are one thing. Subclasses change what differs."""
 
@@ -22,7 +29,7 @@ class Decoding:
     def draw(self, key: jax.Array) -> Basis | None:
         return None
 
-    def init(self, vectors: jax.Array) -> tuple[jax.Array, Any]:
+    def init(self, key: jax.Array, vectors: jax.Array) -> tuple[jax.Array, Any]:
         """The first points, and the decoding's own state."""
         return vectors, None
 
@@ -37,8 +44,8 @@ class Decoding:
         """The state once these vectors have played. A failed one's return is -inf."""
         return state
 
-    def recentre(self, state: Any) -> tuple[Any, jax.Array, jax.Array] | None:
-        """At a new basis: the state, and the points and returns that the search restarts from.
+    def recentre(self, key: jax.Array, state: Any, reported: jax.Array) -> Restart | None:
+        """What the search restarts from at a new basis, where `reported` is the run's policy.
 
         None lets the search go on as it is.
         """
@@ -88,7 +95,7 @@ class Subspace(Decoding):
     def _origins(self, state: Anchors) -> jax.Array:
         return jnp.zeros((len(state.anchors), self.embedding.code_size))
 
-    def init(self, vectors: jax.Array) -> tuple[jax.Array, Anchors]:
+    def init(self, key: jax.Array, vectors: jax.Array) -> tuple[jax.Array, Anchors]:
         state = Anchors(vectors, vectors, jnp.full(len(vectors), -jnp.inf, float))
         return self._origins(state), state
 
@@ -105,5 +112,33 @@ class Subspace(Decoding):
             best_returns=jnp.where(better, returns, state.best_returns),
         )
 
-    def recentre(self, state: Anchors) -> tuple[Anchors, jax.Array, jax.Array]:
-        return state._replace(anchors=state.best_vectors), self._origins(state), state.best_returns
+    def recentre(self, key: jax.Array, state: Anchors, reported: jax.Array) -> Restart:
+        moved = state._replace(anchors=state.best_vectors)
+        return Restart(moved, self._origins(state), state.best_returns)
+
+
+@dataclass(frozen=True)
+class SharedSubspace(Decoding):
+    """anchor + A y with one anchor, for a search that averages or crosses its members."""
+
+    embedding: RandomEmbedding
+    population: int
+    spread: float
+    """Of the first points. The very first is the anchor itself."""
+    phase: int = 30
+
+    def draw(self, key: jax.Array) -> Basis:
+        return self.embedding.draw(key, for_encoding=False)
+
+    def init(self, key: jax.Array, vectors: jax.Array) -> tuple[jax.Array, jax.Array]:
+        noise = jax.random.normal(key, (self.population, self.embedding.code_size))
+        return self.spread * noise.at[0].set(0), vectors[0]
+
+    def decode(
+        self, basis: Basis, state: jax.Array, points: jax.Array, codes: jax.Array
+    ) -> jax.Array:
+        return state[None] + self.embedding.decode(basis, codes)
+
+    def recentre(self, key: jax.Array, state: jax.Array, reported: jax.Array) -> Restart:
+        points, anchor = self.init(key, reported[None])
+        return Restart(anchor, points, jnp.full(self.population, -jnp.inf, float))

@@ -26,6 +26,11 @@ class Box:
     def size(self) -> int:
         return len(self.low)
 
+    def to_unit(self, actions: Any) -> Any:
+        """Actions [n, size], scaled so that the bounds are −1 and 1."""
+        low, high = np.array([[self.low], [self.high]], np.float32)
+        return (2 * actions - (high + low)) / np.where(high > low, high - low, 1)
+
     @classmethod
     def of(cls, low: Any, high: Any, shape: Sequence[int]) -> "Box":
         return cls(*(tuple(np.broadcast_to(b, shape).ravel().tolist()) for b in (low, high)))

@@ -32,7 +32,7 @@ def run_block(
         state, count, rows, frames_left = carry
         state, metrics = step(state)
         rows = {name: rows[name].at[count].set(value) for name, value in metrics.items()}
-        frames = metrics["member_frames"]
+        frames = jnp.append(metrics["member_frames"], metrics.get("oracle_frames", 0))
         overflows = frames.sum(dtype=float) > 2**30
         return state, count + 1, rows, jnp.where(overflows, 0, frames_left - frames.sum())
 

@@ -7,24 +7,40 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.embedding.decoding import Decoding
-from jaxsaerl.search import ncs
-from jaxsaerl.surrogate.base import Candidates, Surrogate, preselect, rank_correlation
+from jaxsaerl.evolution.adviser import Adviser, Space
+from jaxsaerl.evolution.scout import Scout
+from jaxsaerl.search.base import Draw, Search
+from jaxsaerl.search.preselection import preselect
+from jaxsaerl.surrogate.base import Played, rank_correlation
+from jaxsaerl.surrogate.trust import Record
+from jaxsaerl.knobs import K
 
 
 class State(NamedTuple):
     generation: jax.Array
-    """Generations told so far. Generation 0 evaluates the initial policies (line 2)."""
-    search: ncs.State
+    """Generations told so far. A kept population first plays as it is (line 2)."""
+    search: Any
     decoding: Any
-    surrogate: Any
+    surrogate: Any = None
+    record: Record | None = None
+    scout: Scout | None = None
 
 
 class Proposal(NamedTuple):
-    """What `ask` chose. Each field leads with [population]."""
+    """What `ask` chose: the population, and after it the centre and the scout if they duel."""
 
     vectors: jax.Array
-    """The policies to evaluate."""
-    candidates: Candidates
+    """The policies to evaluate. Those that sit this generation out are NaN."""
+    draw: Draw
+
+
+class Outcome(NamedTuple):
+    returns: jax.Array
+    """[members]. One that is not finite marks a member that failed or sat out."""
+    progress: Any = 0.0
+    """The share of the schedule that is gone."""
+    transitions: Any = None
+    context: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,11 +51,20 @@ class Saerl:
     `rebase`. It evaluates the proposal between `ask` and `tell` (line 10).
     """
 
-    search: ncs.NCS
-    params: Any
+    search: Search
     decoding: Decoding
-    surrogate: Surrogate | None
-    candidates: int
+    adviser: Adviser | None = None
+    candidates: int = 1
+    keeps_record: bool = False
+
+    @property
+    def _scouts(self) -> bool:
+        return self.adviser is not None and self.adviser.scouting is not None
+
+    @property
+    def _duels(self) -> bool:
+        """In a kept population the scout takes a member's place instead."""
+        return self._scouts and self.search.centred
 
     def phase_of(self, generation: int) -> tuple[int, int | None]:
         """The number of this generation's basis, and the first generation of the next one."""
@@ -48,74 +73,143 @@ class Saerl:
         number = max(generation - 1, 0) // self.decoding.phase
         return number, (number + 1) * self.decoding.phase + 1
 
+    def _space(self, basis: Any, decoding: Any) -> Space:
+        def codes(points: jax.Array) -> jax.Array:  # Line 7.
+            return self.decoding.encode(basis, points)
+
+        def vectors(points: jax.Array) -> jax.Array:  # Line 9.
+            return self.decoding.decode(basis, decoding, points, codes(points))
+
+        return Space(vectors, vectors if self.adviser and self.adviser.reads_vectors else codes)
+
+    def centre(self, state: State, basis: Any) -> jax.Array:
+        """The policy at the centre of a centred search."""
+        return self._space(basis, state.decoding).vectors(self.search.focus(state.search)[None])[0]
+
     def init(self, key: jax.Array, vectors: jax.Array) -> State:
-        """Line 1: start from policies [population, size] that have not played yet."""
-        points, decoding = self.decoding.init(vectors)
-        search = self._start_search(key, points, jnp.full(len(points), jnp.nan))
-        surrogate = None
-        if self.surrogate:
-            basis = jax.eval_shape(self.decoding.draw, key)
-            codes = jax.eval_shape(self.decoding.encode, basis, points)
-            surrogate = self.surrogate.init(codes.shape[1])
-        return State(jnp.int32(0), search, decoding, surrogate)
+        """Line 1: start from policies [population, size], or [1, size] for a centred search."""
+        points, decoding = self.decoding.init(key, vectors)
+        search = self.search.start(key, points, jnp.full(self.search.population, -jnp.inf, float))
+        state = State(jnp.int32(0), search, decoding)
+        if self.adviser is None:
+            return state
+        basis = jax.eval_shape(self.decoding.draw, key)
+        codes = jax.eval_shape(lambda basis: self._space(basis, decoding).codes(points), basis)
+        return state._replace(
+            surrogate=self.adviser.surrogate.init(key, codes.shape[1]),
+            record=Record.new() if self.keeps_record else None,
+            scout=Scout.at(points[0]) if self._scouts else None,
+        )
 
-    def ask(self, key: jax.Array, state: State, basis: Any) -> Proposal:
-        """Lines 5 to 9: one policy for each process to evaluate."""
+    @staticmethod
+    def _trust(state: State) -> jax.Array:
+        return jnp.ones(()) if state.record is None else state.record.trust
 
-        def sample(key: jax.Array) -> Candidates:
-            points, _ = self.search.ask(key, state.search, self.params)  # Line 5.
-            points = jnp.where(state.generation == 0, state.search.population, points)
-            codes = self.decoding.encode(basis, points)  # Line 7.
-            if self.surrogate is None:
-                return Candidates(points, codes, jnp.zeros(len(points)))
-            return Candidates(points, codes, self.surrogate.score(state.surrogate, codes))
+    def _scored(self, state: State, space: Space, points: jax.Array, search: Any) -> Draw:
+        if self.adviser is None:
+            return Draw(points, points, jnp.zeros(len(points)), search)
+        codes = space.codes(points)
+        return Draw(points, codes, self.adviser.surrogate.score(state.surrogate, codes), search)
 
-        chosen = preselect(key, sample, self.candidates if self.surrogate else 1)  # Line 8.
-        vectors = self.decoding.decode(basis, state.decoding, *chosen[:2])  # Line 9.
+    def _sample(self, key: jax.Array, state: State) -> tuple[jax.Array, Any]:
+        points, search = self.search.ask(key, state.search)  # Line 5.
+        if self.search.centred:
+            return points, search
+        if state.scout is not None:
+            points = points.at[-1].set(jnp.where(self._trust(state) > 0, state.scout.point, points[-1]))
+        return jnp.where(state.generation == 0, self.search.parents(state.search), points), search
+
+    def candidates_of(self, key: jax.Array, state: State, basis: Any) -> jax.Array:
+        """The policies [candidates, population, size] among which `ask` will choose."""
+        vectors = self._space(basis, state.decoding).vectors
+        return jax.lax.map(
+            lambda index: vectors(self._sample(jax.random.fold_in(key, index), state)[0]),
+            jnp.arange(self.candidates),
+        )
+
+    def ask(self, key: jax.Array, state: State, basis: Any, known: Any = None) -> Proposal:
+        """Lines 5 to 9. An oracle gives the `known` returns of `candidates_of` as the scores."""
+        space, trust = self._space(basis, state.decoding), self._trust(state)
+
+        def draw(index: Any) -> Draw:
+            scored = self._scored(state, space, *self._sample(jax.random.fold_in(key, index), state))
+            return scored if known is None else scored._replace(scores=known[index])
+
+        count = 1 + jnp.ceil(trust * (self.candidates - 1)).astype(int) if self.candidates > 1 else None
+        chosen = preselect(draw, self.search.choose, count)  # Line 8.
+        if self._duels:
+            assert state.scout is not None
+            pair = jnp.stack([self.search.focus(state.search), state.scout.point])
+            both = zip(chosen[:3], self._scored(state, space, pair, None)[:3], strict=True)
+            chosen = Draw(*map(jnp.concatenate, both), chosen.search)  # type: ignore[call-arg]
+        vectors = space.vectors(chosen.points)
+        if self._duels:
+            vectors = vectors.at[-2:].add(jnp.where((trust > 0) & (state.generation > 0), 0, jnp.nan))
         if self.decoding.overwrites:  # Line 2 plays the initial policies, not their decodings.
             vectors = jnp.where(state.generation == 0, chosen.points, vectors)
             chosen = chosen._replace(points=vectors)
         return Proposal(vectors, chosen)
 
     def tell(
-        self, key: jax.Array, state: State, proposal: Proposal, returns: jax.Array, progress: Any
+        self, key: jax.Array, state: State, basis: Any, proposal: Proposal, outcome: Outcome
     ) -> tuple[State, dict[str, jax.Array]]:
-        """Lines 11 to 15, given `returns` [population] and the share of the schedule that is gone.
-
-        A return that is not finite marks a member that failed.
-        """
-        points, codes, scores = proposal.candidates
-        returns = jnp.where(jnp.isfinite(returns), returns, -jnp.inf)
-        first = state.generation == 0
-        noise = self.params.threshold_std * jnp.maximum(1 - progress, 0)
-        params = self.params.replace(threshold_std=noise)
-        search = jax.lax.cond(
-            first,
-            lambda: self._start_search(key, points, returns),
-            lambda: self.search.tell(key, points, -returns, state.search, params)[0],
-        )
+        """Lines 11 to 15, and then whatever the surrogate does before the next generation."""
+        draw, size = proposal.draw, self.search.population
+        returns = jnp.where(jnp.isfinite(outcome.returns), outcome.returns, -jnp.inf)
+        told = (key, draw.points[:size], returns[:size])
+        search = self.search.tell(*told, draw.search, outcome.progress)
+        if not self.search.centred:
+            search = jax.lax.cond(state.generation == 0, lambda: self.search.start(*told), lambda: search)
         decoding = self.decoding.observe(state.decoding, proposal.vectors, returns)
-        surrogate = self.surrogate and self.surrogate.observe(state.surrogate, codes, returns)
-        metrics = {
-            "step_sizes": state.search.std,
-            "diversity": jnp.where(first, jnp.nan, search.diversity.mean()),
-            "acceptance_rate": jnp.where(first, jnp.nan, search.accepted.mean()),
-            "surrogate_correlation": rank_correlation(scores, returns),
-        }
-        return State(state.generation + 1, search, decoding, surrogate), metrics
+        correlation = rank_correlation(draw.scores, returns)
+        metrics = self.search.metrics(state.search, search) | {"surrogate_correlation": correlation}
+        state = state._replace(search=search, decoding=decoding)
+        if state.record is not None:
+            metrics["trust"] = state.record.trust
+            state = state._replace(record=state.record.after(correlation))
+        if state.scout is not None:
+            state, more = self._judge_scout(state, returns)
+            metrics |= more
+        if self.adviser is not None:
+            generations = jnp.full(len(returns), state.generation)
+            played = Played(draw.codes, returns, generations, outcome.transitions, outcome.context)
+            surrogate, scout = self.adviser.learn(
+                jax.random.fold_in(key, 1),
+                *(state.surrogate, state.scout, played),
+                *(self._space(basis, decoding), self._trust(state)),
+            )
+            state = state._replace(surrogate=surrogate, scout=scout)
+        return state._replace(generation=state.generation + 1), metrics
 
-    def _start_search(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> ncs.State:
-        return self.search.init(key, points, -returns, self.params)  # evosax minimises.
+    def _judge_scout(self, state: State, returns: jax.Array) -> tuple[State, dict[str, jax.Array]]:
+        """The centre moves to a scout that played as well. One that lost all trust is recalled."""
+        assert state.scout is not None
+        search, metrics, trusted = state.search, {}, self._trust(state) > 0
+        if self._duels:
+            centre, scout = returns[-2:]
+            adopted = trusted & jnp.isfinite(scout) & (scout >= centre)
+            if K("always", False):
+                adopted = jnp.isfinite(scout)
+            point = jnp.where(adopted, state.scout.point, self.search.focus(search))
+            search = jax.lax.cond(adopted, lambda: self.search.move(search, point), lambda: search)
+            metrics = {"centre_return": centre, "scout_return": scout, "scout_adopted": adopted}
+        kept = trusted & jnp.isfinite(state.scout.front).all()
+        recalled = Scout.at(self.search.focus(search))
+        scouted = jax.tree.map(lambda a, b: jnp.where(kept, a, b), state.scout, recalled)
+        return state._replace(search=search, scout=scouted), metrics
 
-    def rebase(self, key: jax.Array, state: State, basis: Any) -> State:
-        """Move to a new basis: recentre the search, and restart the surrogate from the parents."""
-        if recentred := self.decoding.recentre(state.decoding):
-            decoding, points, returns = recentred
-            search = self._start_search(key, points, returns)
-            state = state._replace(search=search, decoding=decoding)
-        if self.surrogate is None:
+    def rebase(self, key: jax.Array, state: State, basis: Any, reported: jax.Array) -> State:
+        """Move to a new basis: recentre the search, and forget what only the old one explains."""
+        if restart := self.decoding.recentre(key, state.decoding, reported):
+            search = self.search.start(key, restart.points, restart.returns)
+            scout = state.scout and Scout.at(restart.points[0])
+            state = state._replace(search=search, decoding=restart.decoding, scout=scout)
+        if self.adviser is None or self.adviser.reads_vectors:
             return state
-        # Codes from different matrices cannot be compared.
-        codes = self.decoding.encode(basis, state.search.population)
-        empty = self.surrogate.init(codes.shape[1])
-        return state._replace(surrogate=self.surrogate.observe(empty, codes, -state.search.fitness))
+        # Codes from different matrices cannot be compared, so only NCS's parents carry over.
+        surrogate = self.adviser.surrogate
+        points = restart.points if restart else state.search.population
+        returns = restart.returns if restart else -state.search.fitness
+        codes = self.decoding.encode(basis, points)
+        parents = Played(codes, returns, -1 - jnp.arange(len(codes)))
+        return state._replace(surrogate=surrogate.observe(surrogate.init(key, codes.shape[1]), parents))

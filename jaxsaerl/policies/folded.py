@@ -60,16 +60,24 @@ def arrange_alone(network: Network, layers: list[Layer], height: int) -> list[La
     return arranged
 
 
-def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """Under `vmap` this is a batched product, where a convolution becomes a slow grouped one."""
-    size = len(kernel)
-    rows, columns = ((side - size) // stride * stride + 1 for side in x.shape[1:3])
-    patches = [
-        x[:, i : i + rows : stride, j : j + columns : stride]
+def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
+    """Images [n, height, width, c] as what each place of a kernel sees, [n, rows, columns, -1]."""
+    rows, columns = ((side - size) // stride + 1 for side in x.shape[1:3])
+    if size == stride:
+        tiles = x[:, : rows * size, : columns * size].reshape(len(x), rows, size, columns, -1)
+        return tiles.swapaxes(2, 3).reshape(len(x), rows, columns, -1)
+    height, width = (rows - 1) * stride + 1, (columns - 1) * stride + 1
+    parts = [
+        x[:, i : i + height : stride, j : j + width : stride]
         for i in range(size)
         for j in range(size)
     ]
-    return jnp.concatenate(patches, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+    return jnp.concatenate(parts, axis=-1)
+
+
+def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """Under `vmap` this is a batched product, where a convolution becomes a slow grouped one."""
+    return patches(x, len(kernel), stride) @ kernel.reshape(-1, kernel.shape[-1])
 
 
 def _convolve(x: jax.Array, kernel: Any, stride: int) -> jax.Array:

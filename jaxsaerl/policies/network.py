@@ -29,8 +29,10 @@ class _Architecture(NamedTuple):
 
 
 _NATURE = (Convolution(32, 8, 4), Convolution(64, 4, 2), Convolution(64, 3, 1))
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "nature-cnn": _Architecture(_NATURE, (512,), nn.relu),
+    # A sixth of the Nature CNN's arithmetic, in plain products: it can be trained on a CPU.
+    "patch-cnn": _Architecture((Convolution(32, 7, 7), Convolution(64, 3, 3)), (256,), nn.relu),
     "small-cnn": _Architecture((Convolution(16, 3, 1),), (32,), nn.relu),
     "mlp": _Architecture((), (32, 32), jnp.tanh),
 }
@@ -52,11 +54,11 @@ class Network(nn.Module):
 
     @property
     def convolutions(self) -> tuple[Convolution, ...]:
-        return _ARCHITECTURES[self.kind].convolutions
+        return ARCHITECTURES[self.kind].convolutions
 
     @property
     def activation(self) -> Callable[[jax.Array], jax.Array]:
-        return _ARCHITECTURES[self.kind].activation
+        return ARCHITECTURES[self.kind].activation
 
     @nn.compact
     def __call__(self, observations: jax.Array, calibrate: bool = False) -> jax.Array:
@@ -84,7 +86,7 @@ class Network(nn.Module):
 
 
 def _fits(kind: str, env: Environment) -> bool:
-    convolutions, shape = _ARCHITECTURES[kind].convolutions, env.observation_shape
+    convolutions, shape = ARCHITECTURES[kind].convolutions, env.observation_shape
     if not convolutions:
         return not env.screen
     side = min(shape[1:] if env.screen else shape[:2]) if len(shape) == 3 else 0
@@ -111,7 +113,7 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
     return replace(
         settings,
         network=kind,
-        hidden=_ARCHITECTURES[kind].hidden if hidden is None else hidden,
+        hidden=ARCHITECTURES[kind].hidden if hidden is None else hidden,
         virtual_batch_norm=kind == "nature-cnn" if norm is None else norm,
         normalise_observations=kind == "mlp" and settings.normalise_observations is not False,
     )

@@ -1,6 +1,7 @@
 """A family of policies for one environment, each a flat vector."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +37,7 @@ class Policy:
 
     def __init__(self, settings: PolicySettings, env: Environment) -> None:
         self.settings = settings = resolve(settings, env)
-        self._env = env
+        self.env = env
         self.network = Network(
             kind=str(settings.network),
             hidden=settings.hidden or (),
@@ -51,7 +52,7 @@ class Policy:
         self.size = sum(math.prod(shape) for shape in self._shapes.values())
 
     def _flax_params(self, key: jax.Array) -> dict[str, jax.Array]:
-        observations = jnp.zeros((1, *self._env.observation_shape), self._env.observation_dtype)
+        observations = jnp.zeros((1, *self.env.observation_shape), self.env.observation_dtype)
         return traverse_util.flatten_dict(self.network.init(key, observations)["params"], sep="/")
 
     def initial(self, key: jax.Array, bound: float) -> jax.Array:
@@ -62,7 +63,7 @@ class Policy:
         return jnp.concatenate([params[name].ravel() for name in self._shapes])
 
     def blank_context(self) -> Context:
-        shape, dtype = self._env.observation_shape, self._env.observation_dtype
+        shape, dtype = self.env.observation_shape, self.env.observation_dtype
         return Context(
             Moments.empty(shape) if self.settings.normalise_observations else None,
             jnp.zeros((REFERENCE_STATES, *shape), dtype)
@@ -71,11 +72,10 @@ class Policy:
         )
 
     def _split(self, vector: Any) -> dict[str, Any]:
-        params, start = {}, 0
-        for name, shape in self._shapes.items():
-            params[name] = vector[start : start + math.prod(shape)].reshape(shape)
-            start += math.prod(shape)
-        return params
+        ends = np.cumsum([math.prod(shape) for shape in self._shapes.values()])
+        # The slope of a split is one concatenation, where that of slices is a sum of paddings.
+        parts = (np if isinstance(vector, np.ndarray) else jnp).split(vector, ends[:-1])
+        return {n: part.reshape(s) for (n, s), part in zip(self._shapes.items(), parts, strict=True)}
 
     def variables(self, vector: jax.Array, context: Context) -> dict[str, Any]:
         """The Flax variables of `network`, with its statistics over the reference batch."""
@@ -91,13 +91,24 @@ class Policy:
     def prepare(self, member: jax.Array, context: Context) -> list[folded.Layer]:
         layers = folded.fold(self.network, self.variables(member, context), context.moments)
         if self.alone:
-            return folded.arrange_alone(self.network, layers, self._env.observation_shape[1])
+            return folded.arrange_alone(self.network, layers, self.env.observation_shape[1])
         return layers
+
+    def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:
+        """The network's outputs [n, actions], in a form that can be differentiated."""
+        layers = folded.fold(self.network, self.variables(vector, context), context.moments)
+        return folded.forward(self.network, layers, observations, alone=False)
+
+    def each(self, function: Callable[[jax.Array], jax.Array], vectors: jax.Array) -> jax.Array:
+        """Map over policies. Convolutions go one at a time, because their activations are large."""
+        if self.network.convolutions:
+            return jax.lax.map(function, vectors)
+        return jax.vmap(function)(vectors)
 
     def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
         outputs = folded.forward(self.network, weights, observations, self.alone)
         # argmax and tanh would both turn a broken output into an action that looks sound.
-        sound, space = jnp.isfinite(outputs).all(axis=1), self._env.actions
+        sound, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
         if isinstance(space, Discrete):
             return jnp.where(sound, outputs.argmax(axis=1), -1)
         low, high = np.array([[space.low], [space.high]], np.float32)

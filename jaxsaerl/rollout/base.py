@@ -1,10 +1,14 @@
 """What every rollout takes and gives. Arrays lead with [members, episodes]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
+
+from jaxsaerl.envs.base import Environment
 
 
 class Stream(IntEnum):
@@ -16,7 +20,7 @@ class Stream(IntEnum):
     SEARCH = 3
 
 
-def stream_key(seed: int, stream: Stream, index: Any) -> jax.Array:
+def stream_key(seed: Any, stream: Stream, index: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), index)
 
 
@@ -48,6 +52,8 @@ class Request:
     threads: int | None = None
     moments: bool = False
     transitions: bool = False
+    kept_steps: int | None = None
+    """Cut or pad transitions to this T, and keep only the newest frame of each screen."""
 
 
 class Transitions(NamedTuple):
@@ -78,7 +84,19 @@ class Player(Protocol):
     def play(self, members: Any, context: Any, round_: int) -> Episodes:
         """Play the starts of this round, which depend on nothing that was played before."""
 
+    def for_seed(self, seed: int) -> "Player":
+        """A player of another run's starts, which shares what this one has compiled."""
+
     def close(self) -> None: ...
+
+
+def restack(env: Environment, earlier: Callable[[Any], jax.Array], ages: jax.Array) -> jax.Array:
+    """Whole observations from kept ones. `earlier(k)` gives those k [n] steps back, and `ages` [n]
+    are the steps since each episode began, whose first frame fills its stack."""
+    if not env.screen:
+        return earlier(0).astype(jnp.float32)
+    depths = reversed(range(env.observation_shape[0]))
+    return jnp.stack([earlier(jnp.minimum(back, ages)) for back in depths], axis=1)
 
 
 def is_sound(actions: Any) -> Any:

@@ -1,9 +1,12 @@
 """Rollouts with the simulator compiled in."""
 
+import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsaerl import compilation
 from jaxsaerl.envs.base import CompiledEnvironment
@@ -42,15 +45,23 @@ class CompiledPlayer:
 
     def __init__(self, env: CompiledEnvironment, actor: Actor, request: Request) -> None:
         self._env, self._actor, self._request = env, actor, request
-        self.play = compilation.jit(self.play_traced)
+        self._play = compilation.jit(self.play_traced)
+
+    def for_seed(self, seed: int) -> "CompiledPlayer":
+        other = copy.copy(self)
+        other._request = replace(self._request, seed=seed)
+        return other
+
+    def play(self, members: Any, context: Any, round_: int) -> Episodes:
+        return self._play(np.uint32(self._request.seed), members, context, round_)
 
     def close(self) -> None:
         """There is nothing to free."""
 
-    def play_traced(self, members: Any, context: Any, round_: Any) -> Episodes:
+    def play_traced(self, seed: Any, members: Any, context: Any, round_: Any) -> Episodes:
         """`play` as a pure function, for use inside another `jit`."""
         request, count = self._request, self._request.members
-        key = stream_key(request.seed, request.stream, round_)
+        key = stream_key(seed, request.stream, round_)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(request.episodes))
         chunk = min(request.chunk or count, count)
         if chunk == count:
@@ -86,7 +97,7 @@ class CompiledPlayer:
         return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), games.result)
 
     def _start(self, observations: jax.Array, states: Any, actions: Any) -> _Games:
-        count, horizon = len(observations), self._env.max_steps
+        count, horizon = len(observations), self._request.kept_steps or self._env.max_steps
         moments = jnp.zeros_like(observations) if self._request.moments else None
         transitions = None
         if self._request.transitions:
@@ -127,7 +138,7 @@ class CompiledPlayer:
             places = Transitions(t + 1, t, t, t, t, t)
             transitions = jax.tree.map(
                 lambda kept, value, place: kept.at[:, place].set(
-                    _where(played, value, jnp.zeros_like(value))
+                    _where(played, value, jnp.zeros_like(value)), mode="drop"
                 ),
                 *(result.transitions, new, places),
             )

@@ -6,7 +6,7 @@ another, so inference in one overlaps emulation in the next.
 
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -76,6 +76,11 @@ class PooledPlayer:
             self._act = compilation.jit(actor.act, _ALONE_OPTIONS)
         else:
             self._act = compilation.jit(self._act_together)
+
+    def for_seed(self, seed: int) -> "PooledPlayer":
+        other = PooledPlayer(self._env, self._actor, replace(self._request, seed=seed))
+        other._prepare, other._act = self._prepare, self._act
+        return other
 
     def close(self) -> None:
         self._stop.set()

@@ -17,6 +17,7 @@ class Tally:
         self.returns = np.zeros(count)
         self.steps = np.zeros(count, np.int32)
         self._moments = np.zeros((2, count, *env.observation_shape)) if request.moments else None
+        self._kept = np.s_[:, -1] if env.screen and request.kept_steps else np.s_[:]
         self._played: list[tuple[Any, ...]] = []
 
     def add(
@@ -29,15 +30,17 @@ class Tally:
             with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
                 mean, variance = self._moments[:, games]
                 self._moments[:, games] = welford(mean, variance, before, t + 1)
-        if self._request.transitions:
+        if self._request.transitions and t < (self._request.kept_steps or self._env.max_steps):
             # Copies, because a pool's arrays are views that keep its whole buffer alive.
-            first = before.copy() if t == 0 else None
-            self._played.append((games, t, first, actions, *(part.copy() for part in outcome)))
+            first = before[self._kept].copy() if t == 0 else None
+            kept = (part.copy() for part in (outcome[0][self._kept], *outcome[1:]))
+            self._played.append((games, t, first, actions, *kept))
 
     def _transitions(self) -> Transitions:
-        env, shape = self._env, (len(self.steps), self.steps.max())
+        env, shape = self._env, (len(self.steps), self._request.kept_steps or self.steps.max())
         discrete = isinstance(env.actions, Discrete)
-        seen = np.zeros((shape[0], shape[1] + 1, *env.observation_shape), env.observation_dtype)
+        one = np.empty((0, *env.observation_shape))[self._kept].shape[1:]
+        seen = np.zeros((shape[0], shape[1] + 1, *one), env.observation_dtype)
         taken = np.zeros(shape, np.int32) if discrete else np.zeros((*shape, env.actions.size), "f")
         rewards, terminated = np.zeros(shape, np.float32), np.zeros(shape, bool)
         while self._played:

@@ -15,6 +15,7 @@ from jaxsaerl.runs.signals import Watch
 from jaxsaerl.settings import evolution
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings, RolloutSettings
 from jaxsaerl.settings.fields import check, flatten, refuse_unknown
+from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.run import BudgetSettings, RunSettings
 
 
@@ -25,8 +26,8 @@ def _checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     refuse_unknown(given, *evolution.GROUPS)
     values = {**evolution.PRESETS[algorithm], **given}
     values = flatten(*(group.pick(values) for group in evolution.GROUPS))
-    embedding = evolution.EmbeddingSettings.pick(values).resolved()
-    return values | flatten(EnvSettings.pick(values).canonical(), embedding)
+    Parts.pick(values)
+    return values | flatten(EnvSettings.pick(values).canonical())
 
 
 def prepare(algorithm: str, settings: Mapping[str, Any]) -> launch.Job:
@@ -34,37 +35,41 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> launch.Job:
     values = _checked(algorithm, settings)
 
     from jaxsaerl import compilation
+    from jaxsaerl.envs.base import Discrete
     from jaxsaerl.envs.load import load
-    from jaxsaerl.evolution.assembly import Parts, assemble, fit_in_memory
+    from jaxsaerl.evolution.assembly import assemble
+    from jaxsaerl.evolution.footprint import fit_in_memory, kept_steps
+    from jaxsaerl.evolution.steps import Steps
     from jaxsaerl.evolution.trainer import EvolutionTrainer
     from jaxsaerl.policies.policy import Policy
     from jaxsaerl.rollout.base import Request, Stream
 
     compilation.enable_cache()
     env = load(EnvSettings.pick(values))
+    if env.screen and values["surrogate"] == "critic":
+        values["network"] = values["network"] or "patch-cnn"
     policy = Policy(PolicySettings.pick(values), env)
-    budget = BudgetSettings.pick(values)
-    groups = (evolution.SearchSettings, evolution.EmbeddingSettings, evolution.SurrogateSettings)
-    parts = Parts(*(group.pick(values) for group in groups)).resolved(policy)  # type: ignore[arg-type]
-    rollout = fit_in_memory(parts, RolloutSettings.pick(values), env, policy, budget.test_episodes)
+    budget, discrete = BudgetSettings.pick(values), isinstance(env.actions, Discrete)
+    parts = Parts.pick(values).resolved(policy.settings, policy.size, discrete)
+    rollout = fit_in_memory(parts, RolloutSettings.pick(values), policy, budget.test_episodes)
     values |= flatten(policy.settings, *parts, rollout)
     values["schedule_frames"] = budget.schedule_frames or budget.frames
     values["max_episode_frames"] = env.max_steps * env.frames_per_step
     request = Request(
         seed=values["seed"],
         stream=Stream.TRAIN,
-        members=parts.search.population,
+        members=parts.members,
         moments=bool(policy.settings.normalise_observations),
+        transitions=parts.needs_transitions,
+        kept_steps=kept_steps(env),
         **flatten(rollout),
     )
+    saerl = assemble(parts, policy.size, policy)
     trainer = EvolutionTrainer(
-        env,
-        policy,
-        assemble(parts, policy.size),
+        Steps(policy, saerl, values["initial_range"], values["schedule_frames"]),
         request,
-        initial_range=values["initial_range"],
-        schedule_frames=values["schedule_frames"],
         test_episodes=budget.test_episodes,
+        oracle=values["surrogate"] == "oracle",
     )
     return launch.Job(values, {"frames_per_step": env.frames_per_step, **env.protocol}, trainer)
 
@@ -130,14 +135,14 @@ def evaluate(
 
     from jaxsaerl import compilation
     from jaxsaerl.envs.load import load
-    from jaxsaerl.evolution.assembly import episode_bytes
+    from jaxsaerl.evolution.footprint import episode_bytes
     from jaxsaerl.policies.policy import Policy
     from jaxsaerl.rollout.play import make_tester
 
     compilation.enable_cache()
     env = load(settings)
     policy = Policy(PolicySettings.pick(saved.description), env)
-    needs = {"the games: lower --episodes": float(episodes * episode_bytes(env, policy))}
+    needs = {"the games: lower --episodes": float(episodes * episode_bytes(policy))}
     memory.require(needs, memory.host_bytes())
     vector, context = policy.load(saved)
     with Watch() as watch, closing(make_tester(env, policy, seed, episodes)) as tester:

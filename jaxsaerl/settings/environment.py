@@ -9,7 +9,7 @@ from jaxsaerl.settings.fields import Range, Settings, flag
 
 ATARI_FRAME_SKIP = 4
 ATARI_EPISODE_FRAMES = 100_000
-NetworkName = Literal["nature-cnn", "small-cnn", "mlp"]
+NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +56,11 @@ class PolicySettings(Settings):
     """The policy's network."""
 
     network: NetworkName | None = None
-    """By default nature-cnn on Atari, small-cnn on other images, and mlp on vectors."""
+    """By default nature-cnn on Atari (patch-cnn with the critic), small-cnn on other images, and
+    mlp on vectors."""
     hidden: tuple[int, ...] | None = None
-    """Widths of the dense layers. By default 512 (nature-cnn), 32 (small-cnn) or 32 32 (mlp)."""
+    """Widths of the dense layers. By default 512 (nature-cnn), 256 (patch-cnn), 32 (small-cnn)
+    or 32 32 (mlp)."""
     virtual_batch_norm: bool | None = None
     """Normalise each layer over 128 states from random play. On by default for nature-cnn."""
     normalise_observations: bool | None = None
@@ -69,8 +71,9 @@ class PolicySettings(Settings):
 class RolloutSettings(Settings):
     """How a population is played."""
 
-    episodes: int = 3
-    """Episodes in a fitness. All members of a generation play the same starts."""
+    episodes: int | None = None
+    """Episodes in a fitness, from starts that a generation shares. By default 1 for a
+    distribution-based search, and 3 for the others."""
     chunk: int | None = None
     """Members in play at once. By default as many as memory allows."""
     threads: int | None = None

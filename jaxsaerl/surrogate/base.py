@@ -1,6 +1,5 @@
 """What a surrogate offers, and how it is used and judged."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -8,45 +7,55 @@ import jax.numpy as jnp
 from jax.scipy.stats import rankdata
 
 
+class Played(NamedTuple):
+    """Policies that have played. The first three fields lead with [n]."""
+
+    codes: jax.Array
+    returns: jax.Array
+    """Not finite for one that failed, which must be left out."""
+    generations: jax.Array
+    """When each played. Those of one generation had the same starts."""
+    transitions: Any = None
+    context: Any = None
+    """The normaliser and reference batch with which the next generation will play."""
+
+
 class Surrogate(Protocol):
     """Pure functions over a state of its own. Codes are [n, code_size]."""
 
-    def init(self, code_size: int) -> Any:
+    def init(self, key: jax.Array, code_size: int) -> Any:
         """The state that knows nothing."""
 
-    def observe(self, state: Any, codes: jax.Array, returns: jax.Array) -> Any:
-        """Learn from real returns [n], leaving out those that are not finite."""
+    def observe(self, state: Any, played: Played) -> Any:
+        """Learn from real episodes."""
 
     def score(self, state: Any, codes: jax.Array) -> jax.Array:
         """How promising each code is, [n]; higher is better."""
 
 
-class Candidates(NamedTuple):
-    """One candidate a process."""
+def remember(archive: Any, played: Played) -> Any:
+    """An archive, whose fields are named as `Played`'s, with the sound ones of `played` as its
+    newest entries. A return of NaN marks an empty place."""
+    usable = jnp.isfinite(played.returns) & jnp.isfinite(played.codes).all(axis=1)
+    played = played._replace(returns=jnp.where(usable, played.returns, jnp.nan))
+    joined = [jnp.concatenate([getattr(archive, n), getattr(played, n)]) for n in archive._fields]
+    joined = type(archive)(*joined)
+    # Empty places go to the front, and are the first to be dropped.
+    kept = jnp.argsort(~jnp.isnan(joined.returns), stable=True)[-len(archive.returns) :]
+    return jax.tree.map(lambda field: field[kept], joined)
 
-    points: jax.Array
+
+class History(NamedTuple):
+    """An archive for `remember` that knows its entries' generations."""
+
     codes: jax.Array
-    scores: jax.Array
+    returns: jax.Array
+    generations: jax.Array
 
-
-def preselect(key: jax.Array, sample: Callable[[jax.Array], Candidates], count: int) -> Candidates:
-    """For each process, the highest scored of `count` candidates from `sample(key)`.
-
-    A tie keeps the earlier draw, which is a choice at random because draws are independent and
-    alike. Only the best so far is held, so memory does not grow with `count`.
-    """
-
-    def keep_better(index: jax.Array, best: Candidates) -> Candidates:
-        new = sample(jax.random.fold_in(key, index))
-        better = (new.scores > best.scores) | jnp.isnan(best.scores)
-        return Candidates(
-            jnp.where(better[:, None], new.points, best.points),
-            jnp.where(better[:, None], new.codes, best.codes),
-            jnp.where(better, new.scores, best.scores),
-        )
-
-    first = sample(jax.random.fold_in(key, 0))
-    return jax.lax.fori_loop(1, count, keep_better, first) if count > 1 else first
+    @classmethod
+    def empty(cls, size: int, code_size: int) -> "History":
+        returns = jnp.full(size, jnp.nan, float)
+        return cls(jnp.zeros((size, code_size)), returns, jnp.zeros(size, jnp.int32))
 
 
 def rank_correlation(scores: jax.Array, returns: jax.Array) -> jax.Array:

@@ -7,6 +7,8 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl.surrogate.base import Played, remember
+
 
 class Archive(NamedTuple):
     """The latest evaluated policies, oldest first."""
@@ -52,17 +54,13 @@ class FuzzyNeighbours:
     neighbours: int = 3
     fuzziness: float = 2.0
 
-    def init(self, code_size: int) -> Archive:
+    def init(self, key: jax.Array, code_size: int) -> Archive:
         size = self.archive_size
         return Archive(jnp.zeros((size, code_size)), jnp.full(size, jnp.nan, float))
 
-    def observe(self, state: Archive, codes: jax.Array, returns: jax.Array) -> Archive:
-        chex.assert_shape(codes, (len(returns), state.codes.shape[1]))
-        usable = jnp.isfinite(returns) & jnp.isfinite(codes).all(axis=1)
-        returns = jnp.concatenate([state.returns, jnp.where(usable, returns, jnp.nan)])
-        # Empty places go to the front, and are the first to be dropped.
-        kept = jnp.argsort(~jnp.isnan(returns), stable=True)[-self.archive_size :]
-        return Archive(jnp.concatenate([state.codes, codes])[kept], returns[kept])
+    def observe(self, state: Archive, played: Played) -> Archive:
+        chex.assert_shape(played.codes, (len(played.returns), state.codes.shape[1]))
+        return remember(state, played)
 
     def score(self, state: Archive, codes: jax.Array) -> jax.Array:
         labels = promising(state.returns)

@@ -1,0 +1,86 @@
+"""Test returns against frames, for many runs, kept in one file as they arrive."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+
+from jaxsaerl.runs.evolution import prepare
+from jaxsaerl.runs.files import plain
+from jaxsaerl.trainer import Limit
+
+
+def marks(budget: int, octaves: int = 8) -> list[int]:
+    """Frames at which to test: 0, and then two in each doubling up to the budget."""
+    return [0, *(round(budget / 2 ** (half / 2)) for half in range(2 * octaves, -1, -1))]
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def curve(trainer: Any, tests: Sequence[int]) -> dict[str, list[float]]:
+    """Train as `jaxsaerl train` does, and test with the generation that reaches each mark.
+
+    An oracle's own episodes are left out of the frames, to show what a perfect surrogate would do.
+    Seconds are the process's own, which on one core are those of the clock with nothing else running.
+    """
+    result: dict[str, list[float]] = {"frames": [], "returns": [], "seconds": [], "trust": []}
+    with closing(trainer):
+        jax.block_until_ready(trainer.advance(trainer.init(), 0, Limit(1, 1)))  # Compiles.
+        state, step, frames, seconds = trainer.init(), 0, 0, 0.0
+        for mark in tests:
+            if frames >= mark > 0:
+                continue
+            started, trusts = time.process_time(), []
+            while frames < mark:
+                limit = Limit(2**30, mark - frames)
+                state, records = jax.block_until_ready(trainer.advance(state, step, limit))
+                step += len(records)
+                frames += sum(r.frames - int(r.metrics.get("oracle_frames", 0)) for r in records)
+                trusts += [float(r.metrics.get("trust", 0)) for r in records]
+            seconds += time.process_time() - started
+            result["frames"].append(frames)
+            result["returns"].append(_rounded(trainer.test(state)))
+            result["seconds"].append(round(seconds, 2))
+            result["trust"].append(round(sum(trusts) / max(len(trusts), 1), 2))
+    return result
+
+
+class Curves:
+    """A JSON-lines file of curves. Asking for one that it lacks trains it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def find(self, **wanted: Any) -> list[dict[str, Any]]:
+        lines = self.path.read_text().splitlines() if self.path.exists() else []
+        return [r for r in map(json.loads, lines) if all(r[k] == v for k, v in wanted.items())]
+
+    def get(
+        self,
+        env: str,
+        settings: dict[str, Any],
+        seeds: Iterable[int],
+        tests: Sequence[int],
+        test_episodes: int,
+    ) -> list[dict[str, Any]]:
+        trainer, found = None, []
+        for seed in seeds:
+            name = {"env": env, "settings": settings, "seed": seed, "budget": tests[-1]}
+            if not self.find(**name):
+                run = {"env": env, "frames": tests[-1], "test_episodes": test_episodes, **settings}
+                trainer = trainer or prepare(run.pop("algorithm", "saerl"), run).trainer
+                line = plain(name | curve(trainer.for_seed(seed), tests))
+                print(*name.values(), line["returns"][-1], f"{line['seconds'][-1]} s", flush=True)
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                with filelock.FileLock(f"{self.path}.lock"), self.path.open("a") as file:
+                    file.write(json.dumps(line, separators=(",", ":")) + "\n")
+            found += self.find(**name)[:1]
+        jax.clear_caches()
+        return found

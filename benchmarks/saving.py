@@ -1,0 +1,94 @@
+"""Frames that `saerl` saves against a tuned evosax strategy. See docs/savings.md.
+
+python benchmarks/saving.py peer saerl [--tasks NAME...]
+
+Each stage goes on where it stopped. `saving_report.py` prints the tables.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from common import RESULTS
+from curves import Curves, marks
+
+
+class Task(NamedTuple):
+    env: str
+    budget: int
+    test_episodes: int
+    tuning_seeds: tuple[int, ...]
+    """Of the whole grid. The finalists get one more."""
+
+
+TASKS = {
+    "Pendulum": Task("gymnax:Pendulum-v1", 2_000_000, 100, (1000, 1001)),
+    "Swimmer": Task("gymnax:Swimmer-misc", 2_000_000, 100, (1000, 1001)),
+    "MountainCar": Task("gymnax:MountainCarContinuous-v0", 1_000_000, 30, (1000, 1001)),
+    "Breakout": Task("gymnax:Breakout-MinAtar", 500_000, 100, (1000,)),
+    "Asterix": Task("gymnax:Asterix-MinAtar", 500_000, 100, (1000,)),
+    "Hopper": Task("mujoco:Hopper-v4", 300_000, 5, (1000,)),
+}
+SEEDS = range(5)
+GRID = [
+    {"surrogate": "none", "search": search, "population": population, "step_size": step_size}
+    for search in ("open-es", "snes", "sep-cma-es")
+    for population, step_size in ((8, 0.03), (8, 0.1), (32, 0.03), (32, 0.1), (32, 0.3))
+]
+_FINALISTS = 3
+# On the slow tasks the whole grid runs for this share of the budget.
+_SCREEN = 1 / 3
+
+
+def _late(curves: list[dict[str, Any]]) -> float:
+    return float(np.mean([curve["returns"][-2:] for curve in curves]))
+
+
+def tuned_peer(curves: Curves, task: Task) -> dict[str, Any]:
+    """The grid's best settings, by the last two tests of seeds that nothing else uses."""
+
+    def merit(settings: dict[str, Any], seeds: tuple[int, ...], budget: int) -> float:
+        tests = marks(budget)[-2:]
+        return _late(curves.get(task.env, settings, seeds, tests, task.test_episodes))
+
+    seeds = task.tuning_seeds
+    screen = task.budget if len(seeds) > 1 else round(_SCREEN * task.budget)
+    finalists = sorted(GRID, key=lambda settings: -merit(settings, seeds, screen))[:_FINALISTS]
+    seeds = (*seeds, 1002) if screen == task.budget else (1002,)
+    return max(finalists, key=lambda settings: merit(settings, seeds, task.budget))
+
+
+def measure(
+    curves: Curves, task: Task, settings: dict[str, Any], seeds: Any = SEEDS, share: float = 1
+) -> list[dict[str, Any]]:
+    tests = [mark for mark in marks(task.budget) if mark <= share * task.budget]
+    return curves.get(task.env, settings, seeds, tests, task.test_episodes)
+
+
+def peer(curves: Curves, task: Task) -> list[dict[str, Any]]:
+    return measure(curves, task, tuned_peer(curves, task))
+
+
+def saerl(curves: Curves, task: Task) -> list[dict[str, Any]]:
+    return measure(curves, task, {})
+
+
+def open_curves(folder: Path, name: str) -> Curves:
+    return Curves(folder / f"{name.lower()}.jsonl")
+
+
+def main() -> None:
+    stages = {"peer": peer, "saerl": saerl}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="+", choices=stages)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--results", type=Path, default=RESULTS / "saving")
+    arguments = parser.parse_args()
+    for name in arguments.tasks:
+        for stage in arguments.stages:
+            stages[stage](open_curves(arguments.results, name), TASKS[name])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""A learned embedding: an autoencoder of the weights of recently evaluated policies."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsaerl.surrogate.base import History, Played
+
+WIDTH = 64
+_UPDATES, _BATCH = 32, 16
+_OPTIMISER = optax.adam(1e-3)
+
+
+class Network(nn.Module):
+    size: int
+    code_size: int
+
+    def setup(self) -> None:
+        self.encoder = nn.Sequential([nn.Dense(WIDTH), jnp.tanh, nn.Dense(self.code_size)])
+        self.decoder = nn.Sequential([nn.Dense(WIDTH), jnp.tanh, nn.Dense(self.size)])
+
+    def encode(self, vectors: jax.Array) -> jax.Array:
+        return self.encoder(vectors)
+
+    def __call__(self, vectors: jax.Array) -> jax.Array:
+        return self.decoder(self.encoder(vectors))
+
+
+class State(NamedTuple):
+    params: Any
+    optimiser: Any
+    centre: jax.Array
+    scale: jax.Array
+    """A search's policies differ little beside their size, so only the differences are encoded."""
+
+
+@dataclass(frozen=True)
+class Autoencoder:
+    size: int
+    code_size: int
+
+    @property
+    def _network(self) -> Network:
+        return Network(self.size, self.code_size)
+
+    def init(self, key: jax.Array) -> State:
+        params = self._network.init(key, jnp.zeros((1, self.size)))
+        return State(params, _OPTIMISER.init(params), jnp.zeros(self.size), jnp.ones(()))
+
+    def error(self, state: State, vectors: jax.Array) -> jax.Array:
+        """The mean squared error of reconstruction, where giving back the centre scores about 1."""
+        inputs = (vectors - state.centre[None]) / state.scale
+        return jnp.mean((self._network.apply(state.params, inputs) - inputs) ** 2)
+
+    def refresh(self, key: jax.Array, state: State, remembered: History, latest: Played) -> State:
+        """Train on, with the remembered policies."""
+        filled = ~jnp.isnan(remembered.returns)
+        vectors = jnp.where(filled[:, None], remembered.codes, 0)
+        shares = filled / jnp.maximum(filled.sum(), 1)
+        centre = shares @ vectors
+        scale = jnp.sqrt(shares @ jnp.mean((vectors - centre[None]) ** 2, axis=1))
+
+        def update(state: State, key: jax.Array) -> tuple[State, None]:
+            batch = vectors[jax.random.choice(key, len(shares), (_BATCH,), p=shares)]
+            slope = jax.grad(lambda p: self.error(state._replace(params=p), batch))(state.params)
+            changes, optimiser = _OPTIMISER.update(slope, state.optimiser)
+            params = optax.apply_updates(state.params, changes)
+            return state._replace(params=params, optimiser=optimiser), None
+
+        state = state._replace(centre=centre, scale=jnp.where(scale > 0, scale, 1))
+        return jax.lax.scan(update, state, jax.random.split(key, _UPDATES))[0]
+
+    def encode(self, state: State, vectors: jax.Array) -> jax.Array:
+        inputs = (vectors - state.centre[None]) / state.scale
+        return jnp.asarray(self._network.apply(state.params, inputs, method="encode"))

@@ -1,0 +1,3 @@
+KNOBS = {}
+def K(name, default):
+    return KNOBS.get(name, default)

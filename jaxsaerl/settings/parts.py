@@ -1,0 +1,203 @@
+"""The settings of an assembly: which parts go together, and the defaults that depend on others."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+from jaxsaerl.errors import InputError
+from jaxsaerl.settings import strategies
+from jaxsaerl.settings.environment import PolicySettings
+from jaxsaerl.settings.evolution import (
+    CriticSettings,
+    EmbeddingSettings,
+    SearchSettings,
+    SurrogateSettings,
+)
+
+# A matrix strategy takes about D³ operations a generation. Above the first of these it moves to a
+# subspace unless told otherwise, and above the second it is refused.
+_MATRIX_DIMENSIONS, _MOST_MATRIX_DIMENSIONS = 256, 4096
+_EMBEDDING_FOR = {"critic": "behaviour", "gaussian-process": "behaviour", "fuzzy": "random"}
+_STEP_SIZES = {"mlp": 0.1, "small-cnn": 0.03, "patch-cnn": 0.01, "nature-cnn": 0.01}
+_CRITIC_UPDATES = {"mlp": 1.0, "small-cnn": 0.5, "patch-cnn": 0.25, "nature-cnn": 0.25}
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+class Parts(NamedTuple):
+    search: SearchSettings
+    embedding: EmbeddingSettings
+    surrogate: SurrogateSettings
+    critic: CriticSettings = CriticSettings()
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """The parts that `values` ask for, or an InputError if they cannot go together."""
+        parts = cls(
+            SearchSettings.pick(values),
+            EmbeddingSettings.pick(values),
+            SurrogateSettings.pick(values),
+            CriticSettings.pick(values),
+        )
+        for conflict, message in (*parts._embedding_conflicts(), *parts._use_conflicts()):
+            if conflict:
+                raise InputError(message)
+        name, population = parts.search.search, parts.search.population
+        least, multiple = strategies.population_rule(name)
+        if population is not None and (population < least or population % multiple):
+            rule = f" and a multiple of {multiple}" if multiple > 1 else ""
+            raise InputError(
+                f"--search {name} needs a --population that is at least {least}{rule}, not "
+                f"{population}."
+            )
+        return parts
+
+    def _embedding_conflicts(self) -> list[tuple[Any, str]]:
+        embedding, decoding = self.embedding.embedding, self.embedding.decoding
+        critic = self.surrogate.surrogate == "critic"
+        reads_actions = "--surrogate critic reads a policy's actions, so it has no use for"
+        return [
+            (
+                decoding and embedding == "none",
+                f"--decoding {decoding} needs an embedding. Add --embedding random.",
+            ),
+            (
+                decoding == "literal" and embedding in ("behaviour", "autoencoder"),
+                f"--decoding literal plays a decoded code, and --embedding {embedding} only "
+                "scores. Use --embedding random, or leave --decoding out.",
+            ),
+            (
+                decoding == "literal" and self.search.search != "ncs",
+                f"--decoding literal replaces the samples from which --search {self.search.search} "
+                "computes its update. Use --search ncs, or --decoding subspace.",
+            ),
+            (
+                critic and embedding == "autoencoder",
+                f"{reads_actions} an autoencoder's code. Use --surrogate gaussian-process or "
+                "fuzzy, or leave --embedding out.",
+            ),
+            (
+                critic and (decoding == "literal" or (embedding, decoding) == ("random", "candidate")),
+                f"{reads_actions} a random code. Use --decoding subspace, or --surrogate fuzzy.",
+            ),
+        ]
+
+    def _use_conflicts(self) -> list[tuple[Any, str]]:
+        use, name = self.surrogate, self.surrogate.surrogate
+        return [
+            (
+                use.follow_gradient and name != "critic",
+                f"--follow-gradient needs the critic, not --surrogate {name}. Use "
+                "--surrogate-generations.",
+            ),
+            (
+                use.surrogate_generations and name in ("none", "oracle"),
+                f"--surrogate-generations needs scores that take no episodes, which --surrogate "
+                f"{name} does not give. Use critic or gaussian-process.",
+            ),
+            (
+                use.spoil != "none" and name in ("none", "oracle"),
+                f"--spoil needs a surrogate that learns, not {name}. Leave it out.",
+            ),
+            (
+                self.has_scout and self._has_own_anchors,
+                "a scout needs one space to move in, and NCS's processes share none under this "
+                "decoding. Use --embedding behaviour, another --search, or only --candidates.",
+            ),
+        ]
+
+    @property
+    def _has_own_anchors(self) -> bool:
+        embedding = self.embedding.embedding or _EMBEDDING_FOR.get(self.surrogate.surrogate)
+        decoding = self.embedding.decoding or (embedding == "random" and "subspace")
+        return self.search.search == "ncs" and decoding in ("subspace", "literal")
+
+    @property
+    def has_scout(self) -> bool:
+        return bool(self.surrogate.follow_gradient or self.surrogate.surrogate_generations)
+
+    @property
+    def members(self) -> int:
+        """Policies that play a generation: the population, and a centre and scout beside it."""
+        assert self.search.population
+        beside = self.has_scout and strategies.is_centred(self.search.search)
+        return self.search.population + 2 * beside
+
+    @property
+    def reads_codes(self) -> bool:
+        return self.surrogate.surrogate in ("fuzzy", "gaussian-process")
+
+    @property
+    def needs_transitions(self) -> bool:
+        behaviour = self.reads_codes and self.embedding.embedding == "behaviour"
+        return behaviour or self.surrogate.surrogate == "critic"
+
+    @property
+    def uses_matrix(self) -> bool:
+        """Candidate decoding encodes only for the surrogate's sake."""
+        if self.embedding.decoding == "candidate":
+            return self.reads_codes
+        return self.embedding.decoding is not None
+
+    @property
+    def episodes(self) -> int:
+        """By default. A search that compares across generations must average over the starts."""
+        return 1 if strategies.is_centred(self.search.search) else 3
+
+    def resolved(self, policy: PolicySettings, size: int, discrete: bool) -> "Parts":
+        """These settings with every open choice made, for policies of `size` weights."""
+        parts = self._replace(embedding=self._resolve_embedding(size), surrogate=self._resolve_use())
+        critic = replace(
+            self.critic,
+            critic_updates=self.critic.critic_updates or _CRITIC_UPDATES[str(policy.network)],
+            twin_critics=_first(self.critic.twin_critics, not discrete),
+        )
+        return parts._replace(search=parts._resolve_search(policy), critic=critic)
+
+    def _resolve_embedding(self, size: int) -> EmbeddingSettings:
+        given, name = self.embedding, self.search.search
+        matrix, decoding = strategies.has_matrix(name), given.decoding
+        if matrix and size > _MATRIX_DIMENSIONS and given.embedding != "none":
+            decoding = decoding or "subspace"
+        embedding: Any = given.embedding or _EMBEDDING_FOR.get(self.surrogate.surrogate)
+        if embedding is None or (decoding == "literal" and not given.embedding):
+            embedding = "random" if decoding else "none"
+        if embedding == "random":
+            decoding = decoding or "subspace"
+        elif decoding == "candidate":
+            decoding = None  # These embeddings do nothing else.
+        dimensions = given.code_size if decoding == "subspace" else size
+        if matrix and dimensions > _MOST_MATRIX_DIMENSIONS:
+            raise InputError(
+                f"--search {name} holds a {dimensions:,} by {dimensions:,} matrix. Run it in a "
+                "random subspace with --embedding random --decoding subspace --code-size 100, or "
+                "use sep-cma-es or snes."
+            )
+        return replace(given, embedding=embedding, decoding=decoding)
+
+    def _resolve_use(self) -> SurrogateSettings:
+        use = self.surrogate
+        other_use = use.surrogate_generations or (use.candidates or 1) > 1 or self._has_own_anchors
+        follow = _first(use.follow_gradient, use.surrogate == "critic" and not other_use)
+        alone = follow or use.surrogate_generations or use.surrogate == "none"
+        return replace(use, follow_gradient=follow, candidates=use.candidates or (1 if alone else 16))
+
+    def _resolve_search(self, policy: PolicySettings) -> SearchSettings:
+        given, ncs = self.search, self.search.search == "ncs"
+        # With a scout, short generations feed the critic's progress back sooner.
+        small = self.has_scout and given.search == "open-es"
+        population = given.population or (6 if ncs else 4 if small else 16)
+        step_size = 0.2 if ncs else _STEP_SIZES[str(policy.network)]
+        step_size = given.step_size or (0.01 if self.embedding.decoding == "subspace" else step_size)
+        # Only normalised layers are indifferent to the scale of the paper's large weights.
+        bound = 5.0 if ncs and policy.virtual_batch_norm else 0.0
+        return replace(
+            given,
+            population=population,
+            initial_range=_first(given.initial_range, bound),
+            step_size=step_size,
+            learning_rate=given.learning_rate or step_size * math.sqrt(population) / 25,
+        )

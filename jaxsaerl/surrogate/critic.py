@@ -1,0 +1,190 @@
+"""A critic Q(s, a), fitted by temporal differences to the population's own steps.
+
+It sees a reward at every step, where the other surrogates see one number an episode.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.policies.network import ARCHITECTURES
+from jaxsaerl.policies.policy import Context, Policy
+from jaxsaerl.settings.evolution import CriticSettings
+from jaxsaerl.surrogate.base import Played
+from jaxsaerl.surrogate.replay import Batch, Replay, Store
+from jaxsaerl.surrogate.values import Values
+from jaxsaerl.knobs import K
+
+
+class State(NamedTuple):
+    key: jax.Array
+    store: Store
+    steps: jax.Array
+    """Real steps so far."""
+    reward_power: jax.Array
+    """Their mean squared reward."""
+    context: Context
+    probes: jax.Array
+    params: Any
+    """A list with one or two critics' weights."""
+    targets: Any
+    optimiser: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Critic:
+    """A `Surrogate` whose codes are whole policy vectors.
+
+    A score is the mean of Q(s, the policy's action) over probe states from the replay store.
+    """
+
+    env: Environment
+    policy: Policy
+    settings: CriticSettings
+    probes: int
+
+    @property
+    def _discrete(self) -> bool:
+        return isinstance(self.env.actions, Discrete)
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self.env, self.settings.replay_size)
+
+    @cached_property
+    def _network(self) -> Values:
+        outputs = self.env.actions.size if self._discrete else 1
+        if self.env.screen:
+            shape = ARCHITECTURES["patch-cnn"].convolutions, (256,)
+        elif self.policy.network.convolutions:
+            shape = ARCHITECTURES["small-cnn"].convolutions, (K("cw", 64),)
+        else:
+            shape = (), (K("w", 64),) * 2
+        return Values(*shape, outputs, self.env.screen, K("ln", True), K("duel", True))
+
+    @property
+    def _batch(self) -> int:
+        return K("b", 32 if self._network.convolutions else 64)
+
+    @property
+    def _optimiser(self) -> Any:
+        return optax.adam(K("clr", 1e-3))
+
+    def init(self, key: jax.Array, code_size: int) -> State:
+        store = self.replay.init()
+        probes = self.replay.observations(key, store, self.probes)
+        actions = None if self._discrete else jnp.zeros((self.probes, self.env.actions.size))
+        keys = jax.random.split(key, 2 if self.settings.twin_critics else 1)
+        params = [self._network.init(own, probes, actions) for own in keys]
+        context, zero = self.policy.blank_context(), jnp.zeros(())
+        optimiser = self._optimiser.init(params)
+        key = jax.random.key_data(key)
+        return State(key, store, zero, zero, context, probes, params, params, optimiser)
+
+    def observe(self, state: State, played: Played) -> State:
+        """Store the steps. `fit` learns from them."""
+        transitions, sound = played.transitions, jnp.isfinite(played.returns)
+        store = self.replay.add(state.store, transitions, sound)
+        counted = transitions.live & sound[:, None, None]
+        steps = state.steps + counted.sum()
+        excess = jnp.sum(transitions.rewards**2 - state.reward_power, where=counted)
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), played.generations[0])
+        return state._replace(
+            store=store,
+            steps=steps,
+            reward_power=state.reward_power + excess / jnp.maximum(steps, 1),
+            context=played.context,
+            probes=self.replay.observations(key, store, self.probes),
+        )
+
+    def updates_due(self, before: State, after: State) -> jax.Array:
+        """Updates that the steps between two states have earned, at a rate that falls as 1 / steps
+        once the first lessons are learnt."""
+        half, floor = K("half", 20000), K("floor", 0.02)
+        share = jnp.maximum(1 / (1 + after.steps / half), floor)
+        return K("utd", 1) * self.settings.critic_updates * share * (after.steps - before.steps)
+
+    def _inputs(self, state: State, observations: jax.Array) -> jax.Array:
+        moments = state.context.moments
+        if moments is None or not K("norm", True):
+            return observations
+        return jnp.clip((observations - moments.mean[None]) / moments.scale[None], -10, 10)
+
+    def _values(self, params: Any, inputs: jax.Array, actions: jax.Array) -> jax.Array:
+        """Q(s, a) [n] of one critic. Continuous actions are scaled to [−1, 1]."""
+        if self._discrete:
+            values: Any = self._network.apply(params, inputs)
+            return jnp.sum(values * jax.nn.one_hot(actions, values.shape[1]), axis=1)
+        return jnp.reshape(self._network.apply(params, inputs, actions), -1)  # type: ignore[arg-type]
+
+    def _next_values(self, key: jax.Array, state: State, batch: Batch, guide: Any) -> jax.Array:
+        inputs = self._inputs(state, batch.next_observations)
+        if self._discrete and not K("double", False):
+            each: Any = [self._network.apply(params, inputs) for params in state.targets]
+            return jnp.stack(each).min(axis=0).max(axis=1)
+        if self._discrete:
+            actions = self._network.apply(state.params[0], inputs).argmax(axis=1)
+        else:
+            actions = jnp.tanh(self.policy.outputs(guide, state.context, batch.next_observations))
+            if True:
+                noise = K("smooth", 0.2) * jax.random.uniform(key, actions.shape, minval=-1.7, maxval=1.7)
+                actions = jnp.clip(actions + noise, -1, 1)
+        return jnp.stack([self._values(p, inputs, actions) for p in state.targets]).min(axis=0)
+
+    def fit(self, key: jax.Array, state: State, guide: jax.Array) -> State:
+        """One update. Continuous actions are valued as if the policy `guide` took the next."""
+        settings, (draw_key, noise_key) = self.settings, jax.random.split(key)
+        batch = self.replay.sample(
+            draw_key, state.store, self._batch, settings.lookahead, K("gam", settings.discount)
+        )
+        scale = K("rs", 0.1) * jax.lax.rsqrt(jnp.where(state.reward_power > 0, state.reward_power, 1))
+        ahead = self._next_values(noise_key, state, batch, guide)
+        targets = scale * batch.rewards + batch.discounts * ahead
+        inputs = self._inputs(state, batch.observations)
+        actions = batch.actions if self._discrete else self.env.actions.to_unit(batch.actions)
+        usable = batch.usable & jnp.isfinite(targets)
+        targets = jnp.where(usable, targets, 0)
+
+        def loss(critics: Any) -> jax.Array:
+            errors = jnp.stack([self._values(p, inputs, actions) - targets for p in critics])
+            return jnp.mean(optax.huber_loss(errors) * usable[None])
+
+        changes, optimiser = self._optimiser.update(jax.grad(loss)(state.params), state.optimiser)
+        params = optax.apply_updates(state.params, changes)
+        slow = optax.incremental_update(params, state.targets, K("tau", 0.02))
+        return state._replace(params=params, targets=slow, optimiser=optimiser)
+
+    def score(self, state: State, codes: jax.Array) -> jax.Array:
+        inputs, params = self._inputs(state, state.probes), state.targets[0]
+
+        def score_one(vector: jax.Array) -> jax.Array:
+            outputs = self.policy.outputs(vector, state.context, state.probes)
+            actions = outputs.argmax(axis=1) if self._discrete else jnp.tanh(outputs)
+            return self._values(params, inputs, actions).mean()
+
+        return self.policy.each(score_one, codes)
+
+    def slope(self, key: jax.Array, state: State, vector: jax.Array) -> jax.Array:
+        """The direction in which a policy's score rises, on fresh states.
+
+        An argmax has no slope, so a discrete policy is drawn toward the critic's best actions.
+        """
+        observations = self.replay.observations(key, state.store, K("ab", self._batch))
+        inputs = self._inputs(state, observations)
+
+        def merit(vector: jax.Array) -> jax.Array:
+            outputs = self.policy.outputs(vector, state.context, observations)
+            if not self._discrete:
+                values = self._values(state.params[0], inputs, jnp.tanh(outputs))
+                return values.mean() - K("sat", 1e-3) * jnp.mean(outputs**2)
+            values: Any = self._network.apply(state.targets[0] if K("slowq", True) else state.params[0], inputs)
+            spread = K("temp", 0.3) * values.std(axis=1).mean() + 1e-8
+            wanted = jax.nn.softmax(values / spread)
+            return -optax.softmax_cross_entropy(outputs, wanted).mean()
+
+        return jax.grad(merit)(vector)
