@@ -82,6 +82,8 @@ def main() -> None:
         old = json.loads(path.read_text()) if path.exists() else {}
         if old.get("training") == result["training"]:
             result["tests"] = old["tests"]
+        else:
+            save(path, result)
         for label, settings in run.tests.items():
             if label not in result["tests"]:
                 result["tests"][label] = _rounded(test(folder, settings))

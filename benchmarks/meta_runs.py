@@ -24,6 +24,7 @@ MAML_LONG = {"maml-long": {"method": "maml-long"}}
 
 _NAVIGATION = {"tasks": "navigation", "meta_batch": 20}
 _CHEETAH = {"tasks": "cheetah-direction", "physics": "mujoco", "meta_batch": 10, "max_kl": 0.03}
+_FAST_ANT = {"hide_position": True, "gae_lambda": 0.9}
 # A method of ESNPS's size plays half a million steps on each task.
 _CHEETAH_TASKS = 8
 _CHEETAH_BASE = Run(
@@ -48,7 +49,24 @@ RUNS = {
     "cheetah-direction": _brax("cheetah-direction", 40, max_kl=0.03),
     "cheetah-velocity": _brax("cheetah-velocity", 20, max_kl=0.03, start_from="cheetah-direction"),
     "ant-direction": _brax("ant-direction", 70, max_kl=0.05, initial_std=0.4),
-    "ant-velocity": _brax("ant-velocity", 65, max_kl=0.05, start_from="ant-direction"),
+    # Plain TRPO on forward goals alone. `ant-direction` runs too slowly to start `ant-velocity`.
+    "ant-gait": Run(
+        {"algorithm": "maml", "tasks": "ant-direction", "goal_low": 2.0, "inner_steps": 0}
+        | {"iterations": 100, "meta_batch": 1, "rollouts": 50, "max_kl": 0.04, "initial_std": 0.5}
+        | {"fisher_fraction": 0.3, **_FAST_ANT},
+        {},
+    ),
+    "ant-velocity": _brax(
+        "ant-velocity",
+        130,
+        meta_batch=5,
+        stratified=True,
+        inner_rate=0.05,
+        max_kl=0.05,
+        fisher_fraction=0.4,
+        start_from="ant-gait",
+        **_FAST_ANT,
+    ),
     "navigation-cold": Run(
         {"algorithm": "esnps", **_NAVIGATION, "iterations": 30},
         _tests(MAML | WITH_SPECIALISTS | PSNE | MAML_LONG, rollouts=20),
