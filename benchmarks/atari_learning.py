@@ -66,7 +66,8 @@ def plot(result: dict[str, Any], path: Path) -> None:
     axes, curve = figure.add_subplot(), result["curve"]
     millions = np.array(curve["frames"]) / 1e6
     axes.plot(millions, curve["return_mean"], color="C0", alpha=0.4, label="training: mean")
-    axes.plot(millions, curve["best_return"], color="C0", ls=":", label="training: best so far")
+    if any(curve["best_return"]):  # A distribution-based search keeps no best.
+        axes.plot(millions, curve["best_return"], color="C0", ls=":", label="training: best so far")
     tests = [result["first_generation"]["mean"], *curve["test_return"][1:]]
     tested = [(x, y) for x, y in zip(millions, tests, strict=True) if y is not None]
     axes.plot(*zip(*tested, strict=True), "o-", color="C1", label="test: 30 episodes")
@@ -84,13 +85,16 @@ def main() -> None:
     parser.add_argument("--algorithm", default="pe-fcps-ncs")
     parser.add_argument("--env", default="atari:Freeway")
     parser.add_argument("--frames", default="5M")
+    parser.add_argument("--test-every", dest="every", default="2.5M")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path("runs/atari-learning"))
     parser.add_argument("--save", type=Path)
     parser.add_argument("--figure", type=Path)
     args, more = parser.parse_known_args()
     options = (args.algorithm, "--env", args.env, "--seed", str(args.seed), *more)
-    resident = train(args.out / "whole", *options, "--frames", args.frames, "--test-every", "2.5M")
+    resident = train(
+        args.out / "whole", *options, "--frames", args.frames, "--test-every", args.every
+    )
     train(args.out / "first", *options, "--frames", "1", "--test-episodes", "1")
 
     log = (args.out / "whole" / "metrics.jsonl").read_text()

@@ -91,7 +91,8 @@ def measure(game: str, generations: int, peer_seconds: float) -> dict[str, Any]:
         return 0.0
 
     trainer.advance, trainer.test = advance_or_stop, measure_peers
-    trainer.player.play = timed(trainer.player.play, spans["play"])
+    player = trainer.players["train"]
+    player.play = timed(player.play, spans["play"])
     for name in ("ask", "tell", "draw"):
         setattr(trainer, f"_{name}", timed(getattr(trainer, f"_{name}"), spans[name]))
     with tempfile.TemporaryDirectory() as path:

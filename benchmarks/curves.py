@@ -28,7 +28,7 @@ def curve(trainer: Any, tests: Sequence[int]) -> dict[str, list[float]]:
     """Train as `jaxsaerl train` does, and test with the generation that reaches each mark.
 
     An oracle's own episodes are left out of the frames, to show what a perfect surrogate would do.
-    Seconds are the process's own, which on one core are those of the clock with nothing else running.
+    Seconds are the process's own: on one core, those of the clock when nothing else runs.
     """
     result: dict[str, list[float]] = {"frames": [], "returns": [], "seconds": [], "trust": []}
     with closing(trainer):

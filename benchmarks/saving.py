@@ -6,6 +6,7 @@ Each stage goes on where it stopped. `saving_report.py` prints the tables.
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,8 @@ SEEDS = range(5)
 GRID = [
     {"surrogate": "none", "search": search, "population": population, "step_size": step_size}
     for search in ("open-es", "snes", "sep-cma-es")
-    for population, step_size in ((8, 0.03), (8, 0.1), (32, 0.03), (32, 0.1), (32, 0.3))
+    for population in (8, 32)
+    for step_size in (0.03, 0.1, 0.3)
 ]
 _FINALISTS = 3
 # On the slow tasks the whole grid runs for this share of the budget.
@@ -59,11 +61,8 @@ def tuned_peer(curves: Curves, task: Task) -> dict[str, Any]:
     return max(finalists, key=lambda settings: merit(settings, seeds, task.budget))
 
 
-def measure(
-    curves: Curves, task: Task, settings: dict[str, Any], seeds: Any = SEEDS, share: float = 1
-) -> list[dict[str, Any]]:
-    tests = [mark for mark in marks(task.budget) if mark <= share * task.budget]
-    return curves.get(task.env, settings, seeds, tests, task.test_episodes)
+def measure(curves: Curves, task: Task, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    return curves.get(task.env, settings, SEEDS, marks(task.budget), task.test_episodes)
 
 
 def peer(curves: Curves, task: Task) -> list[dict[str, Any]]:
@@ -78,9 +77,8 @@ def open_curves(folder: Path, name: str) -> Curves:
     return Curves(folder / f"{name.lower()}.jsonl")
 
 
-def main() -> None:
-    stages = {"peer": peer, "saerl": saerl}
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(stages: dict[str, Callable[[Curves, Task], Any]], description: str) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("stages", nargs="+", choices=stages)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--results", type=Path, default=RESULTS / "saving")
@@ -91,4 +89,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main({"peer": peer, "saerl": saerl}, __doc__)

@@ -185,6 +185,6 @@ def test_every_brax_environment_loads_silently_and_traces(name, tmp_path, monkey
     policy = Policy(PolicySettings(), env)
     player = make_player(env, policy, REQUEST)
     shapes = jax.eval_shape(
-        player.play_traced, np.zeros((2, policy.size)), policy.blank_context(), 0
+        player.play_traced, 0, np.zeros((2, policy.size)), policy.blank_context(), 0
     )
     assert shapes.returns.shape == (2, 2)

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 from jaxsaerl.evolution.scout import Scout, Scouting
 from jaxsaerl.surrogate.base import Played
-from jaxsaerl.knobs import K
+from jaxsaerl.surrogate.trust import Record
 
-# A critic that is not trusted goes on learning at this share of its rate, to earn trust back.
+# A critic that is refuted goes on learning at this share of its rate, to earn trust back.
 _LEAST_EFFORT = 0.125
+# The critic's updates for each of the scout's steps, so that values settle before they are used.
+_FITS = 2
 
 
 class Space(NamedTuple):
@@ -37,13 +39,14 @@ class Adviser:
         scout: Scout | None,
         played: Played,
         space: Space,
-        trust: jax.Array,
+        standing: Record,
     ) -> tuple[Any, Scout | None]:
         """The surrogate's state and the scout after a real generation."""
         fit_key, sample_key = jax.random.split(key)
         observed = self.surrogate.observe(state, played)
         if hasattr(self.surrogate, "fit"):
-            due = self.surrogate.updates_due(state, observed) * jnp.maximum(trust, _LEAST_EFFORT)
+            effort = jnp.where(standing.refuted, _LEAST_EFFORT, 1)
+            due = effort * self.surrogate.updates_due(state, observed)
             best = played.codes[played.returns.argmax()]
             observed, scout = self._fit(fit_key, observed, scout, due, best, space)
         if scout is not None and self.scouting and self.scouting.generations:
@@ -51,7 +54,7 @@ class Adviser:
             def score(points: jax.Array) -> jax.Array:
                 return self.surrogate.score(observed, space.codes(points))
 
-            count = jnp.ceil(trust * self.scouting.generations).astype(int)
+            count = jnp.ceil(standing.trust * self.scouting.generations).astype(int)
             scout = self.scouting.sample(sample_key, scout, score, count)
         return observed, scout
 
@@ -59,17 +62,16 @@ class Adviser:
         self, key: jax.Array, state: Any, scout: Any, due: jax.Array, best: jax.Array, space: Space
     ) -> tuple[Any, Any]:
         """Update the critic `due` times on average, with the scout's gradient steps in between."""
-        delay = K("delay", 2)
 
         def vector_of(point: jax.Array) -> jax.Array:
             return space.vectors(point[None])[0]
 
         def round_(index: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
             state, scout = carry
-            keys = jax.random.split(jax.random.fold_in(key, index), delay + 1)
+            keys = jax.random.split(jax.random.fold_in(key, index), _FITS + 1)
             guide = best if scout is None else vector_of(scout.point)
             state = jax.lax.fori_loop(
-                0, delay, lambda i, state: self.surrogate.fit(keys[i], state, guide), state
+                0, _FITS, lambda i, state: self.surrogate.fit(keys[i], state, guide), state
             )
             if self.scouting and self.scouting.follow_gradient:
                 vector, pull_back = jax.vjp(vector_of, scout.front)
@@ -77,5 +79,5 @@ class Adviser:
                 scout = self.scouting.follow(scout, slope)
             return state, scout
 
-        rounds = jnp.floor(due / delay + jax.random.uniform(key)).astype(int)
+        rounds = jnp.floor(due / _FITS + jax.random.uniform(key)).astype(int)
         return jax.lax.fori_loop(0, rounds, round_, (state, scout))

@@ -23,7 +23,6 @@ from jaxsaerl.surrogate.critic import Critic
 from jaxsaerl.surrogate.embedded import Embedded
 from jaxsaerl.surrogate.fuzzy import FuzzyNeighbours
 from jaxsaerl.surrogate.gaussian_process import GaussianProcess
-from jaxsaerl.knobs import K
 
 
 def _search(parts: Parts, size: int) -> Search:
@@ -60,7 +59,9 @@ def _decoding(parts: Parts, size: int) -> decoding.Decoding:
     search, settings = parts.search, parts.embedding
     embedding = RandomEmbedding(size, settings.code_size)
     if settings.decoding != "subspace":
-        return (decoding.Literal if settings.decoding == "literal" else decoding.Candidate)(embedding)
+        return (decoding.Literal if settings.decoding == "literal" else decoding.Candidate)(
+            embedding
+        )
     if search.search == "ncs":
         return decoding.Subspace(embedding, settings.phase)
     assert search.population and search.step_size
@@ -96,8 +97,8 @@ def _adviser(parts: Parts, size: int, policy: Policy | None) -> Adviser | None:
         surrogate = Spoiled(surrogate, flip=settings.spoil == "flip")
     if not parts.has_scout:
         return Adviser(surrogate, reads_vectors, None)
-    assert parts.search.step_size
-    rate = 1e-3
+    rate = parts.critic.scout_rate
+    assert parts.search.step_size and rate
     if parts.embedding.decoding == "subspace":  # Each weight moves with all of a point's parts.
         rate /= math.sqrt(parts.embedding.code_size)
     scouting = Scouting(

@@ -74,8 +74,10 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
         step = math.prod(shape[1:]) if env.screen else _FLOAT * math.prod(shape)
         steps = parts.members * episodes * kept_steps(env)
         needs["a generation's steps: lower --population or --episodes"] = 3 * steps * step
-        needs["the probe states: lower --probes"] = embedding.probes * _activations(policy) * (
-            1 if policy.network.convolutions else max(parts.members, use.archive_size)
+        needs["the probe states: lower --probes"] = (
+            embedding.probes
+            * _activations(policy)
+            * (1 if policy.network.convolutions else max(parts.members, use.archive_size))
         )
     return needs
 

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 
 from jaxsaerl.embedding.decoding import Decoding
 from jaxsaerl.evolution.adviser import Adviser, Space
-from jaxsaerl.evolution.scout import Scout
+from jaxsaerl.evolution.scout import Scout, plays
 from jaxsaerl.search.base import Draw, Search
 from jaxsaerl.search.preselection import preselect
 from jaxsaerl.surrogate.base import Played, rank_correlation
 from jaxsaerl.surrogate.trust import Record
-from jaxsaerl.knobs import K
 
 
 class State(NamedTuple):
@@ -102,8 +101,13 @@ class Saerl:
         )
 
     @staticmethod
-    def _trust(state: State) -> jax.Array:
-        return jnp.ones(()) if state.record is None else state.record.trust
+    def _standing(state: State) -> Record:
+        """With no record kept, the surrogate stays as trusted as a new one."""
+        return Record.new() if state.record is None else state.record
+
+    def _scout_plays(self, key: jax.Array, state: State) -> jax.Array:
+        standing = self._standing(state)
+        return plays(key, standing.trust) & ~standing.refuted & (state.generation > 0)
 
     def _scored(self, state: State, space: Space, points: jax.Array, search: Any) -> Draw:
         if self.adviser is None:
@@ -115,9 +119,21 @@ class Saerl:
         points, search = self.search.ask(key, state.search)  # Line 5.
         if self.search.centred:
             return points, search
-        if state.scout is not None:
-            points = points.at[-1].set(jnp.where(self._trust(state) > 0, state.scout.point, points[-1]))
         return jnp.where(state.generation == 0, self.search.parents(state.search), points), search
+
+    def _with_scout(self, chosen: Draw, state: State, space: Space, playing: jax.Array) -> Draw:
+        """Beside a distribution's centre, or in the last place of a kept population."""
+        assert state.scout is not None
+        pair = jnp.stack([self.search.focus(state.search), state.scout.point])
+        scored = self._scored(state, space, pair, None)
+        if self._duels:
+            points, codes, scores = map(jnp.concatenate, zip(chosen[:3], scored[:3], strict=True))
+        else:
+            points, codes, scores = (
+                held.at[-1].set(jnp.where(playing, new[1], held[-1]))
+                for held, new in zip(chosen[:3], scored[:3], strict=True)
+            )
+        return Draw(points, codes, scores, chosen.search)
 
     def candidates_of(self, key: jax.Array, state: State, basis: Any) -> jax.Array:
         """The policies [candidates, population, size] among which `ask` will choose."""
@@ -129,22 +145,23 @@ class Saerl:
 
     def ask(self, key: jax.Array, state: State, basis: Any, known: Any = None) -> Proposal:
         """Lines 5 to 9. An oracle gives the `known` returns of `candidates_of` as the scores."""
-        space, trust = self._space(basis, state.decoding), self._trust(state)
+        space, trust = self._space(basis, state.decoding), self._standing(state).trust
 
         def draw(index: Any) -> Draw:
-            scored = self._scored(state, space, *self._sample(jax.random.fold_in(key, index), state))
+            scored = self._scored(
+                state, space, *self._sample(jax.random.fold_in(key, index), state)
+            )
             return scored if known is None else scored._replace(scores=known[index])
 
-        count = 1 + jnp.ceil(trust * (self.candidates - 1)).astype(int) if self.candidates > 1 else None
+        others = jnp.ceil(trust * (self.candidates - 1)).astype(int)
+        count = 1 + others if self.candidates > 1 else None
         chosen = preselect(draw, self.search.choose, count)  # Line 8.
-        if self._duels:
-            assert state.scout is not None
-            pair = jnp.stack([self.search.focus(state.search), state.scout.point])
-            both = zip(chosen[:3], self._scored(state, space, pair, None)[:3], strict=True)
-            chosen = Draw(*map(jnp.concatenate, both), chosen.search)  # type: ignore[call-arg]
+        if self._scouts:
+            playing = self._scout_plays(jax.random.fold_in(key, self.candidates), state)
+            chosen = self._with_scout(chosen, state, space, playing)
         vectors = space.vectors(chosen.points)
         if self._duels:
-            vectors = vectors.at[-2:].add(jnp.where((trust > 0) & (state.generation > 0), 0, jnp.nan))
+            vectors = vectors.at[-2:].add(jnp.where(playing, 0, jnp.nan))
         if self.decoding.overwrites:  # Line 2 plays the initial policies, not their decodings.
             vectors = jnp.where(state.generation == 0, chosen.points, vectors)
             chosen = chosen._replace(points=vectors)
@@ -159,16 +176,19 @@ class Saerl:
         told = (key, draw.points[:size], returns[:size])
         search = self.search.tell(*told, draw.search, outcome.progress)
         if not self.search.centred:
-            search = jax.lax.cond(state.generation == 0, lambda: self.search.start(*told), lambda: search)
+            search = jax.lax.cond(
+                state.generation == 0, lambda: self.search.start(*told), lambda: search
+            )
         decoding = self.decoding.observe(state.decoding, proposal.vectors, returns)
         correlation = rank_correlation(draw.scores, returns)
         metrics = self.search.metrics(state.search, search) | {"surrogate_correlation": correlation}
+        step = self.search.focus(search) - self.search.focus(state.search)
         state = state._replace(search=search, decoding=decoding)
         if state.record is not None:
             metrics["trust"] = state.record.trust
             state = state._replace(record=state.record.after(correlation))
         if state.scout is not None:
-            state, more = self._judge_scout(state, returns)
+            state, more = self._judge_scout(state, step, returns)
             metrics |= more
         if self.adviser is not None:
             generations = jnp.full(len(returns), state.generation)
@@ -176,27 +196,29 @@ class Saerl:
             surrogate, scout = self.adviser.learn(
                 jax.random.fold_in(key, 1),
                 *(state.surrogate, state.scout, played),
-                *(self._space(basis, decoding), self._trust(state)),
+                *(self._space(basis, decoding), self._standing(state)),
             )
             state = state._replace(surrogate=surrogate, scout=scout)
         return state._replace(generation=state.generation + 1), metrics
 
-    def _judge_scout(self, state: State, returns: jax.Array) -> tuple[State, dict[str, jax.Array]]:
-        """The centre moves to a scout that played as well. One that lost all trust is recalled."""
+    def _judge_scout(
+        self, state: State, step: jax.Array, returns: jax.Array
+    ) -> tuple[State, dict[str, jax.Array]]:
+        """The centre moves to a scout that has earned it. A refuted one is recalled."""
         assert state.scout is not None
-        search, metrics, trusted = state.search, {}, self._trust(state) > 0
+        search, scout, standing, metrics = state.search, state.scout, self._standing(state), {}
         if self._duels:
-            centre, scout = returns[-2:]
-            adopted = trusted & jnp.isfinite(scout) & (scout >= centre)
-            if K("always", False):
-                adopted = jnp.isfinite(scout)
-            point = jnp.where(adopted, state.scout.point, self.search.focus(search))
-            search = jax.lax.cond(adopted, lambda: self.search.move(search, point), lambda: search)
-            metrics = {"centre_return": centre, "scout_return": scout, "scout_adopted": adopted}
-        kept = trusted & jnp.isfinite(state.scout.front).all()
+            # It shares the search's own step, so that adopting it never undoes real progress.
+            centre, own = returns[-2:]
+            scout, adopted = scout.shifted(step).after_duel(own, centre, standing.trust)
+            search = jax.lax.cond(
+                adopted, self.search.move, lambda same, _: same, search, scout.point
+            )
+            metrics = {"centre_return": centre, "scout_return": own, "scout_adopted": adopted}
+        kept = ~standing.refuted & jnp.isfinite(scout.front).all()
         recalled = Scout.at(self.search.focus(search))
-        scouted = jax.tree.map(lambda a, b: jnp.where(kept, a, b), state.scout, recalled)
-        return state._replace(search=search, scout=scouted), metrics
+        scout = jax.tree.map(lambda a, b: jnp.where(kept, a, b), scout, recalled)
+        return state._replace(search=search, scout=scout), metrics
 
     def rebase(self, key: jax.Array, state: State, basis: Any, reported: jax.Array) -> State:
         """Move to a new basis: recentre the search, and forget what only the old one explains."""
@@ -212,4 +234,6 @@ class Saerl:
         returns = restart.returns if restart else -state.search.fitness
         codes = self.decoding.encode(basis, points)
         parents = Played(codes, returns, -1 - jnp.arange(len(codes)))
-        return state._replace(surrogate=surrogate.observe(surrogate.init(key, codes.shape[1]), parents))
+        return state._replace(
+            surrogate=surrogate.observe(surrogate.init(key, codes.shape[1]), parents)
+        )

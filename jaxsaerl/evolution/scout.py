@@ -1,7 +1,7 @@
 """The scout: a policy that only the surrogate moves, between real generations.
 
-The search never sees the surrogate's scores. It takes over the scout's point only if that wins a
-real episode, so a wrong surrogate costs episodes but does not mislead it.
+The search never sees the surrogate's scores. It takes over the scout's point only if that plays
+as well as its own centre from the same start, so a wrong surrogate costs little but episodes.
 """
 
 from collections.abc import Callable
@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.scipy.stats import rankdata
-from jaxsaerl.knobs import K
 
-_SAMPLES = 32
+_SAMPLES, _SAMPLED_RATE, _SMOOTHING = 32, 0.1, 0.05
+# A scout that is not trusted plays in this share of the generations, and must make up this many
+# lost duels before a win counts.
+_LEAST_PLAY, _MOST_DEBT = 0.25, 2
 
 
 class Scout(NamedTuple):
@@ -22,17 +24,35 @@ class Scout(NamedTuple):
     """What plays: a running mean of `front`, which is steadier than it."""
     front: jax.Array
     optimiser: Any
+    debt: jax.Array
+    """Lost duels that it has not made up."""
 
     @classmethod
     def at(cls, point: jax.Array) -> "Scout":
-        return cls(point, point, optax.scale_by_adam().init(point))
+        return cls(point, point, optax.scale_by_adam().init(point), jnp.int32(0))
+
+    def shifted(self, change: jax.Array) -> "Scout":
+        return self._replace(point=self.point + change, front=self.front + change)
+
+    def after_duel(
+        self, own: jax.Array, centre: jax.Array, trust: jax.Array
+    ) -> tuple["Scout", jax.Array]:
+        """The scout after these two returns, and whether the search should take its point."""
+        adopted = jnp.isfinite(own) & (own >= centre) & (self.debt == 0)
+        most = jnp.round(_MOST_DEBT * (1 - trust)).astype(int)
+        debt = jnp.clip(self.debt + (own < centre) - (own > centre), 0, most)
+        return self._replace(debt=debt), adopted
+
+
+def plays(key: jax.Array, trust: jax.Array) -> jax.Array:
+    return jax.random.uniform(key) < jnp.maximum(trust, _LEAST_PLAY)
 
 
 def climb(scout: Scout, direction: jax.Array, rate: float, smoothing: float) -> Scout:
     """One step of Adam up `direction`, after which `point` closes this share of its gap."""
     change, optimiser = optax.scale_by_adam().update(direction, scout.optimiser)
     front = scout.front + rate * change
-    return Scout(scout.point + smoothing * (front - scout.point), front, optimiser)
+    return Scout(scout.point + smoothing * (front - scout.point), front, optimiser, scout.debt)
 
 
 def sampled_slope(
@@ -61,9 +81,9 @@ class Scouting:
         def generation(index: jax.Array, scout: Scout) -> Scout:
             own = jax.random.fold_in(key, index)
             slope = sampled_slope(own, score, scout.front, self.step_size)
-            return climb(scout, slope, self.step_size / K("sdiv", 10), smoothing=1.0)
+            return climb(scout, slope, _SAMPLED_RATE * self.step_size, smoothing=1.0)
 
         return jax.lax.fori_loop(0, count, generation, scout)
 
     def follow(self, scout: Scout, slope: jax.Array) -> Scout:
-        return climb(scout, slope, self.gradient_rate * K("alr", 1), K("ema", 0.05))
+        return climb(scout, slope, self.gradient_rate, _SMOOTHING)

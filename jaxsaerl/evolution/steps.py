@@ -68,12 +68,16 @@ class Steps:
     initial_range: float
     schedule_frames: int
 
-    def start(self, seed: Any) -> State:
-        search, context = self.saerl.search, self.policy.blank_context()
-        members = jnp.arange(1 if search.centred else search.population)
-        vectors = jax.lax.map(
-            lambda i: self.policy.initial(_key(seed, _INIT, i), self.initial_range), members
+    def first_vectors(self, seed: Any) -> jax.Array:
+        """Apart from `start`, because it is slow to compile and most runs can share it."""
+        search = self.saerl.search
+        return jax.lax.map(
+            lambda i: self.policy.initial(_key(seed, _INIT, i), self.initial_range),
+            jnp.arange(1 if search.centred else search.population),
         )
+
+    def start(self, seed: Any, vectors: jax.Array) -> State:
+        search, context = self.saerl.search, self.policy.blank_context()
         saerl = self.saerl.init(_key(seed, _TELL, 0), vectors)
         if search.centred:
             return State(saerl, context, None, jnp.zeros(()), vectors[0])

@@ -41,7 +41,8 @@ class EvolutionTrainer:
             self.players["oracle"] = make_player(env, self._policy, everyone)
         self._bases: dict[int, Any] = {}
         self._block_steps = 1
-        self._start, self._draw, self._rebase = map(jax.jit, (steps.start, steps.draw, steps.rebase))
+        self._first_vectors, self._start = jax.jit(steps.first_vectors), jax.jit(steps.start)
+        self._draw, self._rebase = jax.jit(steps.draw), jax.jit(steps.rebase)
         self._candidates, self._ask = jax.jit(steps.candidates), jax.jit(steps.ask)
         self._tell, self._settle = compilation.jit(steps.tell), jax.jit(settle)
         self._block = compilation.jit(self._block_pure)
@@ -54,7 +55,7 @@ class EvolutionTrainer:
         return other
 
     def init(self) -> State:
-        return self._start(self._seed)
+        return self._start(self._seed, self._first_vectors(self._seed))
 
     def _block_pure(self, seed: Any, state: State, basis: Any, limit: Limit) -> Any:
         players: dict[str, Any] = self.players
@@ -85,7 +86,9 @@ class EvolutionTrainer:
             state, rows = self._advance_compiled(state, basis, Limit(steps, limit.frames - spent))
         else:
             play = {name: player.play for name, player in self.players.items()}
-            calls = Calls(self._candidates, play.get("oracle"), self._ask, play["train"], self._tell)
+            calls = Calls(
+                self._candidates, play.get("oracle"), self._ask, play["train"], self._tell
+            )
             state, metrics = run_generation(calls, self._seed, basis, state)
             rows = [jax.device_get(metrics)]
         frames = [

@@ -116,4 +116,5 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
         hidden=ARCHITECTURES[kind].hidden if hidden is None else hidden,
         virtual_batch_norm=kind == "nature-cnn" if norm is None else norm,
         normalise_observations=kind == "mlp" and settings.normalise_observations is not False,
+        compress_observations=kind == "mlp" and settings.compress_observations,
     )

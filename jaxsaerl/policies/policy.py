@@ -71,11 +71,19 @@ class Policy:
             else None,
         )
 
+    def view(self, observations: Any) -> Any:
+        """What the normaliser and the network are given. NumPy or JAX."""
+        if not self.settings.compress_observations:
+            return observations
+        return (np if isinstance(observations, np.ndarray) else jnp).arcsinh(observations)
+
     def _split(self, vector: Any) -> dict[str, Any]:
         ends = np.cumsum([math.prod(shape) for shape in self._shapes.values()])
         # The slope of a split is one concatenation, where that of slices is a sum of paddings.
         parts = (np if isinstance(vector, np.ndarray) else jnp).split(vector, ends[:-1])
-        return {n: part.reshape(s) for (n, s), part in zip(self._shapes.items(), parts, strict=True)}
+        return {
+            n: part.reshape(s) for (n, s), part in zip(self._shapes.items(), parts, strict=True)
+        }
 
     def variables(self, vector: jax.Array, context: Context) -> dict[str, Any]:
         """The Flax variables of `network`, with its statistics over the reference batch."""
@@ -83,6 +91,7 @@ class Policy:
         moments, reference = context
         if reference is None:
             return variables
+        reference = self.view(reference)
         if moments is not None:
             reference = (reference - moments.mean[None]) / moments.scale[None]
         _, stats = self.network.apply(variables, reference, True, mutable=["batch_stats"])
@@ -97,7 +106,7 @@ class Policy:
     def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:
         """The network's outputs [n, actions], in a form that can be differentiated."""
         layers = folded.fold(self.network, self.variables(vector, context), context.moments)
-        return folded.forward(self.network, layers, observations, alone=False)
+        return folded.forward(self.network, layers, self.view(observations), alone=False)
 
     def each(self, function: Callable[[jax.Array], jax.Array], vectors: jax.Array) -> jax.Array:
         """Map over policies. Convolutions go one at a time, because their activations are large."""
@@ -106,7 +115,7 @@ class Policy:
         return jax.vmap(function)(vectors)
 
     def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
-        outputs = folded.forward(self.network, weights, observations, self.alone)
+        outputs = folded.forward(self.network, weights, self.view(observations), self.alone)
         # argmax and tanh would both turn a broken output into an action that looks sound.
         sound, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
         if isinstance(space, Discrete):

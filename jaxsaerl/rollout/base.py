@@ -51,6 +51,8 @@ class Request:
     """Members in play at once; all of them by default."""
     threads: int | None = None
     moments: bool = False
+    view: Callable[[Any], Any] = lambda observations: observations
+    """What the moments are taken of, for NumPy and JAX."""
     transitions: bool = False
     kept_steps: int | None = None
     """Cut or pad transitions to this T, and keep only the newest frame of each screen."""

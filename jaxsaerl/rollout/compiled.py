@@ -128,7 +128,7 @@ class CompiledPlayer:
         result = result._replace(returns=returns, steps=result.steps + played)
         if self._request.moments:
             before = (result.observation_mean, result.observation_variance)
-            mean, variance = welford(*before, games.observations, t + 1)
+            mean, variance = welford(*before, self._request.view(games.observations), t + 1)
             result = result._replace(
                 observation_mean=_where(played, mean, before[0]),
                 observation_variance=_where(played, variance, before[1]),

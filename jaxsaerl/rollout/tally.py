@@ -29,7 +29,7 @@ class Tally:
         if self._moments is not None:
             with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
                 mean, variance = self._moments[:, games]
-                self._moments[:, games] = welford(mean, variance, before, t + 1)
+                self._moments[:, games] = welford(mean, variance, self._request.view(before), t + 1)
         if self._request.transitions and t < (self._request.kept_steps or self._env.max_steps):
             # Copies, because a pool's arrays are views that keep its whole buffer alive.
             first = before[self._kept].copy() if t == 0 else None

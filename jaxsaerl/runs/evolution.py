@@ -60,6 +60,7 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> launch.Job:
         stream=Stream.TRAIN,
         members=parts.members,
         moments=bool(policy.settings.normalise_observations),
+        view=policy.view,
         transitions=parts.needs_transitions,
         kept_steps=kept_steps(env),
         **flatten(rollout),

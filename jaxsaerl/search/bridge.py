@@ -98,7 +98,9 @@ class Bridge:
         strategy = held.search.strategy
         names = [name for name in _MEMBER_FIELDS if hasattr(strategy, name)]
         names += ["std"] * (self._name == "samr-ga")
-        kept = {n: rows(taken, getattr(new.search.strategy, n), getattr(strategy, n)) for n in names}
+        kept = {
+            n: rows(taken, getattr(new.search.strategy, n), getattr(strategy, n)) for n in names
+        }
         search = held.search._replace(strategy=strategy.replace(**kept))
         return mix(taken, new, held)._replace(search=search)
 
@@ -126,7 +128,9 @@ class Bridge:
             return strategy
         blank = jnp.zeros((self.population, self._size))
         first = self._settled(self._init(key, blank, blank[:, 0])).std
-        return strategy.replace(std=jnp.clip(strategy.std, first / self._range, first * self._range))
+        return strategy.replace(
+            std=jnp.clip(strategy.std, first / self._range, first * self._range)
+        )
 
     def focus(self, state: State) -> jax.Array:
         if self.centred:

@@ -65,6 +65,9 @@ class PolicySettings(Settings):
     """Normalise each layer over 128 states from random play. On by default for nature-cnn."""
     normalise_observations: bool | None = None
     """Standardise observations by all that training has seen. For mlp, where it is the default."""
+    compress_observations: bool = False
+    """Pass observations through arcsinh first, so that a few huge ones cannot flatten the rest.
+    For mlp. saerl turns it on."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -111,6 +111,11 @@ class CriticSettings(Settings):
     """Real rewards in a target before the critic's own estimate (n-step returns)."""
     twin_critics: bool | None = None
     """Take the lesser of two critics' targets. On by default for continuous actions."""
+    target_noise: Annotated[float, Range(0, 1)] = 0.2
+    """Continuous actions: the deviation of the noise on a target's action, which smooths values."""
+    scout_rate: float | None = None
+    """Adam's rate for a scout that follows the gradient. By default 0.003 for an mlp, and less
+    for convolutions."""
     replay_size: Annotated[int, Range(1024, 2**30)] = 100_000
     """Steps that the critic remembers."""
 
@@ -138,7 +143,7 @@ _NCS = {
 }
 _PE_FCPS = {"embedding": "random", "code_size": 100, "code_bound": 0.1, "surrogate": "fuzzy"}
 PRESETS: dict[str, dict[str, Any]] = {
-    "saerl": {},
+    "saerl": {"compress_observations": True},
     "pe-fcps-ncs": {**_NCS, **_PE_FCPS, "candidates": 3},
     "ncs": {**_NCS, "embedding": "none", "surrogate": "none"},
 }

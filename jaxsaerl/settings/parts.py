@@ -19,8 +19,21 @@ from jaxsaerl.settings.evolution import (
 # subspace unless told otherwise, and above the second it is refused.
 _MATRIX_DIMENSIONS, _MOST_MATRIX_DIMENSIONS = 256, 4096
 _EMBEDDING_FOR = {"critic": "behaviour", "gaussian-process": "behaviour", "fuzzy": "random"}
-_STEP_SIZES = {"mlp": 0.1, "small-cnn": 0.03, "patch-cnn": 0.01, "nature-cnn": 0.01}
-_CRITIC_UPDATES = {"mlp": 1.0, "small-cnn": 0.5, "patch-cnn": 0.25, "nature-cnn": 0.25}
+
+
+class _Rates(NamedTuple):
+    step_size: float
+    critic_updates: float
+    scout_rate: float
+
+
+# Larger networks need finer steps, and their critics cost more.
+_RATES = {
+    "mlp": _Rates(0.1, 1.0, 3e-3),
+    "small-cnn": _Rates(0.03, 0.5, 1e-3),
+    "patch-cnn": _Rates(0.01, 0.25, 3e-4),
+    "nature-cnn": _Rates(0.01, 0.25, 3e-4),
+}
 
 
 def _first(*values: Any) -> Any:
@@ -80,7 +93,8 @@ class Parts(NamedTuple):
                 "fuzzy, or leave --embedding out.",
             ),
             (
-                critic and (decoding == "literal" or (embedding, decoding) == ("random", "candidate")),
+                critic
+                and (decoding == "literal" or (embedding, decoding) == ("random", "candidate")),
                 f"{reads_actions} a random code. Use --decoding subspace, or --surrogate fuzzy.",
             ),
         ]
@@ -149,10 +163,14 @@ class Parts(NamedTuple):
 
     def resolved(self, policy: PolicySettings, size: int, discrete: bool) -> "Parts":
         """These settings with every open choice made, for policies of `size` weights."""
-        parts = self._replace(embedding=self._resolve_embedding(size), surrogate=self._resolve_use())
+        parts = self._replace(
+            embedding=self._resolve_embedding(size), surrogate=self._resolve_use()
+        )
+        rates = _RATES[str(policy.network)]
         critic = replace(
             self.critic,
-            critic_updates=self.critic.critic_updates or _CRITIC_UPDATES[str(policy.network)],
+            critic_updates=self.critic.critic_updates or rates.critic_updates,
+            scout_rate=self.critic.scout_rate or rates.scout_rate,
             twin_critics=_first(self.critic.twin_critics, not discrete),
         )
         return parts._replace(search=parts._resolve_search(policy), critic=critic)
@@ -183,15 +201,19 @@ class Parts(NamedTuple):
         other_use = use.surrogate_generations or (use.candidates or 1) > 1 or self._has_own_anchors
         follow = _first(use.follow_gradient, use.surrogate == "critic" and not other_use)
         alone = follow or use.surrogate_generations or use.surrogate == "none"
-        return replace(use, follow_gradient=follow, candidates=use.candidates or (1 if alone else 16))
+        return replace(
+            use, follow_gradient=follow, candidates=use.candidates or (1 if alone else 16)
+        )
 
     def _resolve_search(self, policy: PolicySettings) -> SearchSettings:
         given, ncs = self.search, self.search.search == "ncs"
         # With a scout, short generations feed the critic's progress back sooner.
         small = self.has_scout and given.search == "open-es"
         population = given.population or (6 if ncs else 4 if small else 16)
-        step_size = 0.2 if ncs else _STEP_SIZES[str(policy.network)]
-        step_size = given.step_size or (0.01 if self.embedding.decoding == "subspace" else step_size)
+        step_size = 0.2 if ncs else _RATES[str(policy.network)].step_size
+        step_size = given.step_size or (
+            0.01 if self.embedding.decoding == "subspace" else step_size
+        )
         # Only normalised layers are indifferent to the scale of the paper's large weights.
         bound = 5.0 if ncs and policy.virtual_batch_norm else 0.0
         return replace(

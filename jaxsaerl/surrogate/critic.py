@@ -3,6 +3,7 @@
 It sees a reward at every step, where the other surrogates see one number an episode.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +19,18 @@ from jaxsaerl.settings.evolution import CriticSettings
 from jaxsaerl.surrogate.base import Played
 from jaxsaerl.surrogate.replay import Batch, Replay, Store
 from jaxsaerl.surrogate.values import Values
-from jaxsaerl.knobs import K
+
+_WIDTH = 64
+_OPTIMISER = optax.adam(1e-3)
+_TARGET_RATE = 0.02
+# Rewards are scaled to this root mean square, so that one learning rate serves every task.
+_REWARD_SIZE = 0.1
+# Updates for each real step have halved after this many steps, and end at this share.
+_HALF_RATE_STEPS, _LEAST_RATE = 20_000, 0.02
+# A saturated tanh has no slope, so a policy's outputs are drawn toward 0 with this weight.
+_SATURATION_COST = 1e-3
+# Of the softmax over discrete actions' values, in units of their usual spread.
+_TEMPERATURE = 0.3
 
 
 class State(NamedTuple):
@@ -62,27 +74,23 @@ class Critic:
         if self.env.screen:
             shape = ARCHITECTURES["patch-cnn"].convolutions, (256,)
         elif self.policy.network.convolutions:
-            shape = ARCHITECTURES["small-cnn"].convolutions, (K("cw", 64),)
+            shape = ARCHITECTURES["small-cnn"].convolutions, (_WIDTH,)
         else:
-            shape = (), (K("w", 64),) * 2
-        return Values(*shape, outputs, self.env.screen, K("ln", True), K("duel", True))
+            shape = (), (_WIDTH, _WIDTH)
+        return Values(*shape, outputs, self.env.screen)
 
     @property
     def _batch(self) -> int:
-        return K("b", 32 if self._network.convolutions else 64)
-
-    @property
-    def _optimiser(self) -> Any:
-        return optax.adam(K("clr", 1e-3))
+        return 32 if self._network.convolutions else 64
 
     def init(self, key: jax.Array, code_size: int) -> State:
         store = self.replay.init()
         probes = self.replay.observations(key, store, self.probes)
         actions = None if self._discrete else jnp.zeros((self.probes, self.env.actions.size))
         keys = jax.random.split(key, 2 if self.settings.twin_critics else 1)
-        params = [self._network.init(own, probes, actions) for own in keys]
         context, zero = self.policy.blank_context(), jnp.zeros(())
-        optimiser = self._optimiser.init(params)
+        params = [self._network.init(own, self._inputs(context, probes), actions) for own in keys]
+        optimiser = _OPTIMISER.init(params)
         key = jax.random.key_data(key)
         return State(key, store, zero, zero, context, probes, params, params, optimiser)
 
@@ -105,15 +113,14 @@ class Critic:
     def updates_due(self, before: State, after: State) -> jax.Array:
         """Updates that the steps between two states have earned, at a rate that falls as 1 / steps
         once the first lessons are learnt."""
-        half, floor = K("half", 20000), K("floor", 0.02)
-        share = jnp.maximum(1 / (1 + after.steps / half), floor)
-        return K("utd", 1) * self.settings.critic_updates * share * (after.steps - before.steps)
+        share = jnp.maximum(1 / (1 + after.steps / _HALF_RATE_STEPS), _LEAST_RATE)
+        return self.settings.critic_updates * share * (after.steps - before.steps)
 
-    def _inputs(self, state: State, observations: jax.Array) -> jax.Array:
-        moments = state.context.moments
-        if moments is None or not K("norm", True):
-            return observations
-        return jnp.clip((observations - moments.mean[None]) / moments.scale[None], -10, 10)
+    def _inputs(self, context: Context, observations: jax.Array) -> jax.Array:
+        moments, seen = context.moments, self.policy.view(observations)
+        if moments is None:
+            return seen
+        return jnp.clip((seen - moments.mean[None]) / moments.scale[None], -10, 10)
 
     def _values(self, params: Any, inputs: jax.Array, actions: jax.Array) -> jax.Array:
         """Q(s, a) [n] of one critic. Continuous actions are scaled to [−1, 1]."""
@@ -123,29 +130,28 @@ class Critic:
         return jnp.reshape(self._network.apply(params, inputs, actions), -1)  # type: ignore[arg-type]
 
     def _next_values(self, key: jax.Array, state: State, batch: Batch, guide: Any) -> jax.Array:
-        inputs = self._inputs(state, batch.next_observations)
-        if self._discrete and not K("double", False):
+        inputs = self._inputs(state.context, batch.next_observations)
+        if self._discrete:
             each: Any = [self._network.apply(params, inputs) for params in state.targets]
             return jnp.stack(each).min(axis=0).max(axis=1)
-        if self._discrete:
-            actions = self._network.apply(state.params[0], inputs).argmax(axis=1)
-        else:
-            actions = jnp.tanh(self.policy.outputs(guide, state.context, batch.next_observations))
-            if True:
-                noise = K("smooth", 0.2) * jax.random.uniform(key, actions.shape, minval=-1.7, maxval=1.7)
-                actions = jnp.clip(actions + noise, -1, 1)
+        actions = jnp.tanh(self.policy.outputs(guide, state.context, batch.next_observations))
+        bound = math.sqrt(3) * self.settings.target_noise
+        noise = jax.random.uniform(key, actions.shape, minval=-bound, maxval=bound)
+        actions = jnp.clip(actions + noise, -1, 1)
         return jnp.stack([self._values(p, inputs, actions) for p in state.targets]).min(axis=0)
 
     def fit(self, key: jax.Array, state: State, guide: jax.Array) -> State:
         """One update. Continuous actions are valued as if the policy `guide` took the next."""
         settings, (draw_key, noise_key) = self.settings, jax.random.split(key)
         batch = self.replay.sample(
-            draw_key, state.store, self._batch, settings.lookahead, K("gam", settings.discount)
+            draw_key, state.store, self._batch, settings.lookahead, settings.discount
         )
-        scale = K("rs", 0.1) * jax.lax.rsqrt(jnp.where(state.reward_power > 0, state.reward_power, 1))
+        scale = _REWARD_SIZE * jax.lax.rsqrt(
+            jnp.where(state.reward_power > 0, state.reward_power, 1)
+        )
         ahead = self._next_values(noise_key, state, batch, guide)
         targets = scale * batch.rewards + batch.discounts * ahead
-        inputs = self._inputs(state, batch.observations)
+        inputs = self._inputs(state.context, batch.observations)
         actions = batch.actions if self._discrete else self.env.actions.to_unit(batch.actions)
         usable = batch.usable & jnp.isfinite(targets)
         targets = jnp.where(usable, targets, 0)
@@ -154,13 +160,13 @@ class Critic:
             errors = jnp.stack([self._values(p, inputs, actions) - targets for p in critics])
             return jnp.mean(optax.huber_loss(errors) * usable[None])
 
-        changes, optimiser = self._optimiser.update(jax.grad(loss)(state.params), state.optimiser)
+        changes, optimiser = _OPTIMISER.update(jax.grad(loss)(state.params), state.optimiser)
         params = optax.apply_updates(state.params, changes)
-        slow = optax.incremental_update(params, state.targets, K("tau", 0.02))
+        slow = optax.incremental_update(params, state.targets, _TARGET_RATE)
         return state._replace(params=params, targets=slow, optimiser=optimiser)
 
     def score(self, state: State, codes: jax.Array) -> jax.Array:
-        inputs, params = self._inputs(state, state.probes), state.targets[0]
+        inputs, params = self._inputs(state.context, state.probes), state.targets[0]
 
         def score_one(vector: jax.Array) -> jax.Array:
             outputs = self.policy.outputs(vector, state.context, state.probes)
@@ -174,16 +180,16 @@ class Critic:
 
         An argmax has no slope, so a discrete policy is drawn toward the critic's best actions.
         """
-        observations = self.replay.observations(key, state.store, K("ab", self._batch))
-        inputs = self._inputs(state, observations)
+        observations = self.replay.observations(key, state.store, self._batch)
+        inputs = self._inputs(state.context, observations)
 
         def merit(vector: jax.Array) -> jax.Array:
             outputs = self.policy.outputs(vector, state.context, observations)
             if not self._discrete:
                 values = self._values(state.params[0], inputs, jnp.tanh(outputs))
-                return values.mean() - K("sat", 1e-3) * jnp.mean(outputs**2)
-            values: Any = self._network.apply(state.targets[0] if K("slowq", True) else state.params[0], inputs)
-            spread = K("temp", 0.3) * values.std(axis=1).mean() + 1e-8
+                return values.mean() - _SATURATION_COST * jnp.mean(outputs**2)
+            values: Any = self._network.apply(state.targets[0], inputs)
+            spread = _TEMPERATURE * values.std(axis=1).mean() + 1e-8
             wanted = jax.nn.softmax(values / spread)
             return -optax.softmax_cross_entropy(outputs, wanted).mean()
 

@@ -62,7 +62,9 @@ class GaussianProcess:
 
     def init(self, key: jax.Array, code_size: int) -> Posterior:
         size = self.archive_size
-        return Posterior(History.empty(size, code_size), jnp.ones(()), jnp.eye(size), jnp.zeros(size))
+        return Posterior(
+            History.empty(size, code_size), jnp.ones(()), jnp.eye(size), jnp.zeros(size)
+        )
 
     def observe(self, state: Posterior, played: Played) -> Posterior:
         return _fit(remember(state.history, played))

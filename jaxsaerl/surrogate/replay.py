@@ -111,7 +111,9 @@ class Replay:
 
     def _observations(self, store: Store, places: jax.Array) -> jax.Array:
         kept = store.rows.observations
-        return restack(self.env, lambda back: kept[(places - back) % self.capacity], store.rows.ages[places])
+        return restack(
+            self.env, lambda back: kept[(places - back) % self.capacity], store.rows.ages[places]
+        )
 
     def observations(self, key: jax.Array, store: Store, count: int) -> jax.Array:
         """Of steps drawn at random."""

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 # A new surrogate has the benefit of the doubt, as if it had this record over so many generations.
-_PRIOR_RECORD, _PRIOR_GENERATIONS = 0.5, 5
-_MEMORY = 40
-# Chance seldom keeps up the first of these records. The second earns full trust.
-_NO_TRUST, _FULL_TRUST = 0.05, 0.2
+_PRIOR_RECORD, _PRIOR_GENERATIONS = 0.5, 10
+_MEMORY = 100
+# Chance strays about 0.04 from 0 over that memory.
+_REFUTED, _NO_TRUST, _FULL_TRUST = -0.08, 0.05, 0.2
 
 
 class Record(NamedTuple):
@@ -23,8 +23,14 @@ class Record(NamedTuple):
 
     @property
     def trust(self) -> jax.Array:
-        """From 0, where the search runs as if it had no surrogate, to 1."""
+        """From 0, for a ranking that chance could match, to 1."""
         return jnp.clip((self.agreement - _NO_TRUST) / (_FULL_TRUST - _NO_TRUST), 0, 1)
+
+    @property
+    def refuted(self) -> jax.Array:
+        """Whether it ranks worse than chance. Noisy returns hide a good critic's merit, so one
+        that is merely not trusted may still try its scout now and then."""
+        return self.agreement < _REFUTED
 
     def after(self, correlation: jax.Array) -> "Record":
         """A correlation of NaN, as when all returns tie, is no evidence."""

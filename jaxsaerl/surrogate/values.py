@@ -15,8 +15,6 @@ class Values(nn.Module):
     hidden: tuple[int, ...]
     outputs: int
     screen: bool
-    layer_norm: bool = True
-    duel: bool = True
 
     @nn.compact
     def __call__(self, observations: jax.Array, actions: jax.Array | None = None) -> jax.Array:
@@ -30,9 +28,9 @@ class Values(nn.Module):
         for width in self.hidden:
             x = nn.Dense(width)(x)
             # Normalising bounds the values of actions that no policy has tried.
-            x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
+            x = nn.relu(nn.LayerNorm()(x))
         zeros = nn.initializers.zeros
-        if actions is not None or not self.duel:
+        if actions is not None:
             return nn.Dense(self.outputs, kernel_init=zeros)(x)
         # One value that all actions share is learnt from every step, whichever was taken.
         both = nn.Dense(self.outputs + 1, kernel_init=zeros)(x)

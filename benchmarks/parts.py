@@ -1,0 +1,82 @@
+"""What each part of `saerl` adds, on the fast tasks. See docs/surrogates.md.
+
+python benchmarks/parts.py screen table spoiled [--tasks NAME...]
+
+Each stage goes on where it stopped. `saving_report.py` prints the tables.
+"""
+
+from typing import Any
+
+from curves import Curves, marks
+from saving import SEEDS, Task, main, measure
+
+# Choices for the defaults are made on seeds of their own, and each variant changes one of these.
+SCREEN_SEEDS = (1000, 1001, 1002)
+SCREEN_FRAMES = {"gymnax:Pendulum-v1": 16_000, "gymnax:Swimmer-misc": 120_000}
+SCREEN_BASE = {
+    "twin_critics": True,
+    "lookahead": 5,
+    "target_noise": 0.2,
+    "step_size": 0.1,
+    "critic_updates": 1.0,
+    "scout_rate": 0.003,
+}
+SCREEN: dict[str, dict[str, Any]] = {
+    "Base": {},
+    "One critic": {"twin_critics": False},
+    "1-step returns": {"lookahead": 1},
+    "No target smoothing": {"target_noise": 0},
+    "More exploration: step size 0.2": {"step_size": 0.2},
+    "A quarter of the updates": {"critic_updates": 0.25},
+    "Observations not compressed": {"compress_observations": False},
+    "8 surrogate generations, no gradient": {"surrogate_generations": 8},
+    "64 surrogate generations, no gradient": {"surrogate_generations": 64},
+}
+
+# One search for all, which learns both tasks alone.
+TABLE_SEARCH = {"search": "snes", "population": 8, "step_size": 0.1}
+TABLE_FRAMES = 500_000
+_PAIRS = [
+    {"embedding": embedding, "surrogate": surrogate}
+    for embedding in ("random", "autoencoder", "behaviour")
+    for surrogate in ("fuzzy", "gaussian-process")
+]
+TABLE: list[dict[str, Any]] = [
+    {"surrogate": "none"},
+    {"surrogate": "random"},
+    *(pair | {"decoding": "candidate"} for pair in _PAIRS),
+    {"surrogate": "critic", "candidates": 16},
+    {"surrogate": "oracle"},
+    {"surrogate": "critic"},
+    {"embedding": "random", "surrogate": "none"},
+    {"embedding": "random", "surrogate": "fuzzy", "candidates": 3, "trust": False},
+]
+
+SPOILED: dict[str, dict[str, Any]] = {
+    "plain": {"surrogate": "none"},
+    "noise": {"spoil": "noise"},
+    "flip": {"spoil": "flip"},
+}
+
+
+def screen(curves: Curves, task: Task) -> dict[str, Any]:
+    tests = marks(SCREEN_FRAMES[task.env], octaves=2)
+    return {
+        name: curves.get(task.env, SCREEN_BASE | change, SCREEN_SEEDS, tests, task.test_episodes)
+        for name, change in SCREEN.items()
+    }
+
+
+def table(curves: Curves, task: Task) -> list[Any]:
+    tests = marks(TABLE_FRAMES, octaves=4)
+    return [
+        curves.get(task.env, TABLE_SEARCH | row, SEEDS, tests, task.test_episodes) for row in TABLE
+    ]
+
+
+def spoiled(curves: Curves, task: Task) -> dict[str, Any]:
+    return {name: measure(curves, task, settings) for name, settings in SPOILED.items()}
+
+
+if __name__ == "__main__":
+    main({"screen": screen, "table": table, "spoiled": spoiled}, __doc__)
