@@ -53,10 +53,10 @@ def curve(trainer: Any, tests: Sequence[int]) -> dict[str, list[float]]:
 
 
 class Curves:
-    """A JSON-lines file of curves. Asking for one that it lacks trains it."""
+    """A JSON-lines file of curves. Asking for one that it lacks trains it, if it may."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, train: bool) -> None:
+        self.path, self._train = path, train
 
     def find(self, **wanted: Any) -> list[dict[str, Any]]:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
@@ -74,7 +74,10 @@ class Curves:
         for seed in seeds:
             name = {"env": env, "settings": settings, "seed": seed, "budget": tests[-1]}
             if not self.find(**name):
-                run = {"env": env, "frames": tests[-1], "test_episodes": test_episodes, **settings}
+                if not self._train:
+                    raise LookupError(f"{self.path} lacks {name}.")
+                run = {"env": env, "frames": tests[-1], "test_episodes": test_episodes}
+                run |= {"threads": 1, **settings}
                 trainer = trainer or prepare(run.pop("algorithm", "saerl"), run).trainer
                 line = plain(name | curve(trainer.for_seed(seed), tests))
                 print(*name.values(), line["returns"][-1], f"{line['seconds'][-1]} s", flush=True)
@@ -82,5 +85,6 @@ class Curves:
                 with filelock.FileLock(f"{self.path}.lock"), self.path.open("a") as file:
                     file.write(json.dumps(line, separators=(",", ":")) + "\n")
             found += self.find(**name)[:1]
-        jax.clear_caches()
+        if trainer:
+            jax.clear_caches()
         return found

@@ -8,7 +8,7 @@ Each stage goes on where it stopped. `saving_report.py` prints the tables.
 from typing import Any
 
 from curves import Curves, marks
-from saving import SEEDS, Task, main, measure
+from saving import SEEDS, Task, main, tuned_peer
 
 # Choices for the defaults are made on seeds of their own, and each variant changes one of these.
 SCREEN_SEEDS = (1000, 1001, 1002)
@@ -33,9 +33,8 @@ SCREEN: dict[str, dict[str, Any]] = {
     "64 surrogate generations, no gradient": {"surrogate_generations": 64},
 }
 
-# One search for all, which learns both tasks alone.
-TABLE_SEARCH = {"search": "snes", "population": 8, "step_size": 0.1}
-TABLE_FRAMES = 500_000
+# Each row is added to the task's tuned peer.
+TABLE_FRAMES = {"gymnax:Pendulum-v1": 500_000, "gymnax:Swimmer-misc": 1_000_000}
 _PAIRS = [
     {"embedding": embedding, "surrogate": surrogate}
     for embedding in ("random", "autoencoder", "behaviour")
@@ -52,8 +51,10 @@ TABLE: list[dict[str, Any]] = [
     {"embedding": "random", "surrogate": "fuzzy", "candidates": 3, "trust": False},
 ]
 
+SPOILED_FRAMES = {"gymnax:Pendulum-v1": 500_000, "gymnax:Swimmer-misc": 1_000_000}
+# The plain strategy is the default search, with the population that it has beside a scout.
 SPOILED: dict[str, dict[str, Any]] = {
-    "plain": {"surrogate": "none"},
+    "plain": {"surrogate": "none", "population": 4},
     "noise": {"spoil": "noise"},
     "flip": {"spoil": "flip"},
 }
@@ -68,14 +69,22 @@ def screen(curves: Curves, task: Task) -> dict[str, Any]:
 
 
 def table(curves: Curves, task: Task) -> list[Any]:
-    tests = marks(TABLE_FRAMES, octaves=4)
-    return [
-        curves.get(task.env, TABLE_SEARCH | row, SEEDS, tests, task.test_episodes) for row in TABLE
-    ]
+    tests, peer, rows = marks(TABLE_FRAMES[task.env], octaves=5), tuned_peer(curves, task), []
+    for row in TABLE:
+        settings = peer | row
+        if row.get("embedding") == "random" and "decoding" not in row:
+            # A step in a subspace of 100 dimensions moves each weight ten times as far.
+            settings["step_size"] = round(peer["step_size"] / 10, 6)
+        rows.append(curves.get(task.env, settings, SEEDS, tests, task.test_episodes))
+    return rows
 
 
 def spoiled(curves: Curves, task: Task) -> dict[str, Any]:
-    return {name: measure(curves, task, settings) for name, settings in SPOILED.items()}
+    tests = marks(SPOILED_FRAMES[task.env], octaves=6)
+    return {
+        name: curves.get(task.env, settings, SEEDS, tests, task.test_episodes)
+        for name, settings in SPOILED.items()
+    }
 
 
 if __name__ == "__main__":

@@ -73,8 +73,8 @@ def saerl(curves: Curves, task: Task) -> list[dict[str, Any]]:
     return measure(curves, task, {})
 
 
-def open_curves(folder: Path, name: str) -> Curves:
-    return Curves(folder / f"{name.lower()}.jsonl")
+def open_curves(folder: Path, name: str, train: bool = True) -> Curves:
+    return Curves(folder / f"{name.lower()}.jsonl", train)
 
 
 def main(stages: dict[str, Callable[[Curves, Task], Any]], description: str) -> None:

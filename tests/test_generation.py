@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from searches import build as build_any
 
 from jaxsaerl.embedding.random import RandomEmbedding
-from jaxsaerl.evolution.assembly import Parts, assemble
 from jaxsaerl.evolution.champion import MOST_DEFENCES, Champion, Entrant, challenge, settle
-from jaxsaerl.settings.evolution import EmbeddingSettings, SearchSettings, SurrogateSettings
+from jaxsaerl.evolution.generation import Outcome
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY, SIZE, CODE = jax.random.key(0), 203, 8
@@ -38,11 +38,10 @@ def test_the_matrix_is_standard_normal_and_its_slabs_differ():
 
 def build(decoding, surrogate="fuzzy", candidates=3, phase=30):
     step_size = 0.01 if decoding == "subspace" else 0.05
-    embedding = EmbeddingSettings(
-        embedding="random" if decoding else "none", decoding=decoding, code_size=CODE, phase=phase
-    )
-    chooser = SurrogateSettings(surrogate=surrogate, candidates=candidates)
-    return assemble(Parts(SearchSettings(step_size=step_size), embedding, chooser), SIZE)
+    embedding = "random" if decoding else "none"
+    parts = {"embedding": embedding, "decoding": decoding, "code_size": CODE, "phase": phase}
+    use = {"surrogate": surrogate, "candidates": candidates, "trust": False}
+    return build_any(SIZE, search="ncs", step_size=step_size, **parts, **use)
 
 
 def closeness(vectors):
@@ -57,9 +56,9 @@ def generations(saerl, count, objective=closeness):
         keys = jax.random.split(jax.random.key(generation), 3)
         if saerl.phase_of(generation)[0] != phase:
             phase, basis = saerl.phase_of(generation)[0], saerl.decoding.draw(keys[0])
-            state = rebase(KEY, state, basis)
+            state = rebase(KEY, state, basis, START[0])
         proposal = ask(keys[1], state, basis)
-        after, metrics = tell(keys[2], state, proposal, objective(proposal.vectors), 0.0)
+        after, metrics = tell(keys[2], state, basis, proposal, Outcome(objective(proposal.vectors)))
         yield state, basis and np.asarray(basis.matrix, float)[:SIZE], proposal, metrics
         state = after
 
@@ -78,11 +77,11 @@ def test_each_decoding_plays_the_initial_policies_and_then_what_it_promises(deco
     vectors = np.asarray(proposal.vectors)
     if decoding == "subspace":
         assert outside(matrix, vectors - START) < 1e-4
-        assert np.std(proposal.candidates.points) == pytest.approx(0.01, rel=0.3)
+        assert np.std(proposal.draw.points) == pytest.approx(0.01, rel=0.3)
     elif decoding == "literal":
         assert outside(matrix, vectors) < 1e-4
         assert (vectors**2).sum() / (START**2).sum() == pytest.approx(CODE / SIZE, rel=0.5)
-        np.testing.assert_array_equal(proposal.candidates.points, vectors)
+        np.testing.assert_array_equal(proposal.draw.points, vectors)
     else:
         assert np.std(vectors - START) == pytest.approx(0.05, rel=0.1)
         assert matrix is None or outside(matrix, vectors - START) > 0.9

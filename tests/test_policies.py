@@ -160,3 +160,16 @@ def test_a_failed_group_leaves_no_trace_in_the_moments(poison, usable):
     groups = moments_of([np.array([[1.0], [3.0]]), np.array([[poison], [poison]])])
     merged = merge(Moments.empty((1,)), groups, jnp.array([True, usable]))
     assert [float(part.sum()) for part in merged] == [2, 2, 1]
+
+
+def test_compressed_observations_pass_through_arcsinh_before_the_normaliser():
+    plain, compressing = (
+        Policy(PolicySettings(compress_observations=on), VECTORS) for on in (False, True)
+    )
+    context, raw = filled_context(plain, VECTORS), 30 * observations(VECTORS, 5)
+    vector = plain.initial(KEY, 0.5)
+    expected = plain.act(plain.prepare(vector, context), np.log(raw + np.hypot(raw, 1)), 0)
+    assert_allclose(compressing.act(plain.prepare(vector, context), raw, 0), expected, atol=1e-3)
+    assert not Policy(
+        PolicySettings(compress_observations=True), ATARI
+    ).settings.compress_observations

@@ -16,6 +16,7 @@ import jaxsaerl
 from jaxsaerl import InputError
 
 CARTPOLE = {"env": "CartPole-v1", "frames": 400_000}
+FUZZY_NCS = {"search": "ncs", "surrogate": "fuzzy", "candidates": 3}
 
 
 @pytest.fixture(scope="module")
@@ -138,17 +139,48 @@ def test_members_that_blow_up_are_counted_and_harm_nothing(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     "settings",
     [
-        {"env": "mujoco:Hopper-v4", "decoding": "literal", "acceptance": "raw", "chunk": 4},
-        {"env": "Breakout-MinAtar", "decoding": "candidate", "virtual_batch_norm": True},
-        pytest.param({"env": "brax:hopper", "pipeline": "spring"}, marks=pytest.mark.slow),
+        {"env": "mujoco:Hopper-v4", "replay_size": 1024},
+        {"env": "mujoco:Hopper-v4", **FUZZY_NCS, "decoding": "literal", "acceptance": "raw"}
+        | {"chunk": 4},
+        {"env": "Breakout-MinAtar", **FUZZY_NCS, "decoding": "candidate"}
+        | {"virtual_batch_norm": True},
+        *(
+            pytest.param(settings, marks=pytest.mark.slow)
+            for settings in (
+                {"env": "brax:hopper", "pipeline": "spring", **FUZZY_NCS},
+                {"env": "Breakout-MinAtar", "search": "simple-ga", "replay_size": 1024},
+                {"env": "Pendulum-v1", "search": "cma-es", "surrogate": "gaussian-process"}
+                | {"phase": 2, "refresh": 2},
+                {"env": "CartPole-v1", "surrogate": "oracle", "candidates": 2, "population": 4},
+                {"env": "atari:Pong", "replay_size": 1024, "max_episode_frames": 60},
+            )
+        ),
     ],
-    ids=lambda settings: settings["env"],
+    ids=lambda settings: f"{settings['env']}-{settings.get('surrogate', 'critic')}",
 )
 def test_other_assemblies_resume_exactly(tmp_path, settings):
-    settings = {**settings, "frames": 1500, "max_episode_frames": 20, "test_episodes": 2}
+    settings = {"frames": 1500, "max_episode_frames": 20, "test_episodes": 2, **settings}
     summary = jaxsaerl.train("saerl", **settings, out=tmp_path / "whole")
     jaxsaerl.train("saerl", **settings, out=tmp_path / "parts", max_seconds=1e-6)
     jaxsaerl.resume(tmp_path / "parts")
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
     assert summary["steps"] > 3
     assert jaxsaerl.evaluate(tmp_path / "parts", episodes=2)["mean"] == summary["test_return"]
+
+
+def test_saerl_swings_the_pendulum_up_from_few_frames_and_resumes_exactly(tmp_path):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    settings = {"env": "Pendulum-v1", "frames": 24_000, "replay_size": 8192}
+    # Hanging still scores about -1200, and the best policies about -150.
+    assert jaxsaerl.train("saerl", **settings, out=whole)["test_return"] > -300
+    lines = metrics(whole)
+    assert lines[-1]["trust"] == 1 and sum(line["scout_adopted"] for line in lines) > 3
+    duels = np.array([line["scout_return"] is not None for line in lines])
+    assert np.diff([0, *(line["frames"] for line in lines)]).tolist() == list(200 * (4 + 2 * duels))
+
+    # By then the replay store has come full circle.
+    jaxsaerl.train("saerl", **settings | {"frames": 10_000}, schedule_frames=24_000, out=parts)
+    jaxsaerl.resume(parts, frames=24_000)
+    resumed, policy = results(parts)
+    next(line for line in resumed if "test_return" in line).pop("test_return")
+    assert (resumed, policy) == results(whole)

@@ -92,7 +92,8 @@ def _form(rule: Any) -> dict[str, Any]:
     if rule is bool:
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(rule) is Literal:
-        return {"metavar": "|".join(get_args(rule))}
+        choices = "|".join(get_args(rule))
+        return {"metavar": choices if len(choices) < 60 else "NAME"}
     if get_origin(rule) is tuple:
         return {"nargs": "*", **_form(get_args(rule)[0])}
     return {"metavar": {int: "N", float: "X"}.get(rule, "NAME")}

@@ -53,7 +53,8 @@ class PooledPlayer:
         self._env, self._actor, self._request = env, actor, request
         cores = request.threads or usable_cores()
         chunk = min(request.chunk or request.members, request.members)
-        width = 1 if actor.alone else max(1, chunk // 2)
+        # Two halves overlap inference with physics, unless there is to be only one thread.
+        width = 1 if actor.alone else max(1, chunk // (1 if request.threads == 1 else 2))
         episode_runs = _runs(request.episodes, _GAMES_ALONE if actor.alone else request.episodes)
         workers = min(chunk // width * len(episode_runs), _LANES_A_CORE * cores)
         self._lanes = []

@@ -62,4 +62,8 @@ def build(
     }
     if name in ("persistent-es", "noise-reuse-es"):
         values |= {"T": 1, "K": 1}  # An episode is one whole unroll.
+    if name == "lm-ma-es":  # Its rates assume far more dimensions than members.
+        values["c_c"] = jnp.minimum(params.c_c, 1)
+    if name == "sv-cma-es":  # The distributions repel each other on the scale of their samples.
+        values |= {"kernel_std": step_size * math.sqrt(size), "alpha": step_size**2}
     return algorithm, params.replace(**{k: v for k, v in values.items() if hasattr(params, k)})

@@ -1,0 +1,186 @@
+"""The tables and the figure of docs/savings.md and docs/surrogates.md, from recorded curves."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import parts
+import saving
+from common import RESULTS
+
+from jaxsaerl.meta.estimates import interval
+
+FIGURES = Path(__file__).parent.parent / "docs" / "figures"
+Runs = Sequence[dict[str, Any]]
+_RESAMPLES = 4000
+
+
+def column(runs: Runs, key: str, index: int) -> np.ndarray:
+    return np.array([run[key][index] for run in runs], float)
+
+
+def target_of(reference: Runs) -> float:
+    start, final = (column(reference, "returns", i).mean() for i in (0, -1))
+    return start + 0.9 * (final - start)
+
+
+def learns(runs: Runs) -> bool:
+    gains = column(runs, "returns", -1) - column(runs, "returns", 0)
+    return bool(gains.mean() > interval(gains))
+
+
+def arrivals(runs: Runs, target: float, key: str = "frames") -> np.ndarray:
+    """For each seed, `key` at the first test after training began from which no later one falls
+    below `target`. Infinite for a seed that ends below it."""
+    found = []
+    for run in runs:
+        stays = np.logical_and.accumulate(np.array(run["returns"][:0:-1], float) >= target).sum()
+        found.append(run[key][-stays] if stays else np.inf)
+    return np.array(found, float)
+
+
+def capped(runs: Runs, target: float, key: str = "frames") -> np.ndarray:
+    """A reference's seed that never arrives counts as its whole budget, which flatters it."""
+    return np.minimum(arrivals(runs, target, key), column(runs, key, -1))
+
+
+class Saving(NamedTuple):
+    ratio: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, reference: np.ndarray, ours: np.ndarray) -> "Saving":
+        """The ratio of medians, and its 95% interval from resampling each side's seeds."""
+        random = np.random.default_rng(0)
+        a, b = (
+            np.median(random.choice(x, (_RESAMPLES, len(x))), axis=1) for x in (reference, ours)
+        )
+        return cls(np.median(reference) / np.median(ours), *np.percentile(a / b, [2.5, 97.5]))
+
+    def __str__(self) -> str:
+        ratio, low, high = (f"{x:.0f}" if x >= 10 else f"{x:.1f}" for x in self)
+        return f"{ratio} ({low} to {high})"
+
+
+def estimate(values: np.ndarray) -> str:
+    digits = 0 if np.abs(values).mean() >= 100 else 1 if np.abs(values).mean() >= 10 else 2
+    return f"{values.mean():.{digits}f} ± {interval(values):.{digits}f}".replace("-", "−")
+
+
+def final(runs: Runs) -> str:
+    return estimate(column(runs, "returns", -1))
+
+
+def reached(runs: Runs, target: float) -> str:
+    frames = arrivals(runs, target)
+    median = f"{np.median(frames) / 1000:,.0f}k" if np.isfinite(np.median(frames)) else "never"
+    return f"{median} ({np.isfinite(frames).sum()} of {len(frames)})"
+
+
+def row(*cells: Any) -> None:
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def recorded(name: str) -> tuple[Any, saving.Task]:
+    return saving.open_curves(RESULTS / "saving", name, train=False), saving.TASKS[name]
+
+
+def savings(results: dict[str, tuple[Runs, Runs]]) -> None:
+    ratios = []
+    for name, (peer, ours) in results.items():
+        target, (search, population, step_size) = (
+            target_of(peer),
+            list(peer[0]["settings"].values())[1:],
+        )
+        row(
+            name,
+            f"`{search}`, {population}, {step_size}",
+            estimate(column(peer, "returns", 0)),
+            final(peer),
+            final(ours),
+        )
+        if not learns(peer):
+            row(name, "the peer does not learn")
+            continue
+        ratio = Saving.of(capped(peer, target), arrivals(ours, target))
+        ratios.append(ratio.ratio)
+        frames, seconds = (
+            np.median([capped(peer, target, key), arrivals(ours, target, key)], axis=1)
+            for key in ("frames", "seconds")
+        )
+        row(name, f"{target:.4g}", reached(peer, target), reached(ours, target), ratio)
+        # Beyond this extra cost of a step, the frames saved outweigh the critic's own time.
+        even = 1e6 * (seconds[1] - seconds[0]) / (frames[0] - frames[1])
+        row(
+            name,
+            *(f"{x:.1f} s" for x in seconds),
+            f"{max(even, 0):.0f} µs" if ratio.ratio > 1 else "never",
+        )
+    print(f"median saving: {np.median(ratios):.1f}")
+
+
+def plot(results: dict[str, tuple[Runs, Runs]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
+    for axes, (name, sides) in zip(figure.subplots(2, 3).flat, results.items(), strict=True):
+        for runs, label, colour in zip(sides, ("tuned evosax", "saerl"), ("C0", "C1"), strict=True):
+            for seed, run in enumerate(runs):
+                points = run["frames"][1:], run["returns"][1:]
+                axes.plot(*points, color=colour, lw=1, alpha=0.7, label=None if seed else label)
+        axes.axhline(target_of(sides[0]), color="black", ls="--", lw=1, label="target")
+        axes.set(xscale="log", title=name)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+    )
+    figure.supxlabel("training frames")
+    figure.supylabel("test return")
+    figure.savefig(FIGURES / "savings.png", dpi=90)
+
+
+def screen() -> None:
+    for name in saving.TASKS:
+        curves, task = recorded(name)
+        if task.env in parts.SCREEN_FRAMES:
+            for label, runs in parts.screen(curves, task).items():
+                row(name, label, estimate(np.array([np.mean(run["returns"][1:]) for run in runs])))
+
+
+def table() -> None:
+    columns = [parts.table(*recorded(name)) for name in ("Pendulum", "Swimmer")]
+    for index, settings in enumerate(parts.TABLE):
+        cells = []
+        for rows in columns:
+            target = target_of(rows[0])
+            cells += [
+                final(rows[index]),
+                Saving.of(capped(rows[0], target), arrivals(rows[index], target)),
+            ]
+        row(settings, *cells)
+
+
+def spoiled() -> None:
+    for name in saving.TASKS:
+        curves, task = recorded(name)
+        if task.env in parts.SPOILED_FRAMES:
+            results = parts.spoiled(curves, task)
+            target = target_of(results["plain"])
+            for label, runs in results.items():
+                cost = Saving.of(capped(runs, target), capped(results["plain"], target))
+                trust = column(runs, "trust", -1).mean()
+                row(name, label, final(runs), reached(runs, target), cost, f"{trust:.2f}")
+
+
+def main() -> None:
+    results = {n: (saving.peer(*recorded(n)), saving.saerl(*recorded(n))) for n in saving.TASKS}
+    savings(results)
+    plot(results)
+    screen()
+    table()
+    spoiled()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Surrogate-only generations, the scout's duel and trust, on a plain function."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from searches import build, nearness, search
+
+from jaxsaerl.evolution.scout import Scout, sampled_slope
+
+SIZE = 20
+PROCESS = {"surrogate": "gaussian-process", "embedding": "none", "archive_size": 48}
+
+
+@cache
+def log_of(**settings):
+    saerl = build(SIZE, population=8, **settings)
+    run = jax.vmap(lambda seed: search(saerl, jnp.zeros(SIZE), nearness, 200, seed)[1])
+    return jax.device_get(jax.jit(run)(jnp.arange(4)))
+
+
+def evaluations(log):
+    """Until nine tenths of the way are gone, as the mean over seeds."""
+    spent = np.isfinite(log["vectors"][..., 0]).sum(axis=2).cumsum(axis=1)
+    arrived = np.asarray(nearness(log["focus"])) > -SIZE / 10
+    assert arrived[:, -1].all()
+    return spent[np.arange(4), arrived.argmax(axis=1)].mean()
+
+
+def test_a_sound_surrogates_scout_saves_evaluations():
+    scouted = log_of(**PROCESS, surrogate_generations=8)
+    assert evaluations(scouted) < 0.6 * evaluations(log_of(surrogate="none"))
+    assert scouted["trust"][:, :20].min() == 1
+
+
+def test_a_flipped_surrogate_is_dropped_and_its_scout_stays_home():
+    log = log_of(**PROCESS, surrogate_generations=8, spoil="flip")
+    assert evaluations(log) < 1.15 * evaluations(log_of(surrogate="none"))
+    assert not log["trust"][:, 20:100].any()
+    assert np.isnan(log["vectors"][:, 30:100, -2:]).all()
+
+
+def test_noise_loses_its_trust_and_costs_little():
+    log = log_of(surrogate="random", surrogate_generations=8)
+    assert evaluations(log) < 1.5 * evaluations(log_of(surrogate="none"))
+    assert log["trust"][:, 150:].mean() < 0.15
+
+
+def test_in_a_kept_population_the_scout_takes_the_last_place():
+    plain = log_of(search="simple-ga", surrogate="none")
+    scouted = log_of(search="simple-ga", **PROCESS, surrogate_generations=8)
+    assert scouted["vectors"].shape == plain["vectors"].shape
+    assert evaluations(scouted) < 0.8 * evaluations(plain)
+
+
+@pytest.mark.parametrize(
+    ("trust", "duels", "adopted"),
+    [
+        (1, [-1, 1, 0, -1, -1, 0], [0, 1, 1, 0, 0, 1]),
+        (0, [1, -1, 0, 1, 0], [1, 0, 0, 0, 1]),
+        (0, [-1, -1, -1, -1, 1, 1, 1], [0, 0, 0, 0, 0, 0, 1]),
+        (1, [np.nan, -np.inf], [0, 0]),
+    ],
+)
+def test_a_scout_that_is_not_trusted_must_make_up_its_losses(trust, duels, adopted):
+    scout, found = Scout.at(jnp.zeros(1)), []
+    for lead in duels:
+        scout, taken = scout.after_duel(jnp.array(lead, float), jnp.zeros(()), jnp.array(trust))
+        found.append(int(taken))
+    assert found == adopted
+
+
+def test_sampled_slopes_average_to_the_gradients_direction():
+    gradient = np.array([3.0, -4.0, 0.0])
+    slope = jax.vmap(lambda key: sampled_slope(key, lambda x: x @ gradient, jnp.ones(3), 0.1))
+    mean = slope(jax.random.split(jax.random.key(0), 500)).mean(axis=0)
+    np.testing.assert_allclose(mean / np.linalg.norm(mean), gradient / 5, atol=0.03)
