@@ -12,7 +12,11 @@ from saving import SEEDS, Task, main, tuned_peer
 
 # Choices for the defaults are made on seeds of their own, and each variant changes one of these.
 SCREEN_SEEDS = (1000, 1001, 1002)
-SCREEN_FRAMES = {"gymnax:Pendulum-v1": 16_000, "gymnax:Swimmer-misc": 120_000}
+SCREEN_FRAMES = {
+    "gymnax:Pendulum-v1": 16_000,
+    "gymnax:Swimmer-misc": 120_000,
+    "gymnax:Breakout-MinAtar": 32_000,
+}
 SCREEN_BASE = {
     "twin_critics": True,
     "lookahead": 5,
@@ -31,6 +35,13 @@ SCREEN: dict[str, dict[str, Any]] = {
     "Observations not compressed": {"compress_observations": False},
     "8 surrogate generations, no gradient": {"surrogate_generations": 8},
     "64 surrogate generations, no gradient": {"surrogate_generations": 64},
+}
+IMAGE_BASE = {"lookahead": 5, "step_size": 0.03, "critic_updates": 0.5, "scout_rate": 0.001}
+IMAGE_SCREEN: dict[str, dict[str, Any]] = {
+    "Base": {},
+    "More exploration: step size 0.1": {"step_size": 0.1, "learning_rate": 0.0024},
+    "Three times the updates": {"critic_updates": 1.5},
+    "12-step returns": {"lookahead": 12},
 }
 
 # Each row is added to the task's tuned peer.
@@ -52,9 +63,9 @@ TABLE: list[dict[str, Any]] = [
 ]
 
 SPOILED_FRAMES = {"gymnax:Pendulum-v1": 500_000, "gymnax:Swimmer-misc": 1_000_000}
-# The plain strategy is the default search, with the population that it has beside a scout.
+# The plain strategy is the default search, with the settings that it has beside a scout.
 SPOILED: dict[str, dict[str, Any]] = {
-    "plain": {"surrogate": "none", "population": 4},
+    "plain": {"surrogate": "none", "population": 4, "step_size": 0.2},
     "noise": {"spoil": "noise"},
     "flip": {"spoil": "flip"},
 }
@@ -62,9 +73,10 @@ SPOILED: dict[str, dict[str, Any]] = {
 
 def screen(curves: Curves, task: Task) -> dict[str, Any]:
     tests = marks(SCREEN_FRAMES[task.env], octaves=2)
+    base, changes = (IMAGE_BASE, IMAGE_SCREEN) if "MinAtar" in task.env else (SCREEN_BASE, SCREEN)
     return {
-        name: curves.get(task.env, SCREEN_BASE | change, SCREEN_SEEDS, tests, task.test_episodes)
-        for name, change in SCREEN.items()
+        name: curves.get(task.env, base | change, SCREEN_SEEDS, tests, task.test_episodes)
+        for name, change in changes.items()
     }
 
 

@@ -1,6 +1,7 @@
 """Frames that `saerl` saves against a tuned evosax strategy. See docs/savings.md.
 
 python benchmarks/saving.py peer saerl [--tasks NAME...]
+python benchmarks/saving.py other-inputs --tasks Pendulum Swimmer
 
 Each stage goes on where it stopped. `saving_report.py` prints the tables.
 """
@@ -38,27 +39,31 @@ GRID = [
     for population in (8, 32)
     for step_size in (0.03, 0.1, 0.3)
 ]
+# With other inputs, each strategy is tried at the step size that the grid chose.
+OTHER_INPUTS = {"gymnax:Pendulum-v1": 0.3, "gymnax:Swimmer-misc": 0.03}
 _FINALISTS = 3
 # On the slow tasks the whole grid runs for this share of the budget.
 _SCREEN = 1 / 3
 
 
-def _late(curves: list[dict[str, Any]]) -> float:
-    return float(np.mean([curve["returns"][-2:] for curve in curves]))
+def _merit(
+    curves: Curves, task: Task, settings: dict[str, Any], seeds: tuple[int, ...], budget: int
+) -> float:
+    """The mean of the last two tests, on seeds that no reported run uses."""
+    runs = curves.get(task.env, settings, seeds, marks(budget)[-2:], task.test_episodes)
+    return float(np.mean([run["returns"][-2:] for run in runs]))
+
+
+def _best(curves: Curves, task: Task, grid: list[dict[str, Any]]) -> dict[str, Any]:
+    seeds = task.tuning_seeds
+    screen = task.budget if len(seeds) > 1 else round(_SCREEN * task.budget)
+    ranked = sorted(grid, key=lambda settings: -_merit(curves, task, settings, seeds, screen))
+    seeds = (*seeds, 1002) if screen == task.budget else (1002,)
+    return max(ranked[:_FINALISTS], key=lambda each: _merit(curves, task, each, seeds, task.budget))
 
 
 def tuned_peer(curves: Curves, task: Task) -> dict[str, Any]:
-    """The grid's best settings, by the last two tests of seeds that nothing else uses."""
-
-    def merit(settings: dict[str, Any], seeds: tuple[int, ...], budget: int) -> float:
-        tests = marks(budget)[-2:]
-        return _late(curves.get(task.env, settings, seeds, tests, task.test_episodes))
-
-    seeds = task.tuning_seeds
-    screen = task.budget if len(seeds) > 1 else round(_SCREEN * task.budget)
-    finalists = sorted(GRID, key=lambda settings: -merit(settings, seeds, screen))[:_FINALISTS]
-    seeds = (*seeds, 1002) if screen == task.budget else (1002,)
-    return max(finalists, key=lambda settings: merit(settings, seeds, task.budget))
+    return _best(curves, task, GRID)
 
 
 def measure(curves: Curves, task: Task, settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -67,6 +72,18 @@ def measure(curves: Curves, task: Task, settings: dict[str, Any]) -> list[dict[s
 
 def peer(curves: Curves, task: Task) -> list[dict[str, Any]]:
     return measure(curves, task, tuned_peer(curves, task))
+
+
+def other_inputs(curves: Curves, task: Task) -> list[dict[str, Any]]:
+    """A check that `saerl`'s treatment of observations does not hold the peer back."""
+    uncompressed = {"compress_observations": False}
+    grid = [
+        settings | inputs
+        for inputs in (uncompressed, uncompressed | {"normalise_observations": False})
+        for settings in GRID
+        if (settings["population"], settings["step_size"]) == (32, OTHER_INPUTS[task.env])
+    ]
+    return measure(curves, task, _best(curves, task, grid))
 
 
 def saerl(curves: Curves, task: Task) -> list[dict[str, Any]]:
@@ -89,4 +106,4 @@ def main(stages: dict[str, Callable[[Curves, Task], Any]], description: str) -> 
 
 
 if __name__ == "__main__":
-    main({"peer": peer, "saerl": saerl}, __doc__)
+    main({"peer": peer, "saerl": saerl, "other-inputs": other_inputs}, __doc__)

@@ -92,7 +92,7 @@ def savings(results: dict[str, tuple[Runs, Runs]]) -> None:
     for name, (peer, ours) in results.items():
         target, (search, population, step_size) = (
             target_of(peer),
-            list(peer[0]["settings"].values())[1:],
+            list(peer[0]["settings"].values())[1:4],
         )
         row(
             name,
@@ -177,6 +177,8 @@ def main() -> None:
     results = {n: (saving.peer(*recorded(n)), saving.saerl(*recorded(n))) for n in saving.TASKS}
     savings(results)
     plot(results)
+    checked = [name for name, task in saving.TASKS.items() if task.env in saving.OTHER_INPUTS]
+    savings({name: (saving.other_inputs(*recorded(name)), results[name][1]) for name in checked})
     screen()
     table()
     spoiled()

@@ -10,7 +10,7 @@ from jaxsaerl.settings.parts import Parts
 
 
 def build(size, **settings):
-    parts = Parts.pick(settings).resolved(PolicySettings(network="mlp"), size, discrete=False)
+    parts = Parts.pick(settings).resolved(PolicySettings(network="mlp"), size)
     return assemble(parts, size)
 
 

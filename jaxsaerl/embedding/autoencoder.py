@@ -54,7 +54,8 @@ class Autoencoder:
     def error(self, state: State, vectors: jax.Array) -> jax.Array:
         """The mean squared error of reconstruction, where giving back the centre scores about 1."""
         inputs = (vectors - state.centre[None]) / state.scale
-        return jnp.mean((self._network.apply(state.params, inputs) - inputs) ** 2)
+        rebuilt: Any = self._network.apply(state.params, inputs)
+        return jnp.mean((rebuilt - inputs) ** 2)
 
     def refresh(self, key: jax.Array, state: State, remembered: History, latest: Played) -> State:
         """Train on, with the remembered policies."""

@@ -40,7 +40,7 @@ class Tally:
         env, shape = self._env, (len(self.steps), self._request.kept_steps or self.steps.max())
         discrete = isinstance(env.actions, Discrete)
         one = np.empty((0, *env.observation_shape))[self._kept].shape[1:]
-        seen = np.zeros((shape[0], shape[1] + 1, *one), env.observation_dtype)
+        seen: np.ndarray = np.zeros((shape[0], shape[1] + 1, *one), env.observation_dtype)
         taken = np.zeros(shape, np.int32) if discrete else np.zeros((*shape, env.actions.size), "f")
         rewards, terminated = np.zeros(shape, np.float32), np.zeros(shape, bool)
         while self._played:

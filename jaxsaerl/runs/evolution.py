@@ -35,7 +35,6 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> launch.Job:
     values = _checked(algorithm, settings)
 
     from jaxsaerl import compilation
-    from jaxsaerl.envs.base import Discrete
     from jaxsaerl.envs.load import load
     from jaxsaerl.evolution.assembly import assemble
     from jaxsaerl.evolution.footprint import fit_in_memory, kept_steps
@@ -49,8 +48,8 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> launch.Job:
     if env.screen and values["surrogate"] == "critic":
         values["network"] = values["network"] or "patch-cnn"
     policy = Policy(PolicySettings.pick(values), env)
-    budget, discrete = BudgetSettings.pick(values), isinstance(env.actions, Discrete)
-    parts = Parts.pick(values).resolved(policy.settings, policy.size, discrete)
+    budget = BudgetSettings.pick(values)
+    parts = Parts.pick(values).resolved(policy.settings, policy.size)
     rollout = fit_in_memory(parts, RolloutSettings.pick(values), policy, budget.test_episodes)
     values |= flatten(policy.settings, *parts, rollout)
     values["schedule_frames"] = budget.schedule_frames or budget.frames

@@ -61,4 +61,5 @@ def rows(taken: jax.Array, new: jax.Array, held: jax.Array) -> jax.Array:
 
 def mix(taken: jax.Array, new: Draw, held: Draw) -> Draw:
     """`new`'s members where `taken` [population], with `held`'s state."""
-    return Draw(*(rows(taken, *pair) for pair in zip(new[:3], held[:3], strict=True)), held.search)
+    points, codes, scores = (rows(taken, *pair) for pair in zip(new[:3], held[:3], strict=True))
+    return Draw(points, codes, scores, held.search)

@@ -54,7 +54,7 @@ def build(
         offered["fitness_shaping_fn"] = shared_weights
     algorithm = kind(**{key: value for key, value in offered.items() if key in takes})
     params = algorithm.default_params
-    values = {
+    values: dict[str, Any] = {
         # xNES starts both its scale and its shape matrix at this, and multiplies them.
         "std_init": math.sqrt(step_size) if name == "xnes" else step_size,
         "radius_max": 2 * step_size,

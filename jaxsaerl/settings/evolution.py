@@ -32,7 +32,7 @@ class SearchSettings(Settings):
     for ncs with virtual batch normalisation, and otherwise 0."""
     step_size: float | None = None
     """The first standard deviation of a mutation. By default 0.01 in a subspace, 0.2 for ncs,
-    and otherwise 0.1 for an mlp and less for convolutions."""
+    and otherwise 0.1 for an mlp (0.2 with --follow-gradient) and less for convolutions."""
     learning_rate: float | None = None
     """Adam's, in strategies that estimate a gradient. By default step size x sqrt(population)
     / 25."""
@@ -109,8 +109,8 @@ class CriticSettings(Settings):
     """Of future rewards."""
     lookahead: Annotated[int, Range(1, 100)] = 5
     """Real rewards in a target before the critic's own estimate (n-step returns)."""
-    twin_critics: bool | None = None
-    """Take the lesser of two critics' targets. On by default for continuous actions."""
+    twin_critics: bool = False
+    """Take the lesser of two critics' targets."""
     target_noise: Annotated[float, Range(0, 1)] = 0.2
     """Continuous actions: the deviation of the noise on a target's action, which smooths values."""
     scout_rate: float | None = None

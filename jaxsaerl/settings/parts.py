@@ -161,7 +161,7 @@ class Parts(NamedTuple):
         """By default. A search that compares across generations must average over the starts."""
         return 1 if strategies.is_centred(self.search.search) else 3
 
-    def resolved(self, policy: PolicySettings, size: int, discrete: bool) -> "Parts":
+    def resolved(self, policy: PolicySettings, size: int) -> "Parts":
         """These settings with every open choice made, for policies of `size` weights."""
         parts = self._replace(
             embedding=self._resolve_embedding(size), surrogate=self._resolve_use()
@@ -171,7 +171,6 @@ class Parts(NamedTuple):
             self.critic,
             critic_updates=self.critic.critic_updates or rates.critic_updates,
             scout_rate=self.critic.scout_rate or rates.scout_rate,
-            twin_critics=_first(self.critic.twin_critics, not discrete),
         )
         return parts._replace(search=parts._resolve_search(policy), critic=critic)
 
@@ -210,7 +209,9 @@ class Parts(NamedTuple):
         # With a scout, short generations feed the critic's progress back sooner.
         small = self.has_scout and given.search == "open-es"
         population = given.population or (6 if ncs else 4 if small else 16)
-        step_size = 0.2 if ncs else _RATES[str(policy.network)].step_size
+        # Members are the critic's only exploration, so beside it they spread twice as far.
+        wide = 2 if self.surrogate.follow_gradient and policy.network == "mlp" else 1
+        step_size = 0.2 if ncs else wide * _RATES[str(policy.network)].step_size
         step_size = given.step_size or (
             0.01 if self.embedding.decoding == "subspace" else step_size
         )

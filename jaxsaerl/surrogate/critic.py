@@ -72,12 +72,10 @@ class Critic:
     def _network(self) -> Values:
         outputs = self.env.actions.size if self._discrete else 1
         if self.env.screen:
-            shape = ARCHITECTURES["patch-cnn"].convolutions, (256,)
-        elif self.policy.network.convolutions:
-            shape = ARCHITECTURES["small-cnn"].convolutions, (_WIDTH,)
-        else:
-            shape = (), (_WIDTH, _WIDTH)
-        return Values(*shape, outputs, self.env.screen)
+            return Values(ARCHITECTURES["patch-cnn"].convolutions, (256,), outputs, screen=True)
+        if self.policy.network.convolutions:
+            return Values(ARCHITECTURES["small-cnn"].convolutions, (_WIDTH,), outputs, screen=False)
+        return Values((), (_WIDTH, _WIDTH), outputs, screen=False)
 
     @property
     def _batch(self) -> int:
@@ -113,6 +111,7 @@ class Critic:
     def updates_due(self, before: State, after: State) -> jax.Array:
         """Updates that the steps between two states have earned, at a rate that falls as 1 / steps
         once the first lessons are learnt."""
+        assert self.settings.critic_updates
         share = jnp.maximum(1 / (1 + after.steps / _HALF_RATE_STEPS), _LEAST_RATE)
         return self.settings.critic_updates * share * (after.steps - before.steps)
 
@@ -152,7 +151,8 @@ class Critic:
         ahead = self._next_values(noise_key, state, batch, guide)
         targets = scale * batch.rewards + batch.discounts * ahead
         inputs = self._inputs(state.context, batch.observations)
-        actions = batch.actions if self._discrete else self.env.actions.to_unit(batch.actions)
+        space = self.env.actions
+        actions = batch.actions if isinstance(space, Discrete) else space.to_unit(batch.actions)
         usable = batch.usable & jnp.isfinite(targets)
         targets = jnp.where(usable, targets, 0)
 
@@ -186,8 +186,8 @@ class Critic:
         def merit(vector: jax.Array) -> jax.Array:
             outputs = self.policy.outputs(vector, state.context, observations)
             if not self._discrete:
-                values = self._values(state.params[0], inputs, jnp.tanh(outputs))
-                return values.mean() - _SATURATION_COST * jnp.mean(outputs**2)
+                value = self._values(state.params[0], inputs, jnp.tanh(outputs)).mean()
+                return value - _SATURATION_COST * jnp.mean(outputs**2)
             values: Any = self._network.apply(state.targets[0], inputs)
             spread = _TEMPERATURE * values.std(axis=1).mean() + 1e-8
             wanted = jax.nn.softmax(values / spread)

@@ -92,7 +92,9 @@ class Replay:
             t = numbers - (ends - lengths)[game]
             new = Rows(
                 jnp.nan_to_num(games.observations[game, t].astype(rows.observations.dtype)),
-                *(field[game, t] for field in (games.actions, games.rewards, games.terminated)),
+                games.actions[game, t],
+                games.rewards[game, t],
+                games.terminated[game, t],
                 acted=t < steps[game],
                 ages=t,
             )
