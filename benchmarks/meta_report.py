@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from common import RESULTS
 
+from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
 from jaxsaerl.meta.estimates import interval
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
@@ -30,10 +31,11 @@ def last(test: dict[str, Any]) -> np.ndarray:
     return np.array(test["task_returns"][-1], float)
 
 
-def by_step(name: str, label: str = "maml") -> None:
+def by_step(name: str, digits: int, label: str = "maml") -> None:
     run = load(name)
     steps = run["tests"][label]["task_returns"][:4]
-    row(name, label, f"{run['training']['frames'] / 1e6:.1f}M", *map(estimate, steps))
+    frames = f"{run['training']['frames'] / 1e6:.1f}M"
+    row(name, label, frames, *(estimate(returns, digits) for returns in steps))
 
 
 def behaviour(name: str) -> None:
@@ -49,20 +51,38 @@ def behaviour(name: str) -> None:
     row(name, " → ".join(f"{test['episode_lengths'][k]:.0f}" for k in (0, 1, -1)), *cells)
 
 
-def compare(name: str, digits: int) -> None:
-    """Every method against plain MAML, paired by task."""
+def gain(name: str) -> None:
+    """The first step's gain, and the return of a body at rest, which has v = 0 and a = 0."""
+    test = load(name)["tests"]["maml"]
+    before, after = np.array(test["task_returns"][:2])
+    body, kind = name.split("-")
+    bonus = getattr(BODIES[body], f"{kind}_bonus")
+    still = HORIZON * (bonus - np.array(test["goals"]) * (kind == "velocity"))
+    row(name, f"gain {estimate(after - before, 0)}", f"still {still.mean():.0f}")
+
+
+def compare(name: str, digits: int, plain: str = "maml") -> None:
+    """Every method that had the tasks of plain MAML against it, paired by task."""
     run = load(name)
     print(f"\n{name}: {run['training']['frames']:,} frames of training")
     for label, test in run["tests"].items():
+        if test["goals"] != run["tests"][plain]["goals"]:
+            continue
         row(
             label,
             estimate(last(test), digits),
             f"{test.get('selected_returns', [np.nan])[-1]:.{digits}f}",
-            estimate(last(test) - last(run["tests"]["maml"]), digits),
+            estimate(last(test) - last(run["tests"][plain]), digits),
             test["gradient_steps"],
             f"{test['frames'] / 1e3:.0f}k",
             f"rate {test['later_rate']}, α {np.mean(test.get('task_alphas', np.nan)):.2f}",
         )
+
+
+def stratified_against_random() -> None:
+    for name in ("cheetah-mujoco", "cheetah-stratified"):
+        returns = np.array(load(name)["training"]["curves"]["return_mean"])
+        row(name, *(f"{returns[end - 3 : end].mean():.0f}" for end in (10, 20, 30)))
 
 
 def warm_against_cold() -> None:
@@ -87,14 +107,18 @@ def draw_training() -> None:
 def main() -> None:
     for label in ("maml", "maml-halved"):
         for seed in range(3):
-            by_step(f"navigation-{seed}", label)
+            by_step(f"navigation-{seed}", 1, label)
     for name in ("cheetah-mujoco", *BRAX):
-        by_step(name)
-    by_step("cheetah-mujoco", "maml-on-brax")
+        by_step(name, 0)
+    by_step("cheetah-mujoco", 0, "maml-on-brax")
+    by_step("ant-velocity", 0, "maml-on-mujoco")
+    stratified_against_random()
     for name in BRAX:
+        gain(name)
         behaviour(name)
     for name, digits in (("navigation-cold", 2), ("navigation-warm", 2), ("cheetah-warm", 0)):
         compare(name, digits)
+    compare("cheetah-mujoco", 0, "maml-short")
     warm_against_cold()
     draw_training()
 
