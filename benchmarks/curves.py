@@ -15,9 +15,9 @@ from jaxsaerl.runs.files import plain
 from jaxsaerl.trainer import Limit
 
 
-def marks(budget: int, octaves: int = 8) -> list[int]:
-    """Frames at which to test: 0, and then two in each doubling up to the budget."""
-    return [0, *(round(budget / 2 ** (half / 2)) for half in range(2 * octaves, -1, -1))]
+def marks(budget: int, octaves: int = 8, each: int = 2) -> list[int]:
+    """Frames at which to test: 0, and then `each` in every doubling up to the budget."""
+    return [0, *(round(budget / 2 ** (n / each)) for n in range(each * octaves, -1, -1))]
 
 
 def _rounded(value: float) -> float:
@@ -53,7 +53,10 @@ def curve(trainer: Any, tests: Sequence[int]) -> dict[str, list[float]]:
 
 
 class Curves:
-    """A JSON-lines file of curves. Asking for one that it lacks trains it, if it may."""
+    """A JSON-lines file of curves. Asking for one that it lacks trains it, if it may.
+
+    A curve is found by the settings that were given: after changing a default, delete the file.
+    """
 
     def __init__(self, path: Path, train: bool) -> None:
         self.path, self._train = path, train

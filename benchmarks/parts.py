@@ -15,7 +15,6 @@ SCREEN_SEEDS = (1000, 1001, 1002)
 SCREEN_FRAMES = {
     "gymnax:Pendulum-v1": 16_000,
     "gymnax:Swimmer-misc": 120_000,
-    "gymnax:Breakout-MinAtar": 32_000,
 }
 SCREEN_BASE = {
     "twin_critics": True,
@@ -35,13 +34,6 @@ SCREEN: dict[str, dict[str, Any]] = {
     "Observations not compressed": {"compress_observations": False},
     "8 surrogate generations, no gradient": {"surrogate_generations": 8},
     "64 surrogate generations, no gradient": {"surrogate_generations": 64},
-}
-IMAGE_BASE = {"lookahead": 5, "step_size": 0.03, "critic_updates": 0.5, "scout_rate": 0.001}
-IMAGE_SCREEN: dict[str, dict[str, Any]] = {
-    "Base": {},
-    "More exploration: step size 0.1": {"step_size": 0.1, "learning_rate": 0.0024},
-    "Three times the updates": {"critic_updates": 1.5},
-    "12-step returns": {"lookahead": 12},
 }
 
 # Each row is added to the task's tuned peer.
@@ -73,15 +65,18 @@ SPOILED: dict[str, dict[str, Any]] = {
 
 def screen(curves: Curves, task: Task) -> dict[str, Any]:
     tests = marks(SCREEN_FRAMES[task.env], octaves=2)
-    base, changes = (IMAGE_BASE, IMAGE_SCREEN) if "MinAtar" in task.env else (SCREEN_BASE, SCREEN)
     return {
-        name: curves.get(task.env, base | change, SCREEN_SEEDS, tests, task.test_episodes)
-        for name, change in changes.items()
+        name: curves.get(task.env, SCREEN_BASE | change, SCREEN_SEEDS, tests, task.test_episodes)
+        for name, change in SCREEN.items()
     }
 
 
 def table(curves: Curves, task: Task) -> list[Any]:
-    tests, peer, rows = marks(TABLE_FRAMES[task.env], octaves=5), tuned_peer(curves, task), []
+    tests, peer, rows = (
+        marks(TABLE_FRAMES[task.env], octaves=5, each=3),
+        tuned_peer(curves, task),
+        [],
+    )
     for row in TABLE:
         settings = peer | row
         if row.get("embedding") == "random" and "decoding" not in row:
@@ -92,7 +87,7 @@ def table(curves: Curves, task: Task) -> list[Any]:
 
 
 def spoiled(curves: Curves, task: Task) -> dict[str, Any]:
-    tests = marks(SPOILED_FRAMES[task.env], octaves=6)
+    tests = marks(SPOILED_FRAMES[task.env], octaves=6, each=5)
     return {
         name: curves.get(task.env, settings, SEEDS, tests, task.test_episodes)
         for name, settings in SPOILED.items()

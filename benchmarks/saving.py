@@ -1,6 +1,6 @@
 """Frames that `saerl` saves against a tuned evosax strategy. See docs/savings.md.
 
-python benchmarks/saving.py peer saerl [--tasks NAME...]
+python benchmarks/saving.py peer small-peer saerl [--tasks NAME...]
 python benchmarks/saving.py other-inputs --tasks Pendulum Swimmer
 
 Each stage goes on where it stopped. `saving_report.py` prints the tables.
@@ -8,6 +8,7 @@ Each stage goes on where it stopped. `saving_report.py` prints the tables.
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,12 +55,20 @@ def _merit(
     return float(np.mean([run["returns"][-2:] for run in runs]))
 
 
+def _outward(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """A step beyond each edge of the grid that `settings` lie on, but for larger populations."""
+    beyond = {"step_size": {0.03: 0.01, 0.3: 1.0}, "population": {8: 4}}
+    return [settings | {k: to[settings[k]]} for k, to in beyond.items() if settings[k] in to]
+
+
 def _best(curves: Curves, task: Task, grid: list[dict[str, Any]]) -> dict[str, Any]:
     seeds = task.tuning_seeds
     screen = task.budget if len(seeds) > 1 else round(_SCREEN * task.budget)
     ranked = sorted(grid, key=lambda settings: -_merit(curves, task, settings, seeds, screen))
     seeds = (*seeds, 1002) if screen == task.budget else (1002,)
-    return max(ranked[:_FINALISTS], key=lambda each: _merit(curves, task, each, seeds, task.budget))
+    merit = partial(_merit, curves, task, seeds=seeds, budget=task.budget)
+    best = max(ranked[:_FINALISTS], key=merit)
+    return max([best, *_outward(best)], key=merit)
 
 
 def tuned_peer(curves: Curves, task: Task) -> dict[str, Any]:
@@ -72,6 +81,12 @@ def measure(curves: Curves, task: Task, settings: dict[str, Any]) -> list[dict[s
 
 def peer(curves: Curves, task: Task) -> list[dict[str, Any]]:
     return measure(curves, task, tuned_peer(curves, task))
+
+
+def small_peer(curves: Curves, task: Task) -> list[dict[str, Any]]:
+    """Tuning rewards the final return, but a smaller population may reach the target sooner."""
+    settings = tuned_peer(curves, task)
+    return measure(curves, task, settings | {"population": min(settings["population"], 8)})
 
 
 def other_inputs(curves: Curves, task: Task) -> list[dict[str, Any]]:
@@ -106,4 +121,7 @@ def main(stages: dict[str, Callable[[Curves, Task], Any]], description: str) -> 
 
 
 if __name__ == "__main__":
-    main({"peer": peer, "saerl": saerl, "other-inputs": other_inputs}, __doc__)
+    main(
+        {"peer": peer, "small-peer": small_peer, "saerl": saerl, "other-inputs": other_inputs},
+        __doc__,
+    )

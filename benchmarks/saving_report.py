@@ -14,6 +14,8 @@ from jaxsaerl.meta.estimates import interval
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 Runs = Sequence[dict[str, Any]]
 _RESAMPLES = 4000
+# A round allowance, in seconds, for compiling the critic in a first run.
+_MORE_COMPILING = 20
 
 
 def column(runs: Runs, key: str, index: int) -> np.ndarray:
@@ -57,7 +59,10 @@ class Saving(NamedTuple):
         a, b = (
             np.median(random.choice(x, (_RESAMPLES, len(x))), axis=1) for x in (reference, ours)
         )
-        return cls(np.median(reference) / np.median(ours), *np.percentile(a / b, [2.5, 97.5]))
+        return cls(
+            np.median(reference) / np.median(ours),
+            *np.percentile(a / b, [2.5, 97.5], method="nearest"),
+        )
 
     def __str__(self) -> str:
         ratio, low, high = (f"{x:.0f}" if x >= 10 else f"{x:.1f}" for x in self)
@@ -87,38 +92,27 @@ def recorded(name: str) -> tuple[Any, saving.Task]:
     return saving.open_curves(RESULTS / "saving", name, train=False), saving.TASKS[name]
 
 
-def savings(results: dict[str, tuple[Runs, Runs]]) -> None:
-    ratios = []
-    for name, (peer, ours) in results.items():
-        target, (search, population, step_size) = (
-            target_of(peer),
-            list(peer[0]["settings"].values())[1:4],
-        )
-        row(
-            name,
-            f"`{search}`, {population}, {step_size}",
-            estimate(column(peer, "returns", 0)),
-            final(peer),
-            final(ours),
-        )
-        if not learns(peer):
-            row(name, "the peer does not learn")
-            continue
-        ratio = Saving.of(capped(peer, target), arrivals(ours, target))
-        ratios.append(ratio.ratio)
-        frames, seconds = (
-            np.median([capped(peer, target, key), arrivals(ours, target, key)], axis=1)
-            for key in ("frames", "seconds")
-        )
-        row(name, f"{target:.4g}", reached(peer, target), reached(ours, target), ratio)
-        # Beyond this extra cost of a step, the frames saved outweigh the critic's own time.
-        even = 1e6 * (seconds[1] - seconds[0]) / (frames[0] - frames[1])
-        row(
-            name,
-            *(f"{x:.1f} s" for x in seconds),
-            f"{max(even, 0):.0f} µs" if ratio.ratio > 1 else "never",
-        )
-    print(f"median saving: {np.median(ratios):.1f}")
+def savings(name: str, peer: Runs, ours: Runs, small: Runs) -> float:
+    """Print a task's row of each table, and return its saving: NaN if the peer does not learn."""
+    target, settings = target_of(peer), list(peer[0]["settings"].values())[1:]
+    row(name, settings, estimate(column(peer, "returns", 0)), final(peer), final(ours))
+    if not learns(peer):
+        return np.nan
+    peer = min(peer, small, key=lambda runs: np.median(capped(runs, target)))
+    ratio = Saving.of(capped(peer, target), arrivals(ours, target))
+    frames, seconds = (
+        np.median([capped(peer, target, key), arrivals(ours, target, key)], axis=1)
+        for key in ("frames", "seconds")
+    )
+    population = f"population {peer[0]['settings']['population']}"
+    row(name, f"{target:.4g}", population, reached(peer, target), reached(ours, target), ratio)
+    # Beyond this extra cost of a step, the frames saved outweigh the critic's own time.
+    even = [
+        f"{max(1e6 * (seconds[1] + more - seconds[0]) / (frames[0] - frames[1]), 0):.0f} µs"
+        for more in (0, _MORE_COMPILING)
+    ]
+    row(name, *(f"{x:.1f} s" for x in seconds), *(even if ratio.ratio > 1 else ["never"]))
+    return ratio.ratio
 
 
 def plot(results: dict[str, tuple[Runs, Runs]]) -> None:
@@ -168,17 +162,21 @@ def spoiled() -> None:
             results = parts.spoiled(curves, task)
             target = target_of(results["plain"])
             for label, runs in results.items():
-                cost = Saving.of(capped(runs, target), capped(results["plain"], target))
+                own = (capped if label == "plain" else arrivals)(runs, target)
+                cost = Saving.of(own, capped(results["plain"], target))
                 trust = column(runs, "trust", -1).mean()
                 row(name, label, final(runs), reached(runs, target), cost, f"{trust:.2f}")
 
 
 def main() -> None:
     results = {n: (saving.peer(*recorded(n)), saving.saerl(*recorded(n))) for n in saving.TASKS}
-    savings(results)
+    ratios = [savings(n, *results[n], saving.small_peer(*recorded(n))) for n in results]
+    print(f"median saving: {np.nanmedian(ratios):.1f}")
     plot(results)
-    checked = [name for name, task in saving.TASKS.items() if task.env in saving.OTHER_INPUTS]
-    savings({name: (saving.other_inputs(*recorded(name)), results[name][1]) for name in checked})
+    for name, task in saving.TASKS.items():
+        if task.env in saving.OTHER_INPUTS:
+            other = saving.other_inputs(*recorded(name))
+            savings(name, other, results[name][1], other)
     screen()
     table()
     spoiled()

@@ -17,6 +17,7 @@ from jaxsaerl.rollout.base import Transitions
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.evolution import CriticSettings
 from jaxsaerl.surrogate.base import History, Played
+from jaxsaerl.surrogate.controls import Spoiled
 from jaxsaerl.surrogate.critic import Critic
 from jaxsaerl.surrogate.replay import Replay
 
@@ -117,6 +118,11 @@ def test_values_bootstrap_after_a_time_limit_but_not_after_a_termination():
         np.testing.assert_allclose(50 * critic.score(state, always), values, atol=0.3)
     toward_second = critic.slope(KEY, state, jnp.zeros(4))
     assert toward_second[1] > 0 > toward_second[0]
+    flipped, noise = (
+        Spoiled(critic, flip).slope(KEY, state, jnp.zeros(4)) for flip in (True, False)
+    )
+    np.testing.assert_array_equal(flipped, -toward_second)
+    np.testing.assert_array_equal(noise, Spoiled(None, flip=False).slope(KEY, None, jnp.ones(4)))
 
 
 def test_a_continuous_critic_finds_the_best_action_and_ignores_failed_members():

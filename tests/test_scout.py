@@ -48,6 +48,13 @@ def test_noise_loses_its_trust_and_costs_little():
     assert log["trust"][:, 150:].mean() < 0.15
 
 
+def test_where_all_returns_tie_trust_fades_and_duels_grow_rare():
+    saerl = build(SIZE, surrogate="random", surrogate_generations=8)
+    log = jax.jit(lambda: search(saerl, jnp.zeros(SIZE), lambda v, _: 0 * v[:, 0], 300)[1])()
+    assert not log["trust"][100:].any()
+    assert np.isfinite(log["scout_return"][100:]).mean() == pytest.approx(0.25, abs=0.1)
+
+
 def test_in_a_kept_population_the_scout_takes_the_last_place():
     plain = log_of(search="simple-ga", surrogate="none")
     scouted = log_of(search="simple-ga", **PROCESS, surrogate_generations=8)

@@ -1,6 +1,8 @@
 """evosax's strategies behind the bridge, on a plain function."""
 
 from functools import partial
+from itertools import product
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,10 @@ from evosax.algorithms import algorithms
 from searches import build, nearness, search
 
 from jaxsaerl import InputError
+from jaxsaerl.settings import evolution
+from jaxsaerl.settings.environment import PolicySettings
+from jaxsaerl.settings.fields import flatten
+from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.strategies import STRATEGIES
 
 SIZE, GENERATIONS = 6, 120
@@ -85,3 +91,22 @@ def test_a_matrix_strategy_moves_to_a_subspace_or_is_refused_with_that_advice():
 def test_parts_that_cannot_go_together_are_refused_with_the_reason(settings, cause):
     with pytest.raises(InputError, match=cause):
         build(SIZE, **settings)
+
+
+def test_resolved_settings_resolve_to_themselves_as_resuming_needs():
+    choices = {
+        "search": ("ncs", "open-es", "cma-es", "simple-ga"),
+        "embedding": (None, *get_args(evolution.EmbeddingName)),
+        "decoding": (None, *get_args(evolution.DecodingName)),
+        "surrogate": get_args(evolution.SurrogateName),
+        "surrogate_generations": (0, 2),
+    }
+    network, accepted = PolicySettings(network="mlp"), 0
+    for values in product(*choices.values()):
+        try:
+            first = Parts.pick(dict(zip(choices, values, strict=True))).resolved(network, 1000)
+        except InputError:
+            continue
+        assert Parts.pick(flatten(*first)).resolved(network, 1000) == first
+        accepted += 1
+    assert accepted > 300

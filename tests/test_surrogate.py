@@ -145,7 +145,7 @@ def test_random_scores_are_normal_and_new_in_each_generation():
     ("correlations", "agreement", "trust", "refuted"),
     [
         ([], 0.5, 1, False),
-        ([NAN] * 50, 0.5, 1, False),
+        ([NAN] * 40, 0.1, 1 / 3, False),
         ([0] * 30, 5 / 40, 0.5, False),
         ([0] * 100, 0.05 * 0.99**10, 0, False),
         ([-1] * 6, -1 / 16, 0, False),

@@ -139,12 +139,13 @@ _NCS = {
     "epoch": 5,
     "step_size_rate": 1.2,
     "diversity_weight": 1,
+    "candidates": 3,
     "trust": False,
 }
 _PE_FCPS = {"embedding": "random", "code_size": 100, "code_bound": 0.1, "surrogate": "fuzzy"}
 PRESETS: dict[str, dict[str, Any]] = {
     "saerl": {"compress_observations": True},
-    "pe-fcps-ncs": {**_NCS, **_PE_FCPS, "candidates": 3},
+    "pe-fcps-ncs": {**_NCS, **_PE_FCPS},
     "ncs": {**_NCS, "embedding": "none", "surrogate": "none"},
 }
 DESCRIPTIONS = {

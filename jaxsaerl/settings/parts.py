@@ -153,7 +153,7 @@ class Parts(NamedTuple):
     def uses_matrix(self) -> bool:
         """Candidate decoding encodes only for the surrogate's sake."""
         if self.embedding.decoding == "candidate":
-            return self.reads_codes
+            return self.reads_codes and self.embedding.embedding == "random"
         return self.embedding.decoding is not None
 
     @property
@@ -184,8 +184,6 @@ class Parts(NamedTuple):
             embedding = "random" if decoding else "none"
         if embedding == "random":
             decoding = decoding or "subspace"
-        elif decoding == "candidate":
-            decoding = None  # These embeddings do nothing else.
         dimensions = given.code_size if decoding == "subspace" else size
         if matrix and dimensions > _MOST_MATRIX_DIMENSIONS:
             raise InputError(

@@ -33,7 +33,7 @@ class Record(NamedTuple):
         return self.agreement < _REFUTED
 
     def after(self, correlation: jax.Array) -> "Record":
-        """A correlation of NaN, as when all returns tie, is no evidence."""
+        """A correlation of NaN, as when a sparse reward leaves all returns tied, counts as 0."""
         generations = jnp.minimum(self.generations + 1, _MEMORY)
-        updated = Record(self.agreement + (correlation - self.agreement) / generations, generations)
-        return jax.tree.map(lambda a, b: jnp.where(jnp.isnan(correlation), a, b), self, updated)
+        change = (jnp.nan_to_num(correlation) - self.agreement) / generations
+        return Record(self.agreement + change, generations)

@@ -115,13 +115,18 @@ def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
 @pytest.mark.slow
 def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
     settings = {"physics": "mujoco", "meta_batch": 2, "rollouts": 2, "hidden": 4, "inner_steps": 2}
+    settings |= {"hide_position": True}
     for name, iterations in (("whole", 3), ("extended", 1)):
         jaxsaerl.meta_train("maml", "ant_direction", iterations, out=tmp_path / name, **settings)
     jaxsaerl.resume(tmp_path / "extended", iterations=3)
     assert_same_run(tmp_path / "whole", tmp_path / "extended")
-    settings |= {"velocity_scale": 1, "start_from": tmp_path / "whole"}
-    with pytest.raises(jaxsaerl.InputError, match=r"Add --velocity-scale 0\.1"):
-        jaxsaerl.meta_train("maml", "ant-velocity", 1, out=tmp_path / "next", **settings)
+    settings |= {"start_from": tmp_path / "whole", "out": tmp_path / "next"}
+    for other, mend in (
+        ({"velocity_scale": 1}, r"Add --velocity-scale 0\.1"),
+        ({"hide_position": False}, "Add --hide-position"),
+    ):
+        with pytest.raises(jaxsaerl.InputError, match=mend):
+            jaxsaerl.meta_train("maml", "ant-velocity", 1, **settings | other)
 
 
 def test_starting_from_a_run_builds_one_trainer_and_resuming_needs_no_source(
