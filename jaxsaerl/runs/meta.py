@@ -143,7 +143,11 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> launch.Job:
 
 def _read_policy(path: str, tasks: TaskSettings) -> Any:
     folder = RunFolder(path)
-    scale = read_meta_config(folder)["settings"]["velocity_scale"]
+    source = TaskSettings.pick(read_meta_config(folder)["settings"])
+    scale = source.velocity_scale
     if scale and tasks.velocity_scale not in (None, scale):
         raise InputError(f"{path} observes other velocities. Add --velocity-scale {scale:g}.")
+    # Its weights on the position are still random, and would meet the largest of the inputs.
+    if source.hide_position and tasks.physics and not tasks.hide_position:
+        raise InputError(f"{path} has never observed its position. Add --hide-position.")
     return folder.read_policy()

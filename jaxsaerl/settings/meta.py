@@ -60,8 +60,8 @@ class TaskSettings(Settings):
     """Multiplies the joint velocities that a cheetah or an ant observes. By default 0.1, which
     learns faster than the original 1, at which they dwarf the other inputs."""
     hide_position: bool = False
-    """A cheetah or an ant observes 0 for its place on the ground. That grows as it runs, until
-    it dwarfs the other inputs and makes the inner step far too long."""
+    """A cheetah or an ant observes 0 for its place on the ground. That has no bearing on the
+    reward, and grows as it runs until it is the largest of the inputs."""
     goal_low: Goal | None = None
     """The least goal on every axis. By default the family's own."""
     goal_high: Goal | None = None
@@ -95,8 +95,8 @@ class MamlSettings(Settings):
     meta_batch: int = 40
     """Tasks in a meta-update."""
     stratified: bool = False
-    """Draw one goal from each of --meta-batch equal slices of the range. A small batch of a
-    direction family then has as many tasks forward as backward, and learns far sooner."""
+    """Draw one goal from each of --meta-batch equal slices of the range. An even batch of a
+    direction family then has as many tasks forward as backward."""
     rollouts: int | None = None
     """Episodes in one gradient step on one task. By default 20, and 40 for ant-direction."""
     inner_steps: Steps = 1
