@@ -79,12 +79,6 @@ def compare(name: str, digits: int, plain: str = "maml") -> None:
         )
 
 
-def stratified_against_random() -> None:
-    for name in ("cheetah-mujoco", "cheetah-stratified"):
-        returns = np.array(load(name)["training"]["curves"]["return_mean"])
-        row(name, *(f"{returns[end - 3 : end].mean():.0f}" for end in (10, 20, 30)))
-
-
 def warm_against_cold() -> None:
     cold, warm = (load(f"navigation-{start}")["tests"] for start in ("cold", "warm"))
     for label in warm:
@@ -112,7 +106,6 @@ def main() -> None:
         by_step(name, 0)
     by_step("cheetah-mujoco", 0, "maml-on-brax")
     by_step("ant-velocity", 0, "maml-on-mujoco")
-    stratified_against_random()
     for name in BRAX:
         gain(name)
         behaviour(name)

@@ -27,7 +27,6 @@ _CHEETAH = {"tasks": "cheetah-direction", "physics": "mujoco", "meta_batch": 10,
 _FAST_ANT = {"hide_position": True, "gae_lambda": 0.9}
 # A method of ESNPS's size plays half a million steps on each task.
 _CHEETAH_TASKS = 8
-_CHEETAH_BASE = {"algorithm": "maml", **_CHEETAH, "iterations": 50}
 
 
 def _brax(tasks: str, iterations: int, **settings: Any) -> Run:
@@ -53,17 +52,12 @@ RUNS = {
         | {"fisher_fraction": 0.3, **_FAST_ANT},
         {},
     ),
-    "ant-velocity": _brax(
-        "ant-velocity",
-        130,
-        meta_batch=5,
-        stratified=True,
-        inner_rate=0.05,
-        max_kl=0.05,
-        fisher_fraction=0.4,
-        start_from="ant-gait",
-        **_FAST_ANT,
-    )._replace(tests={"maml": {"steps": 3}, "maml-on-mujoco": {"steps": 1, "physics": "mujoco"}}),
+    "ant-velocity": Run(
+        {"algorithm": "maml", "tasks": "ant-velocity", "iterations": 130, "meta_batch": 5}
+        | {"rollouts": 20, "stratified": True, "inner_rate": 0.05, "max_kl": 0.05}
+        | {"fisher_fraction": 0.4, "start_from": "ant-gait", **_FAST_ANT},
+        {"maml": {"steps": 3}, "maml-on-mujoco": {"steps": 1, "physics": "mujoco"}},
+    ),
     "navigation-cold": Run(
         {"algorithm": "esnps", **_NAVIGATION, "iterations": 30},
         _tests(MAML | WITH_SPECIALISTS | PSNE | MAML_LONG, rollouts=20),
@@ -73,11 +67,10 @@ RUNS = {
         _tests(MAML | WITH_SPECIALISTS, rollouts=20),
     ),
     "cheetah-mujoco": Run(
-        _CHEETAH_BASE,
+        {"algorithm": "maml", **_CHEETAH, "iterations": 50},
         {"maml": {"steps": 3}, "maml-on-brax": {"steps": 1, "physics": "brax"}}
         | _tests({"maml-short": {}} | MAML_LONG, test_tasks=_CHEETAH_TASKS),
     ),
-    "cheetah-stratified": Run(_CHEETAH_BASE | {"iterations": 30, "stratified": True}, {}),
     "cheetah-warm": Run(
         {"algorithm": "esnps", **_CHEETAH, "iterations": 3 * 6, "warm_start": 6}
         | {"start_from": "cheetah-mujoco"},
