@@ -37,7 +37,7 @@ SCREEN: dict[str, dict[str, Any]] = {
 }
 
 # Each row is added to the task's tuned peer.
-TABLE_FRAMES = {"gymnax:Pendulum-v1": 500_000, "gymnax:Swimmer-misc": 1_000_000}
+FRAMES = {"gymnax:Pendulum-v1": 500_000, "gymnax:Swimmer-misc": 1_000_000}
 _PAIRS = [
     {"embedding": embedding, "surrogate": surrogate}
     for embedding in ("random", "autoencoder", "behaviour")
@@ -54,13 +54,8 @@ TABLE: list[dict[str, Any]] = [
     {"embedding": "random", "surrogate": "fuzzy", "candidates": 3, "trust": False},
 ]
 
-SPOILED_FRAMES = {"gymnax:Pendulum-v1": 500_000, "gymnax:Swimmer-misc": 1_000_000}
-# The plain strategy is the default search, with the settings that it has beside a scout.
-SPOILED: dict[str, dict[str, Any]] = {
-    "plain": {"surrogate": "none", "population": 4, "step_size": 0.2},
-    "noise": {"spoil": "noise"},
-    "flip": {"spoil": "flip"},
-}
+# The default search, with the settings that it has beside a scout. Alone it does not learn Swimmer.
+_DEFAULT_SEARCH = {"population": 4, "step_size": 0.2}
 
 
 def screen(curves: Curves, task: Task) -> dict[str, Any]:
@@ -73,7 +68,7 @@ def screen(curves: Curves, task: Task) -> dict[str, Any]:
 
 def table(curves: Curves, task: Task) -> list[Any]:
     tests, peer, rows = (
-        marks(TABLE_FRAMES[task.env], octaves=5, each=3),
+        marks(FRAMES[task.env], octaves=5, each=3),
         tuned_peer(curves, task),
         [],
     )
@@ -86,11 +81,19 @@ def table(curves: Curves, task: Task) -> list[Any]:
     return rows
 
 
-def spoiled(curves: Curves, task: Task) -> dict[str, Any]:
-    tests = marks(SPOILED_FRAMES[task.env], octaves=6, each=5)
+def spoiled(curves: Curves, task: Task) -> dict[str, dict[str, Any]]:
+    """For each search: its runs alone, and with a critic that is noise or flipped."""
+    tests, peer = marks(FRAMES[task.env], octaves=6, each=5), tuned_peer(curves, task)
+    searches = {"tuned peer": (peer, peer | {"surrogate": "critic"})}
+    if "Pendulum" in task.env:
+        searches["default"] = {"surrogate": "none"} | _DEFAULT_SEARCH, {}
+
+    def get(settings: dict[str, Any]) -> Any:
+        return curves.get(task.env, settings, SEEDS, tests, task.test_episodes)
+
     return {
-        name: curves.get(task.env, settings, SEEDS, tests, task.test_episodes)
-        for name, settings in SPOILED.items()
+        name: {"plain": get(plain)} | {how: get(led | {"spoil": how}) for how in ("noise", "flip")}
+        for name, (plain, led) in searches.items()
     }
 
 

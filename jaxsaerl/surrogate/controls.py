@@ -47,5 +47,5 @@ class Spoiled:
 
     def slope(self, key: jax.Array, state: Any, vector: jax.Array) -> jax.Array:
         if self.flip:
-            return -self.surrogate.slope(key, state, vector)
+            return self.surrogate.slope(key, state, vector, sign=-1)
         return jax.random.normal(key, vector.shape)

@@ -175,8 +175,8 @@ class Critic:
 
         return self.policy.each(score_one, codes)
 
-    def slope(self, key: jax.Array, state: State, vector: jax.Array) -> jax.Array:
-        """The direction in which a policy's score rises, on fresh states.
+    def slope(self, key: jax.Array, state: State, vector: jax.Array, sign: int = 1) -> jax.Array:
+        """The direction in which `sign` times a policy's score rises, on fresh states.
 
         An argmax has no slope, so a discrete policy is drawn toward the critic's best actions.
         """
@@ -187,10 +187,10 @@ class Critic:
             outputs = self.policy.outputs(vector, state.context, observations)
             if not self._discrete:
                 value = self._values(state.params[0], inputs, jnp.tanh(outputs)).mean()
-                return value - _SATURATION_COST * jnp.mean(outputs**2)
+                return sign * value - _SATURATION_COST * jnp.mean(outputs**2)
             values: Any = self._network.apply(state.targets[0], inputs)
             spread = _TEMPERATURE * values.std(axis=1).mean() + 1e-8
-            wanted = jax.nn.softmax(values / spread)
+            wanted = jax.nn.softmax(sign * values / spread)
             return -optax.softmax_cross_entropy(outputs, wanted).mean()
 
         return jax.grad(merit)(vector)
