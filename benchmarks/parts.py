@@ -1,4 +1,4 @@
-"""What each part of `saerl` adds, on the fast tasks. See docs/surrogates.md.
+"""What each part of `saerl` adds, on the fast tasks. See docs/savings.md.
 
 python benchmarks/parts.py screen table spoiled [--tasks NAME...]
 
@@ -66,12 +66,12 @@ def screen(curves: Curves, task: Task) -> dict[str, Any]:
     }
 
 
+def _tests(task: Task) -> list[int]:
+    return marks(FRAMES[task.env], octaves=6, each=5)
+
+
 def table(curves: Curves, task: Task) -> list[Any]:
-    tests, peer, rows = (
-        marks(FRAMES[task.env], octaves=5, each=3),
-        tuned_peer(curves, task),
-        [],
-    )
+    tests, peer, rows = _tests(task), tuned_peer(curves, task), []
     for row in TABLE:
         settings = peer | row
         if row.get("embedding") == "random" and "decoding" not in row:
@@ -83,7 +83,7 @@ def table(curves: Curves, task: Task) -> list[Any]:
 
 def spoiled(curves: Curves, task: Task) -> dict[str, dict[str, Any]]:
     """For each search: its runs alone, and with a critic that is noise or flipped."""
-    tests, peer = marks(FRAMES[task.env], octaves=6, each=5), tuned_peer(curves, task)
+    tests, peer = _tests(task), tuned_peer(curves, task)
     searches = {"tuned peer": (peer, peer | {"surrogate": "critic"})}
     if "Pendulum" in task.env:
         searches["default"] = {"surrogate": "none"} | _DEFAULT_SEARCH, {}

@@ -1,4 +1,4 @@
-"""The tables and the figure of docs/savings.md and docs/surrogates.md, from recorded curves."""
+"""The tables and the figure of docs/savings.md, from recorded curves."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -143,29 +143,22 @@ def screen() -> None:
 
 
 def table() -> None:
-    columns = [parts.table(*recorded(name)) for name in ("Pendulum", "Swimmer")]
-    for index, settings in enumerate(parts.TABLE):
-        cells = []
-        for rows in columns:
-            target = target_of(rows[0])
-            cells += [
-                final(rows[index]),
-                Saving.of(capped(rows[0], target), arrivals(rows[index], target)),
-            ]
-        row(settings, *cells)
+    rows = parts.table(*recorded("Pendulum"))
+    target = target_of(rows[0])
+    for settings, runs in zip(parts.TABLE, rows, strict=True):
+        saved = Saving.of(capped(rows[0], target), arrivals(runs, target))
+        row(settings, final(runs), reached(runs, target), saved)
 
 
 def spoiled() -> None:
-    for name in saving.TASKS:
-        curves, task = recorded(name)
-        if task.env in parts.SPOILED_FRAMES:
-            results = parts.spoiled(curves, task)
+    for name in ("Pendulum", "Swimmer"):
+        for search, results in parts.spoiled(*recorded(name)).items():
             target = target_of(results["plain"])
+            plain = capped(results["plain"], target)
             for label, runs in results.items():
-                own = (capped if label == "plain" else arrivals)(runs, target)
-                cost = Saving.of(own, capped(results["plain"], target))
+                cost = Saving.of(plain if label == "plain" else arrivals(runs, target), plain)
                 trust = column(runs, "trust", -1).mean()
-                row(name, label, final(runs), reached(runs, target), cost, f"{trust:.2f}")
+                row(name, search, label, final(runs), reached(runs, target), cost, f"{trust:.2f}")
 
 
 def main() -> None:

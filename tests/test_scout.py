@@ -42,6 +42,7 @@ def test_a_flipped_surrogate_is_dropped_and_its_scout_stays_home():
     assert np.isnan(log["vectors"][:, 30:100, -2:]).all()
 
 
+@pytest.mark.slow
 def test_noise_loses_its_trust_and_costs_little():
     log = log_of(surrogate="random", surrogate_generations=8)
     assert evaluations(log) < 1.5 * evaluations(log_of(surrogate="none"))
@@ -55,6 +56,7 @@ def test_where_all_returns_tie_trust_fades_and_duels_grow_rare():
     assert np.isfinite(log["scout_return"][100:]).mean() == pytest.approx(0.25, abs=0.1)
 
 
+@pytest.mark.slow
 def test_in_a_kept_population_the_scout_takes_the_last_place():
     plain = log_of(search="simple-ga", surrogate="none")
     scouted = log_of(search="simple-ga", **PROCESS, surrogate_generations=8)
