@@ -146,19 +146,16 @@ def table() -> None:
     rows = parts.table(*recorded("Pendulum"))
     target = target_of(rows[0])
     for settings, runs in zip(parts.TABLE, rows, strict=True):
-        saved = Saving.of(capped(rows[0], target), arrivals(runs, target))
-        row(settings, final(runs), reached(runs, target), saved)
+        row(settings, final(runs), reached(runs, target))
 
 
 def spoiled() -> None:
     for name in ("Pendulum", "Swimmer"):
         for search, results in parts.spoiled(*recorded(name)).items():
             target = target_of(results["plain"])
-            plain = capped(results["plain"], target)
             for label, runs in results.items():
-                cost = Saving.of(plain if label == "plain" else arrivals(runs, target), plain)
                 trust = column(runs, "trust", -1).mean()
-                row(name, search, label, final(runs), reached(runs, target), cost, f"{trust:.2f}")
+                row(name, search, label, final(runs), reached(runs, target), f"{trust:.2f}")
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from evosax.algorithms import algorithms
 from searches import build, nearness, search
 
 from jaxsaerl import InputError
+from jaxsaerl.evolution.generation import Outcome
 from jaxsaerl.settings import evolution
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
@@ -66,6 +67,24 @@ def test_preselection_keeps_mirrored_pairs_so_that_useless_scores_leave_no_drift
     saerl = build(SIZE, surrogate="random", candidates=8, trust=False)
     log = jax.jit(partial(search, saerl, objective=nearness, generations=20))(jnp.zeros(SIZE))[1]
     np.testing.assert_allclose(log["vectors"][1:].mean(axis=1), log["focus"][:-1], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["snes", "sep-cma-es"])
+def test_perfect_preselection_lengthens_a_step_up_a_slope(name):
+    def progress(candidates):
+        saerl = build(SIZE, search=name, surrogate="oracle", candidates=candidates, step_size=0.1)
+
+        def step(key):
+            state = saerl.init(key, jnp.zeros((1, SIZE)))
+            proposal = saerl.ask(
+                key, state, None, saerl.candidates_of(key, state, None).sum(axis=2)
+            )
+            after, _ = saerl.tell(key, state, None, proposal, Outcome(proposal.vectors.sum(axis=1)))
+            return saerl.centre(after, None).sum()
+
+        return jax.jit(jax.vmap(step))(jax.random.split(jax.random.key(0), 50)).mean()
+
+    assert progress(16) > progress(1) > 0
 
 
 def test_a_matrix_strategy_moves_to_a_subspace_or_is_refused_with_that_advice():

@@ -25,7 +25,7 @@ from jaxsaerl.surrogate.fuzzy import FuzzyNeighbours
 from jaxsaerl.surrogate.gaussian_process import GaussianProcess
 
 
-def _search(parts: Parts, size: int) -> Search:
+def _search(parts: Parts, size: int, preselected: bool) -> Search:
     settings, subspace = parts.search, parts.embedding.decoding == "subspace"
     size = parts.embedding.code_size if subspace else size
     assert settings.population and settings.step_size and settings.learning_rate
@@ -37,6 +37,7 @@ def _search(parts: Parts, size: int) -> Search:
             step_size=settings.step_size,
             step_size_range=settings.step_size_range,
             learning_rate=settings.learning_rate,
+            preselected=preselected,
         )
     ncs = NCS(settings.population, jnp.zeros(size), acceptance=settings.acceptance)
     bound = parts.embedding.code_bound if subspace else math.inf
@@ -115,4 +116,6 @@ def assemble(parts: Parts, size: int, policy: Policy | None = None) -> Saerl:
     use = parts.surrogate
     candidates = 1 if use.surrogate == "none" else use.candidates or 1
     adviser = _adviser(parts, size, policy)
-    return Saerl(_search(parts, size), _decoding(parts, size), adviser, candidates, use.trust)
+    return Saerl(
+        _search(parts, size, candidates > 1), _decoding(parts, size), adviser, candidates, use.trust
+    )

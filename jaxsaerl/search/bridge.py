@@ -34,11 +34,12 @@ class Bridge:
         step_size: float,
         step_size_range: float,
         learning_rate: float,
+        preselected: bool,
     ) -> None:
         self._name, self._strategy, self._size = name, STRATEGIES[name], size
         self.population, self.centred = population, self._strategy.centred
         self._algorithm, self._params = recipes.build(
-            name, population, size, step_size, learning_rate
+            name, population, size, step_size, learning_rate, preselected
         )
         self._range = step_size_range
 

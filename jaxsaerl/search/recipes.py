@@ -32,7 +32,7 @@ def shared_weights(population: Any, fitness: jax.Array, state: Any, params: Any)
 
 
 def build(
-    name: str, population: int, size: int, step_size: float, learning_rate: float
+    name: str, population: int, size: int, step_size: float, learning_rate: float, preselected: bool
 ) -> tuple[Any, Any]:
     """The evosax algorithm and its parameters, for points of `size` dimensions."""
     kind = algorithms[STRATEGIES[name].evosax]
@@ -62,6 +62,9 @@ def build(
     }
     if name in ("persistent-es", "noise-reuse-es"):
         values |= {"T": 1, "K": 1}  # An episode is one whole unroll.
+    if preselected and name in ("snes", "xnes"):
+        # Weights that sum to 0 would cancel what all the chosen members have in common.
+        values["weights"] = params.weights + 1 / population
     if name == "lm-ma-es":  # Its rates assume far more dimensions than members.
         values["c_c"] = jnp.minimum(params.c_c, 1)
     if name == "sv-cma-es":  # The distributions repel each other on the scale of their samples.
