@@ -160,13 +160,14 @@ def spoiled() -> None:
 
 def main() -> None:
     results = {n: (saving.peer(*recorded(n)), saving.saerl(*recorded(n))) for n in saving.TASKS}
-    ratios = [savings(n, *results[n], saving.small_peer(*recorded(n))) for n in results]
-    print(f"median saving: {np.nanmedian(ratios):.1f}")
+    ratios = {n: savings(n, *results[n], saving.small_peer(*recorded(n))) for n in results}
+    print(f"median saving: {np.nanmedian(list(ratios.values())):.1f}")
     plot(results)
     for name, task in saving.TASKS.items():
         if task.env in saving.OTHER_INPUTS:
             other = saving.other_inputs(*recorded(name))
-            savings(name, other, results[name][1], other)
+            ratios[name] = np.fmin(ratios[name], savings(name, other, results[name][1], other))
+    print(f"with peers on other inputs: {np.nanmedian(list(ratios.values())):.1f}")
     screen()
     table()
     spoiled()

@@ -39,7 +39,7 @@ def test_a_saving_is_a_ratio_of_medians_in_which_failures_count(report):
 def test_the_pages_figures_follow_from_the_recorded_curves(report, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(report, "FIGURES", tmp_path)
     report.main()
-    figure = r"−?[\d.]+ ± [\d.]+|[\d.]+ \([\d.]+ to [\w.]+\)|[\d,]+k \(\d of \d\)"
+    figure = r"−?[\d.]+ ± [\d.]*\d|[\d.]+ \([\d.]+ to [\w.]+\)|[\d,]+k \(\d of \d\)"
     page = (ROOT / "docs/savings.md").read_text().partition("## Atari")[0]
     stated = set(re.findall(figure, page))
     assert len(stated) > 50
