@@ -195,8 +195,11 @@ class Saerl:
             played = Played(draw.codes, returns, generations, outcome.transitions, outcome.context)
             surrogate, scout = self.adviser.learn(
                 jax.random.fold_in(key, 1),
-                *(state.surrogate, state.scout, played),
-                *(self._space(basis, decoding), self._standing(state)),
+                state.surrogate,
+                state.scout,
+                played,
+                self._space(basis, decoding),
+                self._standing(state),
             )
             state = state._replace(surrogate=surrogate, scout=scout)
         return state._replace(generation=state.generation + 1), metrics
