@@ -60,10 +60,14 @@ class Curves:
 
     def __init__(self, path: Path, train: bool) -> None:
         self.path, self._train = path, train
+        lines = path.read_text().splitlines() if path.exists() else []
+        self._curves = [json.loads(line) for line in lines]
+
+    def beside(self, name: str) -> "Curves":
+        return Curves(self.path.with_stem(name), self._train)
 
     def find(self, **wanted: Any) -> list[dict[str, Any]]:
-        lines = self.path.read_text().splitlines() if self.path.exists() else []
-        return [r for r in map(json.loads, lines) if all(r[k] == v for k, v in wanted.items())]
+        return [c for c in self._curves if all(c[k] == v for k, v in wanted.items())]
 
     def get(
         self,
@@ -87,6 +91,7 @@ class Curves:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 with filelock.FileLock(f"{self.path}.lock"), self.path.open("a") as file:
                     file.write(json.dumps(line, separators=(",", ":")) + "\n")
+                self._curves.append(line)
             found += self.find(**name)[:1]
         if trainer:
             jax.clear_caches()

@@ -28,9 +28,10 @@ class Space(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Adviser:
     surrogate: Any
-    """A `Surrogate`. One that learns by updates also has the critic's `fit` and `slope`."""
+    """A `Surrogate`. One that `fits` by updates also has the critic's `fit` and `slope`."""
     reads_vectors: bool
     scouting: Scouting | None
+    fits: bool = False
 
     def learn(
         self,
@@ -44,7 +45,7 @@ class Adviser:
         """The surrogate's state and the scout after a real generation."""
         fit_key, sample_key = jax.random.split(key)
         observed = self.surrogate.observe(state, played)
-        if hasattr(self.surrogate, "fit"):
+        if self.fits:
             effort = jnp.where(standing.refuted, _LEAST_EFFORT, 1)
             due = effort * self.surrogate.updates_due(state, observed)
             best = played.codes[played.returns.argmax()]

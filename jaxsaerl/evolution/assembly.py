@@ -93,11 +93,11 @@ def _adviser(parts: Parts, size: int, policy: Policy | None) -> Adviser | None:
     if settings.surrogate in ("none", "oracle"):
         return None
     surrogate = _surrogate(parts, size, policy)
-    reads_vectors = isinstance(surrogate, Critic | Embedded)
+    reads_vectors, fits = isinstance(surrogate, Critic | Embedded), isinstance(surrogate, Critic)
     if settings.spoil != "none":
         surrogate = Spoiled(surrogate, flip=settings.spoil == "flip")
     if not parts.has_scout:
-        return Adviser(surrogate, reads_vectors, None)
+        return Adviser(surrogate, reads_vectors, None, fits)
     rate = parts.critic.scout_rate
     assert parts.search.step_size and rate
     if parts.embedding.decoding == "subspace":  # Each weight moves with all of a point's parts.
@@ -105,7 +105,7 @@ def _adviser(parts: Parts, size: int, policy: Policy | None) -> Adviser | None:
     scouting = Scouting(
         settings.surrogate_generations, bool(settings.follow_gradient), parts.search.step_size, rate
     )
-    return Adviser(surrogate, reads_vectors, scouting)
+    return Adviser(surrogate, reads_vectors, scouting, fits)
 
 
 def assemble(parts: Parts, size: int, policy: Policy | None = None) -> Saerl:

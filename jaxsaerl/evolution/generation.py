@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxsaerl.embedding.decoding import Decoding
 from jaxsaerl.evolution.adviser import Adviser, Space
-from jaxsaerl.evolution.scout import Scout, plays
+from jaxsaerl.evolution.scout import Scout, burden_of_proof, plays
 from jaxsaerl.search.base import Draw, Search
 from jaxsaerl.search.preselection import preselect
 from jaxsaerl.surrogate.base import Played, rank_correlation
@@ -65,6 +65,10 @@ class Saerl:
         """In a kept population the scout takes a member's place instead."""
         return self._scouts and self.search.centred
 
+    @property
+    def _burden(self) -> int:
+        return burden_of_proof(self.search.population)
+
     def phase_of(self, generation: int) -> tuple[int, int | None]:
         """The number of this generation's basis, and the first generation of the next one."""
         if self.decoding.phase is None:
@@ -97,7 +101,7 @@ class Saerl:
         return state._replace(
             surrogate=self.adviser.surrogate.init(key, codes.shape[1]),
             record=Record.new() if self.keeps_record else None,
-            scout=Scout.at(points[0]) if self._scouts else None,
+            scout=Scout.at(points[0], self._burden) if self._scouts else None,
         )
 
     @staticmethod
@@ -186,7 +190,7 @@ class Saerl:
         state = state._replace(search=search, decoding=decoding)
         if state.record is not None:
             metrics["trust"] = state.record.trust
-            state = state._replace(record=state.record.after(correlation))
+            state = state._replace(record=state.record.after(correlation, len(returns)))
         if state.scout is not None:
             state, more = self._judge_scout(state, step, returns)
             metrics |= more
@@ -213,13 +217,14 @@ class Saerl:
         if self._duels:
             # It shares the search's own step, so that adopting it never undoes real progress.
             centre, own = returns[-2:]
-            scout, adopted = scout.shifted(step).after_duel(own, centre, standing.trust)
+            scout = scout.shifted(step)
+            scout, adopted = scout.after_duel(own, centre, standing.trust, self._burden)
             search = jax.lax.cond(
                 adopted, self.search.move, lambda same, _: same, search, scout.point
             )
             metrics = {"centre_return": centre, "scout_return": own, "scout_adopted": adopted}
         kept = ~standing.refuted & jnp.isfinite(scout.front).all()
-        recalled = Scout.at(self.search.focus(search))
+        recalled = Scout.at(self.search.focus(search), self._burden)
         scout = jax.tree.map(lambda a, b: jnp.where(kept, a, b), scout, recalled)
         return state._replace(search=search, scout=scout), metrics
 
@@ -227,7 +232,7 @@ class Saerl:
         """Move to a new basis: recentre the search, and forget what only the old one explains."""
         if restart := self.decoding.recentre(key, state.decoding, reported):
             search = self.search.start(key, restart.points, restart.returns)
-            scout = state.scout and Scout.at(restart.points[0])
+            scout = state.scout and Scout.at(restart.points[0], self._burden)
             state = state._replace(search=search, decoding=restart.decoding, scout=scout)
         if self.adviser is None or self.adviser.reads_vectors:
             return state

@@ -28,20 +28,29 @@ class Scout(NamedTuple):
     """Lost duels that it has not made up."""
 
     @classmethod
-    def at(cls, point: jax.Array) -> "Scout":
-        return cls(point, point, optax.scale_by_adam().init(point), jnp.int32(0))
+    def at(cls, point: jax.Array, debt: int = 0) -> "Scout":
+        return cls(point, point, optax.scale_by_adam().init(point), jnp.int32(debt))
 
     def shifted(self, change: jax.Array) -> "Scout":
         return self._replace(point=self.point + change, front=self.front + change)
 
     def after_duel(
-        self, own: jax.Array, centre: jax.Array, trust: jax.Array
+        self, own: jax.Array, centre: jax.Array, trust: jax.Array, burden: int = 0
     ) -> tuple["Scout", jax.Array]:
         """The scout after these two returns, and whether the search should take its point."""
         adopted = jnp.isfinite(own) & (own >= centre) & (self.debt == 0)
-        most = jnp.round(_MOST_DEBT * (1 - trust)).astype(int)
+        most = burden + jnp.round(_MOST_DEBT * (1 - trust)).astype(int)
         debt = jnp.clip(self.debt + (own < centre) - (own > centre), 0, most)
         return self._replace(debt=debt), adopted
+
+
+def burden_of_proof(population: int) -> int:
+    """Duels that a new scout must win before one counts: one for each doubling beyond 4 members.
+
+    A duel is decided by one start. The more episodes a search spends on each of its own steps, the
+    less of its progress should hang on that.
+    """
+    return max(population // 4, 1).bit_length() - 1
 
 
 def plays(key: jax.Array, trust: jax.Array) -> jax.Array:

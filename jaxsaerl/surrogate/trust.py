@@ -8,6 +8,8 @@ import jax.numpy as jnp
 # A new surrogate has the benefit of the doubt, as if it had this record over so many generations.
 _PRIOR_RECORD, _PRIOR_GENERATIONS = 0.5, 10
 _MEMORY = 100
+# A ranking of this many members is one generation's worth of evidence.
+_MEMBERS = 6
 # Chance strays about 0.04 from 0 over that memory.
 _REFUTED, _NO_TRUST, _FULL_TRUST = -0.08, 0.05, 0.2
 
@@ -32,8 +34,9 @@ class Record(NamedTuple):
         that is merely not trusted may still try its scout now and then."""
         return self.agreement < _REFUTED
 
-    def after(self, correlation: jax.Array) -> "Record":
+    def after(self, correlation: jax.Array, members: int = _MEMBERS) -> "Record":
         """A correlation of NaN, as when a sparse reward leaves all returns tied, counts as 0."""
-        generations = jnp.minimum(self.generations + 1, _MEMORY)
-        change = (jnp.nan_to_num(correlation) - self.agreement) / generations
+        weight = min(max(members // _MEMBERS, 1), _PRIOR_GENERATIONS)
+        generations = jnp.minimum(self.generations + weight, _MEMORY)
+        change = weight * (jnp.nan_to_num(correlation) - self.agreement) / generations
         return Record(self.agreement + change, generations)
