@@ -1,0 +1,1 @@
+"""Tables, figures and a page from run folders. Nothing here imports JAX."""
