@@ -1,0 +1,81 @@
+"""Final scores: ours, the floors and the published ones, and every run's own."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxsaerl.meta.estimates import mean_of_known
+from jaxsaerl.reports import statistics
+from jaxsaerl.reports.document import Block, Cell, Column, Table, count, number
+from jaxsaerl.reports.floors import Floors
+from jaxsaerl.reports.grouping import Results
+from jaxsaerl.reports.published import PROTOCOL, published
+from jaxsaerl.reports.reading import Run
+
+
+def final_scores(results: Results, floors: Floors) -> Iterator[Block]:
+    rows = [_row(label, runs, results.scores.get(label)) for label, runs in results.groups.items()]
+    for name, floor in floors.found.items():
+        rows.append([name, floor.score, None, None, 0, None, floor.source])
+    others = published(results.env)
+    for method, score, frames, source in others:
+        rows.append([f"{method} (published)", score, None, None, frames, None, source])
+    caption = (
+        f"Final test return on {results.env}: the mean and the interquartile mean (IQM) over "
+        "seeds, with 95% intervals, and a run's mean training frames and seconds."
+    )
+    caption += " The intervals of random and constant play are over episodes." * bool(floors.found)
+    columns = [Column("Method"), Column("Mean", number), Column("IQM", number)]
+    columns += [Column("Seeds", str), Column("Frames", count), Column("Seconds", number)]
+    yield Table(f"scores-{results.env}", caption, [*columns, Column("Note")], rows)
+    yield from filter(None, [floors.note, PROTOCOL if others else ""])
+
+
+def _row(label: str, runs: Sequence[Run], scores: np.ndarray | None) -> list[Cell]:
+    if scores is None:
+        return [label, None, None, 0, None, None, shortfall(runs)]
+    scored = [run for run in runs if np.isfinite(run.score)]
+    return [
+        label,
+        statistics.mean(scores),
+        statistics.bootstrap(statistics.interquartile_mean, [scores]),
+        len(scores),
+        mean_of_known([run.log.tests.frames[-1] for run in scored]),
+        mean_of_known([run.log.tests.seconds[-1] for run in scored]),
+        shortfall(runs),
+    ]
+
+
+def shortfall(runs: Sequence[Run]) -> str:
+    """Such as "1 unfinished, 2 missing", or nothing if every seed is in."""
+    states = [_state(run) for run in runs]
+    return ", ".join(f"{states.count(s)} {s}" for s in dict.fromkeys(states) if s != "finished")
+
+
+def _state(run: Run) -> str:
+    if not run.config:
+        return "missing"
+    if np.isfinite(run.score):
+        return "finished" if run.finished else "unfinished"
+    return "not finite" if len(run.log.tests.values) else "unfinished and untested"
+
+
+def every_run(everything: Sequence[Results]) -> Table:
+    columns = [Column(heading) for heading in ("Environment", "Method", "Folder", "State")]
+    columns += [Column(heading, str) for heading in ("Seed", "Score", "Frames", "Seconds")]
+    rows: list[list[Cell]] = [
+        [
+            run.env,
+            label,
+            run.name,
+            _state(run),
+            run.seed,
+            run.score,
+            run.log.frames,
+            run.log.seconds,
+        ]
+        for results in everything
+        for label, runs in results.groups.items()
+        for run in runs
+    ]
+    return Table("runs", "Every run", columns, rows, data_only=True)
