@@ -1,0 +1,98 @@
+"""One of a run's test episodes, played as `evaluate` plays it."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl import memory
+from jaxsaerl.envs.base import CompiledEnvironment, Environment
+from jaxsaerl.evolution.footprint import episode_bytes
+from jaxsaerl.rendering.film import Clip, Episode, Film
+from jaxsaerl.rendering.settings import FilmSettings
+from jaxsaerl.rendering.views import view_of
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream
+from jaxsaerl.rollout.play import make_player
+from jaxsaerl.rollout.starts import episode_seeds
+from jaxsaerl.runs.saved import Opened
+from jaxsaerl.runs.signals import Watch
+from jaxsaerl.settings.own import CUSTOM
+
+
+@dataclass(frozen=True)
+class _Blinkered:
+    """An `Actor` that is given only the first `size` values of each observation."""
+
+    actor: Actor
+    size: int
+    alone: bool = False
+
+    def share(self, context: Any) -> Any:
+        return self.actor.share(context)
+
+    def prepare(self, member: Any, context: Any) -> Any:
+        return self.actor.prepare(member, context)
+
+    def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
+        return self.actor.act(weights, observations[:, : self.size], step)
+
+
+def _revealing(env: Environment, read: Callable[[Any], jax.Array]) -> CompiledEnvironment:
+    """`env`, with `read` of its state after each observation, since a rollout keeps only those."""
+    assert isinstance(env, CompiledEnvironment)
+
+    def extend(seen: jax.Array, state: Any, *rest: Any) -> Any:
+        return jnp.concatenate([seen, read(state)]), state, *rest
+
+    return replace(
+        env,
+        reset=lambda key: extend(*env.reset(key)),
+        step=lambda key, state, action: extend(*env.step(key, state, action)),
+    )
+
+
+def _play(saved: Opened, env: Environment, actor: Actor, episode: int, kept: int) -> Episodes:
+    """A test episode with its first `kept` steps. Those before it are played too, as in a test."""
+    shape = env.observation_shape[1:] if env.screen else env.observation_shape
+    kept_bytes = 2 * kept * math.prod(shape) * jnp.dtype(env.observation_dtype).itemsize
+    needed = float((episode + 1) * (episode_bytes(saved.policy) + kept_bytes))
+    memory.require({"the games: lower --episode or --max-frames": needed}, memory.host_bytes())
+    request = Request(
+        seed=saved.settings["seed"],
+        stream=Stream.TEST,
+        members=1,
+        episodes=episode + 1,
+        threads=saved.settings.get("threads"),
+        transitions=True,
+        kept_steps=kept,
+    )
+    with Watch() as watch, closing(make_player(env, actor, request)) as player:
+        played = watch.call(
+            lambda: jax.device_get(player.play(saved.vector[None], saved.context, 0))
+        )
+    return jax.tree.map(lambda leaf: leaf[0, episode], played)
+
+
+def film_episode(saved: Opened, shot: FilmSettings) -> Film:
+    name, env, hidden = saved.settings["env"], saved.policy.env, 0
+    view, actor = view_of(name, env), saved.policy
+    pace = shot.pace(view.rate, env.frames_per_step)
+    kept = min(pace.most_steps, env.max_steps)
+    if view.read:
+        (hidden,) = env.observation_shape
+        played = _play(
+            saved, _revealing(env, view.read), _Blinkered(actor, hidden), shot.episode, kept
+        )
+    else:
+        played = _play(saved, env, actor, shot.episode, kept)
+    assert played.transitions is not None
+    seen, actions, rewards, *_ = played.transitions
+    steps = min(int(played.steps), kept)
+    seed = episode_seeds(saved.settings["seed"], Stream.TEST, 0, shot.episode + 1)[-1]
+    scene = view.scene(Episode(seen[: steps + 1, hidden:], actions[:steps], int(seed)))
+    title = name.removeprefix(CUSTOM)
+    return Film([Clip(title, scene, rewards[:steps], float(played.returns))], pace)

@@ -1,0 +1,99 @@
+"""A film's file: a GIF from Pillow, or an MP4 from the ffmpeg program."""
+
+import io
+import math
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jaxsaerl.errors import InputError, RunError
+from jaxsaerl.rendering.film import Film
+from jaxsaerl.runs import files
+
+# Pillow holds all of a GIF in memory, whereas ffmpeg takes a picture at a time.
+_MOST_PICTURES = {".gif": 1000, ".mp4": math.inf}
+_PAUSE = 1.0  # seconds on a GIF's last picture, before it starts again
+_MEND = "Choose another file with --out."
+
+
+def checked(out: Any) -> Path:
+    """A path at which a film can be written. None of a run's own files has a film's suffix."""
+    if not isinstance(out, str | os.PathLike) or Path(out).suffix.lower() not in _MOST_PICTURES:
+        raise InputError(f"--out must name a file that ends in .gif or .mp4, not {str(out)!r}.")
+    path = Path(os.path.expanduser(out))  # noqa: PTH111
+    folder = next(parent for parent in path.parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise InputError(f"{folder} is not a folder that can be written. {_MEND}")
+    if os.path.isdir(path):  # noqa: PTH112 (Path's own raises for a name that is too long)
+        raise InputError(f"{path} is a folder. {_MEND}")
+    if path.suffix.lower() == ".mp4" and not shutil.which("ffmpeg"):
+        raise InputError(
+            "an MP4 needs the ffmpeg program, and there is none on PATH. Install it, or give --out "
+            "a .gif file."
+        )
+    return path
+
+
+def write(film: Film, path: Path) -> int:
+    """Write the film whole or not at all, and return the number of its pictures."""
+    suffix = path.suffix.lower()
+    stride = film.pace.stride(film.steps, _MOST_PICTURES[suffix])
+    steps = [*range(0, film.steps, stride), film.steps]
+    if suffix == ".gif":
+        content = _gif(film.pictures(steps), np.divide(steps, film.pace.rate))
+    else:
+        content = _mp4(film.pictures(steps), film.pace.rate / stride)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files._replacing(path) as file:
+            file.write(content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}. {_MEND}") from None
+    return len(steps)
+
+
+def _gif(pictures: Iterator[Image.Image], times: np.ndarray) -> bytes:
+    # A GIF counts in hundredths of a second, so rounding each delay alone would change the speed.
+    # Browsers take a delay of under two as one of ten.
+    hundredths = np.diff(np.round(100 * np.append(times, times[-1] + _PAUSE))).clip(2, 2**16 - 1)
+    # One colour is left free, for what has not changed since the last picture.
+    first, *rest = (picture.quantize(255, dither=Image.Dither.NONE) for picture in pictures)
+    content, delays = io.BytesIO(), (10 * hundredths).tolist()
+    first.save(
+        content,
+        "GIF",
+        save_all=True,
+        append_images=rest,
+        duration=delays if rest else delays[0],
+        loop=0,
+    )
+    return content.getvalue()
+
+
+def _mp4(pictures: Iterator[Image.Image], rate: float) -> bytes:
+    first = next(pictures)
+    source = f"-f rawvideo -pix_fmt rgb24 -s {first.width}x{first.height} -r {rate:f} -i -"
+    # What every player takes: 4:2:0 colour, which needs even sides.
+    form = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p -movflags +faststart"
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        video = Path(folder, "film.mp4")
+        command = ["ffmpeg", "-v", "error", *source.split(), *form.split(), str(video)]
+        ffmpeg = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        assert ffmpeg.stdin
+        with suppress(BrokenPipeError), ffmpeg:  # Its log says why it has gone.
+            for picture in chain([first], pictures):
+                ffmpeg.stdin.write(picture.tobytes())
+        if ffmpeg.wait() or not video.exists():
+            log.seek(0)
+            reason = log.readline().strip() or f"exit code {ffmpeg.returncode}"
+            raise RunError(f"ffmpeg failed ({reason}). Mend it, or give --out a .gif file.")
+        return video.read_bytes()

@@ -1,0 +1,114 @@
+"""The public call that films a run's policy."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxsaerl.errors import InputError
+from jaxsaerl.rendering import output
+from jaxsaerl.rendering.film import Film
+from jaxsaerl.rendering.settings import FilmSettings
+from jaxsaerl.runs.evaluation import played_settings
+from jaxsaerl.runs.files import plain
+from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.fields import flag, names, refuse_unknown
+from jaxsaerl.settings.launch import DeviceSettings
+from jaxsaerl.settings.meta import AdaptSettings
+
+_TRAIN_OPTIONS = {"network", *names(EnvSettings)}
+_META_OPTIONS = {"goal", "tasks", *names(AdaptSettings)}
+
+
+def render(
+    folder: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    episode: int = 0,
+    max_frames: int | None = None,
+    fps: float | None = None,
+    goal: ArrayLike | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Film a test episode of a run's policy, or a meta-trained run before and after it adapts.
+
+    Args:
+        folder: The run's folder. It may still be training.
+        out: A .gif file, or with ffmpeg a .mp4 one. By default policy.gif in the run's folder.
+        episode: Which test episode, counted from 0.
+        max_frames: Show at most this many frames. By default those of the first 30 seconds.
+        fps: The environment's frames in a second of the film. By default real speed.
+        goal: What a meta-trained run adapts to. By default one near the top of its range.
+        **options: Those of `evaluate`, or for a meta-trained run those of `adapt` and `device`.
+
+    Returns:
+        The file's `path`, the number of its `pictures`, and the `returns` of the whole episodes:
+        one, or for a meta-trained run those before and after, with the `goal`.
+    """
+    shot, run = FilmSettings(episode=episode, max_frames=max_frames, fps=fps), RunFolder(folder)
+    devices = DeviceSettings(device=options.pop("device", None))
+    given = {name: value for name, value in {"goal": goal, **options}.items() if value is not None}
+    meta = run.read_config()["kind"] == "meta"
+    _refuse_other_kind(run, given, meta)
+    path = output.checked(run.path / "policy.gif" if out is None else out)
+    if meta:
+        film, notes = _film_adaptation(run, shot, devices, **given)
+    else:
+        film, notes = _film_episode(run, shot, devices, given), {}
+    returns = [clip.total for clip in film.clips]
+    pictures = output.write(film, path)
+    return plain({"path": str(path), "pictures": pictures, "returns": returns, **notes})
+
+
+def _refuse_other_kind(run: RunFolder, given: dict[str, Any], meta: bool) -> None:
+    own, other = (_META_OPTIONS, _TRAIN_OPTIONS) if meta else (_TRAIN_OPTIONS, _META_OPTIONS)
+    for name in sorted(given.keys() & other - own):
+        raise InputError(
+            f"{flag(name)} is for runs of `jaxsaerl {'train' if meta else 'meta-train'}`, and "
+            f"{run.path} is not one. Leave it out."
+        )
+
+
+def _film_episode(
+    run: RunFolder, shot: FilmSettings, devices: DeviceSettings, given: dict[str, Any]
+) -> Film:
+    settings = played_settings(run, given)
+
+    from jaxsaerl import hardware
+    from jaxsaerl.rendering.episode import film_episode
+    from jaxsaerl.runs.saved import opened
+
+    with hardware.using(devices), opened(run, settings) as saved:
+        return film_episode(saved, shot)
+
+
+def _film_adaptation(
+    run: RunFolder,
+    shot: FilmSettings,
+    devices: DeviceSettings,
+    /,
+    goal: ArrayLike | None = None,
+    tasks: Any = None,
+    **settings: Any,
+) -> tuple[Film, dict[str, Any]]:
+    refuse_unknown(settings, AdaptSettings)
+    how, goal = AdaptSettings.pick(settings), None if goal is None else _numbers(goal)
+
+    from jaxsaerl import hardware
+    from jaxsaerl.rendering.adaptation import film_adaptation
+
+    with hardware.using(devices):
+        film, goal = film_adaptation(run, tasks, goal, how, shot)
+    return film, {"goal": goal}
+
+
+def _numbers(goal: Any) -> Any:
+    """A goal, which the command line gives as text. Only its family knows the right shape."""
+    with suppress(TypeError, ValueError):
+        values = np.asarray(goal.split(",") if isinstance(goal, str) else goal, float)
+        if np.isfinite(values).all():
+            return values.squeeze().tolist()
+    raise InputError(f"--goal must be finite numbers, such as 1.5 or 0.3,-0.2, not {goal!r}.")
