@@ -10,8 +10,8 @@ from typing import Any
 import filelock
 import jax
 
-from jaxsaerl.runs.evolution import prepare
 from jaxsaerl.runs.files import plain
+from jaxsaerl.runs.job import prepare
 from jaxsaerl.trainer import Limit
 
 

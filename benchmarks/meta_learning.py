@@ -5,7 +5,6 @@ python benchmarks/meta_learning.py NAME... --out runs/meta [--save benchmarks/re
 
 import argparse
 import json
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from meta_runs import RUNS, Run
 
 import jaxsaerl
 from jaxsaerl.meta.tester import Tester
-from jaxsaerl.runs.meta_testing import held_out, open_tester
+from jaxsaerl.runs.meta_testing import held_out, open_tester, shared_by
 from jaxsaerl.settings.meta import MetaTestSettings
 
 _CURVES = ("frames", "return_before", "return_mean", "episode_length")
@@ -46,9 +45,7 @@ def tester(folder: Path, shared: MetaTestSettings) -> Tester:
 
 def test(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     how = MetaTestSettings(**settings)
-    own = ("method", "alpha", "delta", "noise", "sigma")
-    shared = replace(how, **{name: getattr(MetaTestSettings, name) for name in own})
-    result = held_out(tester(folder, shared), how)
+    result = held_out(tester(folder, shared_by(how)), how)
     for name in ("returns", "intervals", "episode_lengths"):
         result[name] = _ends(result[name])
     result["task_returns"] = _ends(result["task_returns"])

@@ -8,7 +8,7 @@ Each stage goes on where it stopped. `saving_report.py` prints the tables.
 from typing import Any
 
 from curves import Curves, marks
-from saving import SEEDS, Task, main, tuned_peer
+from saving import SEEDS, Task, main, other_inputs, tuned_peer
 
 # Choices for the defaults are made on seeds of their own, and each variant changes one of these.
 SCREEN_SEEDS = (1000, 1001, 1002)
@@ -37,7 +37,7 @@ SCREEN: dict[str, dict[str, Any]] = {
 }
 
 # Each row is added to the task's tuned peer.
-FRAMES = {"gymnax:Pendulum-v1": 500_000, "gymnax:Swimmer-misc": 1_000_000}
+FRAMES = {"gymnax:Pendulum-v1": 500_000}
 _PAIRS = [
     {"embedding": embedding, "surrogate": surrogate}
     for embedding in ("random", "autoencoder", "behaviour")
@@ -56,6 +56,10 @@ TABLE: list[dict[str, Any]] = [
 
 # The default search, with the settings that it has beside a scout. Alone it does not learn Swimmer.
 _DEFAULT_SEARCH = {"population": 4, "step_size": 0.2}
+# The target is the plain search's at half of these, which leaves room to see a delay.
+SPOILED_FRAMES = {"gymnax:Pendulum-v1": 1_000_000, "gymnax:Swimmer-misc": 2_000_000}
+_SPOILED_SEEDS = {"gymnax:Pendulum-v1": range(9), "gymnax:Swimmer-misc": SEEDS}
+TESTS_AN_OCTAVE = 5
 
 
 def screen(curves: Curves, task: Task) -> dict[str, Any]:
@@ -66,12 +70,9 @@ def screen(curves: Curves, task: Task) -> dict[str, Any]:
     }
 
 
-def _tests(task: Task) -> list[int]:
-    return marks(FRAMES[task.env], octaves=6, each=5)
-
-
 def table(curves: Curves, task: Task) -> list[Any]:
-    tests, peer, rows = _tests(task), tuned_peer(curves, task), []
+    tests = marks(FRAMES[task.env], octaves=6, each=TESTS_AN_OCTAVE)
+    peer, rows = tuned_peer(curves, task), []
     for row in TABLE:
         settings = peer | row
         if row.get("embedding") == "random" and "decoding" not in row:
@@ -83,13 +84,20 @@ def table(curves: Curves, task: Task) -> list[Any]:
 
 def spoiled(curves: Curves, task: Task) -> dict[str, dict[str, Any]]:
     """For each search: its runs alone, and with a critic that is noise or flipped."""
-    tests, peer = _tests(task), tuned_peer(curves, task)
+    tests = marks(SPOILED_FRAMES[task.env], octaves=5, each=TESTS_AN_OCTAVE)
+    peer, seeds = tuned_peer(curves, task), _SPOILED_SEEDS[task.env]
     searches = {"tuned peer": (peer, peer | {"surrogate": "critic"})}
     if "Pendulum" in task.env:
         searches["default"] = {"surrogate": "none"} | _DEFAULT_SEARCH, {}
+    else:
+        raw = other_inputs(curves, task)[0]["settings"]
+        searches["peer on raw inputs"] = raw, raw | {"surrogate": "critic"}
+
+    # A file of its own, because the peers' curves of the same budget have fewer tests.
+    own = curves.beside("spoiled")
 
     def get(settings: dict[str, Any]) -> Any:
-        return curves.get(task.env, settings, SEEDS, tests, task.test_episodes)
+        return own.get(task.env, settings, seeds, tests, task.test_episodes)
 
     return {
         name: {"plain": get(plain)} | {how: get(led | {"spoil": how}) for how in ("noise", "flip")}

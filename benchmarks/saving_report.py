@@ -22,8 +22,8 @@ def column(runs: Runs, key: str, index: int) -> np.ndarray:
     return np.array([run[key][index] for run in runs], float)
 
 
-def target_of(reference: Runs) -> float:
-    start, final = (column(reference, "returns", i).mean() for i in (0, -1))
+def target_of(reference: Runs, last: int = -1) -> float:
+    start, final = (column(reference, "returns", i).mean() for i in (0, last))
     return start + 0.9 * (final - start)
 
 
@@ -59,13 +59,13 @@ class Saving(NamedTuple):
         a, b = (
             np.median(random.choice(x, (_RESAMPLES, len(x))), axis=1) for x in (reference, ours)
         )
-        return cls(
-            np.median(reference) / np.median(ours),
-            *np.percentile(a / b, [2.5, 97.5], method="nearest"),
-        )
+        with np.errstate(invalid="ignore"):  # Where neither side arrives there is no ratio.
+            bounds = np.nanpercentile(a / b, [2.5, 97.5], method="nearest")
+        return cls(np.median(reference) / np.median(ours), *bounds)
 
     def __str__(self) -> str:
         ratio, low, high = (f"{x:.0f}" if x >= 10 else f"{x:.1f}" for x in self)
+        high = high.replace("inf", "never")
         return f"{ratio} ({low} to {high})"
 
 
@@ -149,13 +149,24 @@ def table() -> None:
         row(settings, final(runs), reached(runs, target))
 
 
+def first_arrivals(runs: Runs, target: float) -> np.ndarray:
+    """For each seed, the frames of the first test after training began that reaches `target`."""
+    tests = (zip(run["frames"][1:], run["returns"][1:], strict=True) for run in runs)
+    return np.array([next((x for x, y in own if y >= target), np.inf) for own in tests], float)
+
+
 def spoiled() -> None:
     for name in ("Pendulum", "Swimmer"):
         for search, results in parts.spoiled(*recorded(name)).items():
-            target = target_of(results["plain"])
+            plain = results["plain"]
+            target = target_of(plain, -1 - parts.TESTS_AN_OCTAVE)
             for label, runs in results.items():
-                trust = column(runs, "trust", -1).mean()
-                row(name, search, label, final(runs), reached(runs, target), f"{trust:.2f}")
+                delays = [
+                    Saving.of(arrive(runs, target), arrive(plain, target))
+                    for arrive in (first_arrivals, arrivals)
+                ]
+                trust = f"{column(runs, 'trust', -1).mean():.2f}"
+                row(name, search, label, final(runs), reached(runs, target), *delays, trust)
 
 
 def main() -> None:
