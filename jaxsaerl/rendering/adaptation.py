@@ -114,7 +114,7 @@ def film_adaptation(
         rate = 1 / BODIES[tasks.tasks.split("-")[0]].seconds
         scenes = [body_scene(model, observations[:, size:]) for observations in seen]
     elif tasks.tasks == "navigation":
-        reach = max(abs(points).max() for points in (*seen, task, np.asarray(family.goals)))
+        reach = max(float(np.abs(points).max()) for points in (*seen, task, family.goals))
         rate, scenes = navigation.RATE, [navigation.path_scene(path, task, reach) for path in seen]
     else:
         rate, scenes = plain.VIEW.rate, list(map(plain.observation_scene, seen))

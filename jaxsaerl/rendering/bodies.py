@@ -111,7 +111,7 @@ def _framing(model: Any, shapes: _Shapes, poses: np.ndarray) -> tuple[Camera, fl
     low, high = shapes.bounds([model.qpos0] if roams else poses)
     planes = model.geom_pos[model.geom_type == _GEOM.mjGEOM_PLANE, 2]
     floor = planes[0] if len(planes) and low[2] - planes[0] < max(high - low) else low[2]
-    width, depth, rise = *(high - low)[:2], high[2] - floor
+    (width, depth, _), rise = high - low, high[2] - floor
     seen = max(
         rise * math.cos(tilt), depth * math.sin(tilt), (1.15 if roams else 1) * width / _ASPECT
     )
@@ -150,12 +150,7 @@ def _draw(shapes: _Shapes, camera: Camera, floor: float, follow: bool, q: Any) -
     _draw_floor(canvas, camera, floor)
     shadows, zooms = camera.project(ends * (1, 1, 0) + (0, 0, floor))
     for shadow, radius in zip(shadows, shapes.radii * zooms.mean(axis=1), strict=True):
-        squashed = radius * max(math.sin(camera.tilt), 0.4)
-        canvas.line(
-            shadow + np.sign(shadow - shadow[::-1]) * (radius - squashed, 0),
-            squashed,
-            mix(FAINT, GREY, 0.45),
-        )
+        canvas.line(shadow, radius * max(math.sin(camera.tilt), 0.5), mix(FAINT, GREY, 0.45))
     points, zooms = camera.project(ends)
     # Far parts first. Depth along y alone keeps the order of a flat body's parts steady.
     for part in np.argsort(-ends[..., 1].mean(axis=1).round(3), kind="stable"):

@@ -39,7 +39,7 @@ def pendulum(seen: np.ndarray) -> Image.Image:
     canvas.disc((0, 0), 1.008, FAINT)
     canvas.disc((0, 0), 0.992, PAPER)
     canvas.disc((0, 1), 0.04, GREEN)
-    canvas.limb([(0, 0), tip], 0.07, ORANGE)
+    canvas.limb([np.zeros(2), tip], 0.07, ORANGE)
     _pin(canvas, np.zeros(2), 0.06)
     return canvas.picture()
 
@@ -49,7 +49,7 @@ def acrobot(seen: np.ndarray) -> Image.Image:
     elbow, tip = np.cumsum(np.column_stack([np.sin(angles), -np.cos(angles)]), axis=0)
     canvas = Canvas(4.6)
     canvas.line([(-3.5, 1), (3.5, 1)], 0.015, GREEN)
-    canvas.limb([(0, 0), elbow], 0.1, BLUE)
+    canvas.limb([np.zeros(2), elbow], 0.1, BLUE)
     canvas.limb([elbow, tip], 0.1, ORANGE)
     for joint in (np.zeros(2), elbow):
         _pin(canvas, joint, 0.085)

@@ -14,7 +14,7 @@ from jaxsaerl.rendering.film import Episode, Scene, View
 
 _ATARI_FPS = 60
 # Unlike EnvPool's `render`, an observation joins two frames, so that sprites which flicker show.
-_COLOUR = {"gray_scale": False, "stack_num": 1, "img_height": 210, "img_width": 160}
+_COLOUR: dict[str, Any] = {"gray_scale": False, "stack_num": 1, "img_height": 210, "img_width": 160}
 _WITH_POSITIONS = "exclude_current_positions_from_observation"
 
 

@@ -18,10 +18,10 @@ def path_scene(path: np.ndarray, goal: np.ndarray, reach: float) -> Scene:
             line = reach * np.array([(share, -1.2), (share, 1.2)])
             for points in (line, line[:, ::-1]):
                 canvas.line(points, 0.3 * unit, mix(FAINT, PAPER, 0.4))
+        canvas.line(path[[0, *range(step + 1)]], 0.5 * unit, mix(BLUE, PAPER, 0.55))
         for radius, colour in ((9, GREEN), (6.5, PAPER), (3.5, GREEN)):
             canvas.disc(goal, radius * unit, colour)
         canvas.text(goal - (0, 15 * unit), "goal", GREEN)
-        canvas.line(path[[0, *range(step + 1)]], 0.7 * unit, mix(BLUE, PAPER, 0.4))
         canvas.disc(path[0], 2.5 * unit, GREY)
         canvas.limb(path[[step, step]], 4 * unit, BLUE)
         return canvas.picture()
