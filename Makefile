@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each worker holds JAX and may hold Atari's weights, so more would cost laptops their memory.
 WORKERS ?= 2
+# Without bytecode, every process that a test starts would parse JAX and its kin again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint
 

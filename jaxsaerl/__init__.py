@@ -8,42 +8,69 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxsaerl.envs.tasks.family import Simulator, TaskFamily
-    from jaxsaerl.errors import InputError
-    from jaxsaerl.runs.evolution import evaluate, train
+    from jaxsaerl.errors import InputError, RunError
+    from jaxsaerl.evolution.optimiser import Optimiser
+    from jaxsaerl.policies.trained import TrainedPolicy
+    from jaxsaerl.rendering.render import render
+    from jaxsaerl.reports.report import report
+    from jaxsaerl.runs.evaluation import evaluate, load_policy
     from jaxsaerl.runs.launch import resume
-    from jaxsaerl.runs.meta import meta_train
     from jaxsaerl.runs.meta_testing import adapt, meta_test
+    from jaxsaerl.runs.training import meta_train, train
     from jaxsaerl.search.ncs import NCS
     from jaxsaerl.settings.listing import available
+    from jaxsaerl.studies.study import study
+    from jaxsaerl.surrogate.base import Played, Surrogate
+    from jaxsaerl.surrogate.embedded import Embedding
 
 __version__ = "0.1.0"
 __all__ = [
     "NCS",
+    "Embedding",
     "InputError",
+    "Optimiser",
+    "Played",
+    "RunError",
     "Simulator",
+    "Surrogate",
     "TaskFamily",
+    "TrainedPolicy",
     "adapt",
     "available",
     "evaluate",
+    "load_policy",
     "meta_test",
     "meta_train",
+    "render",
+    "report",
     "resume",
+    "study",
     "train",
 ]
 
 # Imported on first use, because JAX takes seconds and `--help` does not need it.
 _HOMES = {
+    "Embedding": "surrogate.embedded",
     "InputError": "errors",
     "NCS": "search.ncs",
+    "Optimiser": "evolution.optimiser",
+    "Played": "surrogate.base",
+    "RunError": "errors",
     "Simulator": "envs.tasks.family",
+    "Surrogate": "surrogate.base",
     "TaskFamily": "envs.tasks.family",
+    "TrainedPolicy": "policies.trained",
     "adapt": "runs.meta_testing",
     "available": "settings.listing",
-    "evaluate": "runs.evolution",
+    "evaluate": "runs.evaluation",
+    "load_policy": "runs.evaluation",
     "meta_test": "runs.meta_testing",
-    "meta_train": "runs.meta",
+    "meta_train": "runs.training",
+    "render": "rendering.render",
+    "report": "reports.report",
     "resume": "runs.launch",
-    "train": "runs.evolution",
+    "study": "studies.study",
+    "train": "runs.training",
 }
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxsaerl import hardware
+
 CPU_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 
 
@@ -26,7 +28,7 @@ def jit(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwar
 
     `cpu_options` only tune speed, so those that this XLA does not know are left out.
     """
-    if jax.default_backend() != "cpu":
+    if not hardware.on_cpu():
         return jax.jit(function, **kwargs)
     if cpu_options is None:
         # JAX 0.10's library fusions make batched Brax physics 40 times slower.

@@ -10,8 +10,8 @@ class InputError(ValueError):
     """The input is wrong. The message names the cause and the mend; the command line exits 2."""
 
 
-class StalledError(RuntimeError):
-    """Training cannot spend its budget. The command line exits 1."""
+class RunError(RuntimeError):
+    """A run cannot go on, and keeps its last whole step. The command line exits 1."""
 
 
 def nearest(name: object, choices: Iterable[str]) -> str:

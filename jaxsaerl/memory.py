@@ -45,10 +45,10 @@ def host_bytes() -> int:
 
 
 def device_bytes() -> int:
-    """Memory of JAX's default device."""
-    import jax
+    """Memory of one device."""
+    from jaxsaerl import hardware
 
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_bytes()
+    return (hardware.devices()[0].memory_stats() or {}).get("bytes_limit") or host_bytes()
 
 
 def require(needs: dict[str, float], available: int) -> None:

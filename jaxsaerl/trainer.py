@@ -37,6 +37,9 @@ class Trainer(Protocol[State]):
 
     Randomness derives from the seed and `step`, and whatever a trainer caches outside its
     state must be recoverable from them: that is what makes resuming exact.
+
+    One whose steps are compiled also has `blocks` and `begin`, with which many seeds can advance
+    in one call: see `jaxsaerl.blocks`.
     """
 
     def init(self) -> State:
@@ -50,6 +53,9 @@ class Trainer(Protocol[State]):
 
     def policy(self, state: State) -> SavedPolicy:
         """The current policy. Runs nothing on the device, which a dropped step may still hold."""
+
+    def for_seed(self, seed: int) -> "Trainer[State]":
+        """The trainer of the same run with another seed, which compiles nothing again."""
 
     def close(self) -> None:
         """Free the simulators, and make a step under way on another thread end soon."""

@@ -5,20 +5,44 @@ from functools import reduce
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_examples_in_the_usage_page_run(tmp_path, monkeypatch):
+# Each example's least `result`. Doing nothing scores about 10 on CartPole, -45 on the function,
+# and -23 on the tank.
+EXAMPLES = {
+    "A Gymnasium environment": -3,
+    "A Flax policy": 200,
+    "A surrogate": 200,
+    "Any function": -0.1,
+    "A trained policy": 475,
+}
+
+
+def examples(page):
+    sections = re.split(r"^## ", (ROOT / "docs" / page).read_text(), flags=re.MULTILINE)
+    found = (
+        (s.partition("\n")[0], re.search(r"```python\n(.*?)```", s, re.DOTALL)) for s in sections
+    )
+    return {title: code[1] for title, code in found if code}
+
+
+@pytest.mark.parametrize("title", examples("your-own.md"))
+def test_an_example_of_your_own_parts_is_short_and_learns(title, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL):
-        exec(code, names)
+    code, names = examples("your-own.md")[title], {"__name__": "example"}
+    assert code.count("\n") <= 30
+    exec(code, names)
+    assert names["result"] >= EXAMPLES[title]
+
+
+def test_the_example_in_the_usage_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(examples("usage.md")["From Python"], names := {})
     assert names["run"]["test_return"] > 100
-    np.testing.assert_allclose(names["ncs"].get_best_solution(names["state"]), [3, 3], atol=0.1)
 
 
 def test_each_line_of_algorithm_1_maps_to_a_function_that_exists():

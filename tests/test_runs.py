@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jaxsaerl import InputError
-from jaxsaerl.errors import StalledError
+from jaxsaerl.errors import RunError
 from jaxsaerl.runs import files, loop
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.trainer import Record, SavedPolicy
@@ -54,7 +54,7 @@ def folder(tmp_path):
 
 def run(folder, trainer=None, **plan):
     with folder.locked():
-        return loop.run(trainer or Counter(), folder, loop.Plan(**plan))
+        return loop.run(loop.Run(trainer or Counter(), folder, loop.Plan(**plan)))[0]
 
 
 def logged(folder):
@@ -161,7 +161,7 @@ def test_a_damaged_first_checkpoint_starts_again_and_keeps_the_policy(folder):
 
 
 def test_a_run_that_plays_no_frames_ends(folder):
-    with pytest.raises(StalledError, match="since step 0"):
+    with pytest.raises(RunError, match="since step 0"):
         run(folder, Counter(frames=0), frames=10)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.envs.base import Box, CompiledEnvironment, Environment, PooledEnvironment
+from jaxsaerl.envs.base import Box, CompiledEnvironment, Environment, PooledEnvironment, Stepped
 
 
 def spaces(shape, actions, screen=False):
@@ -43,18 +43,20 @@ def compiled_walk(max_steps=6, spread=0.0):
 class WalkPool:
     def __init__(self, seeds, spread):
         self.generators, self.spread = [np.random.default_rng(seed) for seed in seeds], spread
+        self.positions, self.ended = np.zeros((len(seeds), 1), "f"), np.ones(len(seeds), bool)
 
-    def reset(self):
-        self.positions = np.float32([self.spread * g.random(1) for g in self.generators])
-        self.ended = np.zeros(len(self.positions), bool)
-        return self.positions.copy()
+    def reset(self, games=None):
+        games = np.arange(len(self.ended)) if games is None else games
+        self.positions[games] = [self.spread * self.generators[g].random(1) for g in games]
+        self.ended[games] = False
+        return self.positions[games]
 
     def step(self, actions, games):
         assert np.isfinite(actions).all(), "a broken action reached the simulator"
         assert not self.ended[games].any(), "an ended game was stepped"
         positions, rewards, ended = walk(self.positions[games], actions, np)
         self.positions[games], self.ended[games] = positions, ended
-        return positions, rewards, ended
+        return Stepped(positions, rewards, ended, np.zeros_like(ended))
 
 
 def pooled_walk(max_steps=6, spread=0.0, replayable=True):

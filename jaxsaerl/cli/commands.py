@@ -8,7 +8,13 @@ from typing import Any
 
 import jaxsaerl
 from jaxsaerl.cli.options import Parser
-from jaxsaerl.settings import evolution
+from jaxsaerl.runs.job import FREE
+from jaxsaerl.settings import algorithms, gradient
+from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.fields import names
+from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings
+from jaxsaerl.settings.own import OWN_SETTINGS
+from jaxsaerl.settings.run import RunSettings
 
 
 def _score(value: float | None) -> str:
@@ -16,6 +22,10 @@ def _score(value: float | None) -> str:
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
+    if "runs" in summary:
+        for run in summary["runs"]:
+            print_summary(run)
+        return
     print(f"test return  {_score(summary['test_return'])}")
     print(
         f"trained      {summary['frames']:,} frames in {summary['steps']:,} steps and "
@@ -26,16 +36,20 @@ def print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def train(arguments: Sequence[str]) -> None:
-    algorithms = "".join(f"\n  {name:<13}{text}" for name, text in evolution.DESCRIPTIONS.items())
+    rows = "".join(f"\n  {name:<13}{text}" for name, text in algorithms.DESCRIPTIONS.items())
     parser = Parser(
         "train",
-        f"Train a policy. ALGORITHM is one of:{algorithms}",
+        f"Train a policy. ALGORITHM is one of:{rows}",
         usage="%(prog)s ALGORITHM --env NAME --frames N [options]",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("algorithm", metavar="ALGORITHM", help=argparse.SUPPRESS)
     parser.add_run_folder()
-    parser.add_settings(evolution.GROUPS)
+    named = [word for word in arguments[:1] if word in algorithms.DESCRIPTIONS]
+    # Help shows a named algorithm's own options. Parsing takes all, to say whose a stray one is.
+    shown = named if named and {"-h", "--help"} & {*arguments} else ["saerl", *gradient.LEARNERS]
+    groups = dict.fromkeys(group for name in shown for group in algorithms.groups(name))
+    parser.add_settings((*groups, LaunchSettings))
     values = parser.read(arguments)
     print_summary(jaxsaerl.train(**values))
 
@@ -46,16 +60,24 @@ def resume(arguments: Sequence[str]) -> None:
     parser.add_argument("--frames", metavar="N", help="Extend the budget to this many in all.")
     parser.add_argument("--iterations", metavar="N", help="The same, for meta-training.")
     parser.add_argument("--max-seconds", metavar="X", help="Stop after this much more training.")
+    parser.add_own_parts(*OWN_SETTINGS)
+    parser.add_settings((EnvSettings, RunSettings), only=FREE)
+    parser.add_settings((LaunchSettings,), only={*names(LaunchSettings)} - {"seeds_at_once"})
     values = parser.read(arguments)
     print_summary(jaxsaerl.resume(**values))
 
 
 def evaluate(arguments: Sequence[str]) -> None:
-    parser = Parser("evaluate", "Play a run's policy on episodes that training never saw.")
+    parser = Parser(
+        "evaluate",
+        "Play a run's policy on episodes that training never saw. The environment and its protocol "
+        "are the run's, but for the options that you give.",
+    )
     parser.add_argument("folder", metavar="DIR", help="The run's folder.")
     parser.add_argument("--episodes", metavar="N", help="How many. Default: 30.")
-    parser.add_argument("--max-episode-frames", metavar="N", help="By default the run's own limit.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_own_parts("network")
+    parser.add_settings((EnvSettings, DeviceSettings), only=(*names(EnvSettings), "device"))
     values = parser.read(arguments)
     as_json = values.pop("json", False)
     result = jaxsaerl.evaluate(**values)
@@ -70,6 +92,6 @@ def evaluate(arguments: Sequence[str]) -> None:
 
 def list_names(arguments: Sequence[str]) -> None:
     Parser("list", "List the algorithms, their parts and the environments.").read(arguments)
-    for heading, names in jaxsaerl.available().items():
-        lines = textwrap.wrap("  ".join(names), 96, break_on_hyphens=False)
+    for heading, own in jaxsaerl.available().items():
+        lines = textwrap.wrap("  ".join(own), 96, break_on_hyphens=False)
         print(heading, *(f"  {line}" for line in lines), sep="\n")

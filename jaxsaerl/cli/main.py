@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from jaxsaerl import __version__
-from jaxsaerl.errors import InputError, StalledError, unknown
+from jaxsaerl.errors import InputError, RunError, unknown
 
 # command: (module in this package, function of the remaining arguments, summary)
 _COMMANDS = {
@@ -19,7 +19,10 @@ _COMMANDS = {
     "meta-test": ("meta", "meta_test", "adapt a meta-trained run to held-out tasks"),
     "resume": ("commands", "resume", "continue a run, or extend its budget"),
     "evaluate": ("commands", "evaluate", "play a run's policy on test episodes"),
-    "list": ("commands", "list_names", "list the algorithms, their parts and the environments"),
+    "render": ("render", "render", "make a GIF or a video of a run's policy"),
+    "study": ("study", "study", "run a grid of algorithms, settings, environments and seeds"),
+    "report": ("report", "report", "turn runs and studies into tables and figures"),
+    "list": ("commands", "list_names", "list the algorithms, parts, environments and studies"),
 }
 _HELP = """usage: jaxsaerl COMMAND [options]
 
@@ -53,7 +56,7 @@ def main(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit code."""
     try:
         _dispatch(arguments)
-    except (InputError, StalledError) as error:
+    except (InputError, RunError) as error:
         print(f"jaxsaerl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except BrokenPipeError:  # The reader, such as `head`, has had enough.

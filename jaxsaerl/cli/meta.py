@@ -8,8 +8,8 @@ from typing import Any
 import jaxsaerl
 from jaxsaerl.cli.commands import print_summary
 from jaxsaerl.cli.options import Parser
-from jaxsaerl.settings.meta import MamlSettings, MetaTestSettings, PartitionSettings, TaskSettings
-from jaxsaerl.settings.run import RunSettings
+from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings
+from jaxsaerl.settings.meta import GROUPS, MetaTestSettings
 
 _MOST_ROWS = 12
 
@@ -23,7 +23,7 @@ def meta_train(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("algorithm", metavar="ALGORITHM", help=argparse.SUPPRESS)
     parser.add_run_folder()
-    parser.add_settings((TaskSettings, MamlSettings, PartitionSettings, RunSettings))
+    parser.add_settings((*GROUPS, LaunchSettings))
     values = parser.read(arguments)
     print_summary(jaxsaerl.meta_train(**values))
 
@@ -32,7 +32,8 @@ def meta_test(arguments: Sequence[str]) -> None:
     parser = Parser("meta-test", "Adapt a meta-trained run to held-out tasks.")
     parser.add_argument("folder", metavar="DIR", help="The run's folder.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_settings((MetaTestSettings,))
+    parser.add_own_parts("tasks")
+    parser.add_settings((MetaTestSettings, DeviceSettings))
     values = parser.read(arguments)
     as_json = values.pop("json", False)
     result = jaxsaerl.meta_test(**values)

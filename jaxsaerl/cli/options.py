@@ -4,7 +4,7 @@ import argparse
 import ast
 import inspect
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import MISSING, fields
 from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -49,25 +49,39 @@ class Parser(argparse.ArgumentParser):
                 words.append(word)
         return vars(self.parse_args(words))
 
-    def add_settings(self, groups: Iterable[type[Settings]]) -> None:
+    def add_settings(
+        self, groups: Iterable[type[Settings]], only: Container[str] | None = None
+    ) -> None:
+        """A setting that an earlier group has added is passed over."""
         for group in groups:
             title = (group.__doc__ or "").splitlines()[0].rstrip(".")
             section, docs = self.add_argument_group(title), _field_docs(group)
             rules = get_type_hints(group)
             for field in fields(group):
+                if flag(field.name) in self._option_string_actions or (
+                    only and field.name not in only
+                ):
+                    continue
                 text, default = docs.get(field.name, ""), field.default
                 if default not in (None, MISSING):
                     shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
                     text += f" Default: {shown}."
                 section.add_argument(
                     flag(field.name),
-                    required=default is MISSING,
+                    required=default is MISSING and not only,
                     help=text.replace("%", "%%"),
                     **_form(rules[field.name]),
                 )
 
+    def add_own_parts(self, *settings: str) -> None:
+        for name in settings:
+            self.add_argument(
+                flag(name), metavar="MODULE:FUNCTION", help="Yours, if the run has one."
+            )
+
     def add_run_folder(self) -> None:
         self.add_argument("--out", metavar="DIR", help="The run's folder; by default under runs/.")
+        self.add_argument("--seeds", metavar="A-B", help="Many, such as 0-31: each in DIR/seedS.")
         self.add_argument(
             "--resume-if-exists",
             action="store_true",

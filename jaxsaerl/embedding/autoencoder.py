@@ -47,7 +47,7 @@ class Autoencoder:
     def _network(self) -> Network:
         return Network(self.size, self.code_size)
 
-    def init(self, key: jax.Array) -> State:
+    def init(self, key: jax.Array, size: int) -> State:
         params = self._network.init(key, jnp.zeros((1, self.size)))
         return State(params, _OPTIMISER.init(params), jnp.zeros(self.size), jnp.ones(()))
 

@@ -27,7 +27,7 @@ class Behaviour:
     policy: Policy
     probes: int
 
-    def init(self, key: jax.Array) -> Probes:
+    def init(self, key: jax.Array, size: int) -> Probes:
         shape = (self.probes, *self.env.observation_shape)
         return Probes(jnp.zeros(shape, self.env.observation_dtype), self.policy.blank_context())
 

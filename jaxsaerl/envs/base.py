@@ -1,11 +1,13 @@
 """What rollouts and policies know of an environment."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+
+from jaxsaerl.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,20 @@ class Box:
         low, high = np.array([[self.low], [self.high]], np.float32)
         return (2 * actions - (high + low)) / np.where(high > low, high - low, 1)
 
+    def from_unit(self, actions: Any) -> Any:
+        """The inverse of `to_unit`."""
+        low, high = np.array([[self.low], [self.high]], np.float32)
+        return (high + low) / 2 + (high - low) / 2 * actions
+
     @classmethod
     def of(cls, low: Any, high: Any, shape: Sequence[int]) -> "Box":
-        return cls(*(tuple(np.broadcast_to(b, shape).ravel().tolist()) for b in (low, high)))
+        bounds = np.array([np.broadcast_to(b, shape).ravel() for b in (low, high)], float)
+        if not (abs(bounds) < 1e30).all():
+            raise InputError(
+                "the environment's actions have no finite bounds, so a policy's outputs cannot be "
+                "scaled to them. Give its action space bounds."
+            )
+        return cls(*map(tuple, bounds.tolist()))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -48,6 +61,31 @@ class Environment:
     """Roughly the memory of one game in play."""
     protocol: dict[str, Any]
     """Facts for config.json that the settings leave unsaid."""
+    raw: dict[str, Any] = field(default_factory=dict)
+    """Where the simulator's own observations and actions differ from these: see `envs.raw`."""
+    close: Callable[[], None] = field(default=lambda: None)
+    """End any processes that its pools share. A later pool starts them again."""
+
+    def spaces(self) -> dict[str, Any]:
+        """All that a saved policy needs to know of its environment, as JSON."""
+        shape, actions = list(self.observation_shape), asdict(self.actions)
+        return {"observations": shape, "screen": self.screen, "actions": actions, "raw": self.raw}
+
+    @staticmethod
+    def of_spaces(spaces: dict[str, Any]) -> "Environment":
+        """An environment with these `spaces`, which cannot be played."""
+        actions = spaces["actions"]
+        return Environment(
+            observation_shape=tuple(spaces["observations"]),
+            screen=spaces["screen"],
+            actions=Discrete(**actions)
+            if "size" in actions
+            else Box(*map(tuple, actions.values())),
+            raw=spaces["raw"],
+            max_steps=0,
+            game_bytes=0,
+            protocol={},
+        )
 
     @property
     def observation_dtype(self) -> type:
@@ -72,14 +110,39 @@ class TracedStep(NamedTuple):
     """handle, actions -> handle, observations, rewards, terminations"""
 
 
+class Stepped(NamedTuple):
+    """What a step did to some of a pool's games."""
+
+    observations: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    """By the simulator itself. The time limit is the caller's to apply."""
+    lives: np.ndarray | None = None
+
+
+class GameError(Exception):
+    """One of a pool's games failed. Whoever plays it knows whose it is."""
+
+    def __init__(self, env: str, game: int, fault: str) -> None:
+        super().__init__(env, game, fault)
+        self.env, self.game, self.fault = env, game, fault
+
+    def blaming(self, player: str) -> RunError:
+        return RunError(
+            f"the environment {self.env} failed for {player}: it {self.fault}. The run keeps its "
+            "last whole step: mend the environment, then resume."
+        )
+
+
 class Pool(Protocol):
     """Games that run on the host."""
 
-    def reset(self) -> np.ndarray:
-        """Start every game's next episode, and return the observations."""
+    def reset(self, games: np.ndarray | None = None) -> np.ndarray:
+        """Start the next episode of `games`, or of all, and return their observations."""
 
-    def step(self, actions: np.ndarray, games: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Step only `games`. Returns their observations, rewards and terminations, in order."""
+    def step(self, actions: np.ndarray, games: np.ndarray) -> Stepped:
+        """Step only `games`. The results are in their order."""
 
     def traced(self) -> TracedStep | None:
         """None where the simulator or the system has no such step."""
@@ -91,3 +154,5 @@ class PooledEnvironment(Environment):
     """one seed a game, threads -> pool"""
     replayable: bool
     """Whether a start depends only on the seed and the count of resets, not on earlier play."""
+    splits: bool = True
+    """Whether several pools can step at the same time."""

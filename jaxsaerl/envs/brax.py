@@ -39,7 +39,10 @@ def load_brax(name: str, settings: EnvSettings) -> CompiledEnvironment:
             raise InputError(
                 f"brax:{name} cannot use --pipeline {settings.pipeline} ({error}). Use generalized."
             ) from None
+    return from_brax(env, settings)
 
+
+def from_brax(env: Any, settings: EnvSettings) -> CompiledEnvironment:
     # On a GPU, the default precision of a matrix product can wreck the physics.
     @jax.default_matmul_precision("highest")
     def reset(key: jax.Array) -> tuple[jax.Array, Any]:
@@ -49,17 +52,19 @@ def load_brax(name: str, settings: EnvSettings) -> CompiledEnvironment:
     @jax.default_matmul_precision("highest")
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         # Brax writes into its input's `metrics`, and some environments add keys.
-        after = env.step(state.replace(metrics=dict(state.metrics)), action)
+        after = env.step(state.replace(metrics=dict(state.metrics), info=dict(state.info)), action)
         return after.obs, after.replace(metrics=state.metrics), after.reward, after.done > 0
 
     observation, state = jax.eval_shape(reset, jax.random.key(0))
+    if not hasattr(observation, "shape"):
+        raise InputError(f"{settings.env} must give one array as its observation. Wrap it.")
     return CompiledEnvironment(
         observation_shape=observation.shape,
         # Brax's environments scale this range to their actuators' own.
         actions=Box.of(-1.0, 1.0, (env.action_size,)),
         max_steps=settings.max_episode_frames or _EPISODE_STEPS,
         game_bytes=80 * sum(leaf.size for leaf in jax.tree.leaves(state)),
-        protocol={"step_duration": round(float(env.dt), 6)},
+        protocol={"step_duration": round(float(env.dt), 6)} if hasattr(env, "dt") else {},
         reset=reset,
         step=step,
     )

@@ -8,7 +8,7 @@ from typing import Any
 import envpool
 import numpy as np
 
-from jaxsaerl.envs.base import Box, Discrete, PooledEnvironment, TracedStep
+from jaxsaerl.envs.base import Box, Discrete, PooledEnvironment, Stepped, TracedStep
 from jaxsaerl.settings.environment import ATARI_EPISODE_FRAMES, ATARI_FRAME_SKIP, EnvSettings
 
 # Stated in full, so that a change in EnvPool's defaults cannot change a run.
@@ -41,12 +41,13 @@ class _Pool:
         )
         self._dtype = np.uint8 if self._pool.observation_space.dtype == np.uint8 else np.float32
 
-    def reset(self) -> np.ndarray:
-        return np.asarray(self._pool.reset()[0], self._dtype)
+    def reset(self, games: np.ndarray | None = None) -> np.ndarray:
+        return np.asarray(self._pool.reset(games)[0], self._dtype)
 
-    def step(self, actions: np.ndarray, games: np.ndarray) -> tuple[np.ndarray, ...]:
-        observations, rewards, terminated, _, _ = self._pool.step(actions, games)
-        return np.asarray(observations, self._dtype), rewards, terminated
+    def step(self, actions: np.ndarray, games: np.ndarray) -> Stepped:
+        seen, rewards, terminated, _, info = self._pool.step(actions, games)
+        seen, truncated = np.asarray(seen, self._dtype), np.zeros_like(terminated)
+        return Stepped(seen, rewards, terminated, truncated, info.get("lives"))
 
     def traced(self) -> TracedStep | None:
         if sys.platform != "linux":

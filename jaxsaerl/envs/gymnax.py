@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.envs.base import Box, CompiledEnvironment, Discrete
+from jaxsaerl.errors import InputError
 from jaxsaerl.settings.environment import EnvSettings
 
 
@@ -16,9 +17,21 @@ def _observation(raw: Any) -> jax.Array:
     return jnp.atleast_1d(raw).astype(jnp.float32)
 
 
+def _is_plain(value: Any) -> bool:
+    return np.size(value) == 1 and np.asarray(value).dtype.kind in "biufU"
+
+
 def load_gymnax(name: str, settings: EnvSettings) -> CompiledEnvironment:
     env, params = gymnax.make(name)
+    return from_gymnax(env, params, settings)
+
+
+def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment:
     space = env.action_space(params)
+    if not hasattr(space, "n") and not hasattr(space, "low"):
+        raise InputError(
+            f"{settings.env} has {type(space).__name__} actions. Wrap it as Discrete or Box."
+        )
     discrete = hasattr(space, "n")
 
     def reset(key: jax.Array) -> tuple[jax.Array, Any]:
@@ -28,7 +41,7 @@ def load_gymnax(name: str, settings: EnvSettings) -> CompiledEnvironment:
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         # `step_env` spares the reset that `step` computes every time.
         action = action if discrete else action.reshape(space.shape)
-        observation, after, reward, terminated, _ = env.step_env(key, state, action, params)
+        observation, after, reward, terminated, *_ = env.step_env(key, state, action, params)
         reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
         return _observation(observation), after, reward.astype(jnp.float32), terminated
 
@@ -38,7 +51,8 @@ def load_gymnax(name: str, settings: EnvSettings) -> CompiledEnvironment:
         actions=Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape),
         max_steps=settings.max_episode_frames or int(params.max_steps_in_episode),
         game_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
-        protocol={key: value for key, value in asdict(params).items() if np.size(value) == 1},
+        protocol={key: value for key, value in asdict(params).items() if _is_plain(value)},
+        raw={} if discrete else {"action_shape": list(space.shape)},
         reset=reset,
         step=step,
     )

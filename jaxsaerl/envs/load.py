@@ -1,16 +1,69 @@
 """From settings to an environment."""
 
 from importlib import import_module
+from typing import Any
 
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import CompiledEnvironment, Environment
+from jaxsaerl.errors import InputError
+from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 
-_MODULES = {"atari": "envpool", "mujoco": "envpool", "gymnax": "gymnax", "brax": "brax"}
+_MODULES = {"atari": "envpool", "mujoco": "envpool"}
 
 
 def load(settings: EnvSettings) -> Environment:
     """Import only the simulator that is named, so that a broken one stops no other."""
     settings = settings.canonical()
+    if own.is_own(settings.env):
+        return _load_own(own.part("env", settings.env), settings)
     simulator, name = settings.env.split(":")
-    module = import_module(f"jaxsaerl.envs.{_MODULES[simulator]}")
+    module = import_module(f"jaxsaerl.envs.{_MODULES.get(simulator, simulator)}")
     return getattr(module, f"load_{simulator}")(name, settings)
+
+
+def _load_own(made: Any, settings: EnvSettings) -> Environment:
+    env, params = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not hasattr(env, "step_env") and hasattr(env, "observation_space"):
+        from jaxsaerl.envs.gymnasium import from_gymnasium
+
+        assert isinstance(settings.env, own.Own)
+        return from_gymnasium(env, settings.env.make, settings)
+    if not hasattr(env, "step_env") and not hasattr(env, "action_size"):
+        raise InputError(
+            f"--env {settings.env} gives a {type(env).__name__}, which is no Gymnasium, gymnax or "
+            "Brax environment."
+        )
+    if settings.workers or settings.step_timeout:
+        raise InputError(f"{settings.env} is compiled. Leave out --workers and --step-timeout.")
+    try:
+        return _traced(env, params, settings)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"the environment {settings.env} fails when JAX traces it: {type(error).__name__}: "
+            + str(error).partition("\n")[0]
+        ) from error
+
+
+def _traced(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment:
+    import jax
+    import jax.numpy as jnp
+
+    if hasattr(env, "step_env"):
+        from jaxsaerl.envs.gymnax import from_gymnax
+
+        loaded = from_gymnax(env, env.default_params if params is None else params, settings)
+    else:
+        from jaxsaerl.envs.brax import from_brax
+
+        loaded = from_brax(env, settings)
+    key, actions = jax.random.key(0), loaded.actions
+    action = jnp.zeros(actions.size) if hasattr(actions, "low") else jnp.int32(0)
+    seen = jax.eval_shape(lambda: loaded.step(key, loaded.reset(key)[1], action)[0])
+    if seen.shape != loaded.observation_shape:
+        raise InputError(
+            f"the environment {settings.env} gives observations of the shape {seen.shape} from a "
+            f"step, but {loaded.observation_shape} from a reset."
+        )
+    return loaded

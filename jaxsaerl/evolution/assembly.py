@@ -12,11 +12,15 @@ from jaxsaerl.embedding.random import RandomEmbedding
 from jaxsaerl.evolution.adviser import Adviser
 from jaxsaerl.evolution.generation import Saerl
 from jaxsaerl.evolution.scout import Scouting
+from jaxsaerl.policies.perturbed import LowRank, Perturbed
 from jaxsaerl.policies.policy import Policy
-from jaxsaerl.search.base import Search
+from jaxsaerl.rollout.base import Actor
 from jaxsaerl.search.bridge import Bridge
+from jaxsaerl.search.keyed import KeyedSearch
 from jaxsaerl.search.ncs import NCS
+from jaxsaerl.search.noise import FullNoise, LowRankNoise
 from jaxsaerl.search.processes import Processes
+from jaxsaerl.settings import own
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.surrogate.controls import RandomScores, Spoiled
 from jaxsaerl.surrogate.critic import Critic
@@ -25,10 +29,21 @@ from jaxsaerl.surrogate.fuzzy import FuzzyNeighbours
 from jaxsaerl.surrogate.gaussian_process import GaussianProcess
 
 
-def _search(parts: Parts, size: int, preselected: bool) -> Search:
+def _search(parts: Parts, size: int, policy: Policy | None, preselected: bool) -> Any:
     settings, subspace = parts.search, parts.embedding.decoding == "subspace"
     size = parts.embedding.code_size if subspace else size
     assert settings.population and settings.step_size and settings.learning_rate
+    if settings.search == "ces" or settings.rank:
+        return KeyedSearch(
+            settings.population,
+            LowRankNoise(policy.shapes, settings.rank)
+            if policy and settings.rank
+            else FullNoise(size),
+            settings.step_size,
+            settings.learning_rate,
+            settings.parents,
+            keyed=parts.is_keyed and policy is not None,
+        )
     if settings.search != "ncs":
         return Bridge(
             settings.search,
@@ -79,12 +94,16 @@ def _surrogate(parts: Parts, size: int, policy: Policy | None) -> Any:
     surrogate: Any = GaussianProcess(settings.archive_size, settings.optimism)
     if settings.surrogate == "fuzzy":
         surrogate = FuzzyNeighbours(settings.archive_size, settings.neighbours, settings.fuzziness)
+    if own.is_own(settings.surrogate):
+        surrogate = own.part("surrogate", settings.surrogate, "init", "observe", "score")
     if embedding.embedding in ("random", "none"):
         return surrogate
     learned: Any = Autoencoder(size, embedding.code_size)
     if embedding.embedding == "behaviour":
         assert policy
         learned = Behaviour(policy.env, policy, embedding.probes)
+    if own.is_own(embedding.embedding):
+        learned = own.part("embedding", embedding.embedding, "init", "refresh", "encode")
     return Embedded(learned, surrogate, settings.archive_size, embedding.refresh)
 
 
@@ -117,5 +136,17 @@ def assemble(parts: Parts, size: int, policy: Policy | None = None) -> Saerl:
     candidates = 1 if use.surrogate == "none" else use.candidates or 1
     adviser = _adviser(parts, size, policy)
     return Saerl(
-        _search(parts, size, candidates > 1), _decoding(parts, size), adviser, candidates, use.trust
+        _search(parts, size, policy, candidates > 1),
+        _decoding(parts, size),
+        adviser,
+        candidates,
+        use.trust,
     )
+
+
+def actor_for(parts: Parts, saerl: Saerl, policy: Policy) -> Actor:
+    """What plays the members that `saerl` proposes."""
+    if not parts.is_keyed:
+        return policy
+    search: Any = saerl.search
+    return (LowRank if parts.search.rank else Perturbed)(policy, search.noise, search.step_size)

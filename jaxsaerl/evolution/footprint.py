@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 
-import jax
-
-from jaxsaerl import memory
+from jaxsaerl import hardware, hosts, memory
 from jaxsaerl.embedding import autoencoder
 from jaxsaerl.envs.base import Environment, PooledEnvironment
 from jaxsaerl.policies.policy import REFERENCE_STATES, Policy
+from jaxsaerl.search.noise import LowRankNoise
 from jaxsaerl.settings.environment import RolloutSettings
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.strategies import has_matrix
@@ -32,7 +31,7 @@ def _search_bytes(parts: Parts, size: int) -> dict[str, float]:
     point = max(size, code_size) if parts.uses_matrix else size
     needs: dict[str, float] = {
         f"{members:,} policies of {size:,} weights: lower --population or --hidden": (
-            _POPULATION_COPIES * _FLOAT * members * point
+            _POPULATION_COPIES * _FLOAT * (point + members if parts.is_keyed else members * point)
         )
     }
     if parts.uses_matrix:
@@ -77,13 +76,15 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
         needs["the probe states: lower --probes"] = (
             embedding.probes
             * _activations(policy)
-            * (1 if policy.network.convolutions else max(parts.members, use.archive_size))
+            * (1 if policy.convolutional else max(parts.members, use.archive_size))
         )
     return needs
 
 
 def _activations(policy: Policy) -> int:
-    return _FLOAT * (8 * math.prod(policy.env.observation_shape) + 2 * sum(policy.network.hidden))
+    return _FLOAT * (
+        8 * math.prod(policy.env.observation_shape) + 2 * sum(policy.settings.hidden or ())
+    )
 
 
 def episode_bytes(policy: Policy) -> int:
@@ -93,24 +94,29 @@ def episode_bytes(policy: Policy) -> int:
 
 def fit_in_memory(
     parts: Parts, rollout: RolloutSettings, policy: Policy, test_episodes: int
-) -> RolloutSettings:
-    """`rollout` with its open choices made, or an InputError if no chunk makes the run fit."""
+) -> tuple[RolloutSettings, float]:
+    """`rollout` with its open choices made, and the share of a device's memory that the run then
+    takes. An InputError if no chunk makes it fit."""
     env, members, episodes = policy.env, parts.members, rollout.episodes or parts.episodes
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = hardware.on_cpu()
     needs = _search_bytes(parts, policy.size) | _surrogate_bytes(parts, policy, episodes)
-    hosted = {
+    hosted: dict[str, float] = {
         "JAX and the simulator themselves": _LIBRARY_BYTES,
         "a test: lower --test-episodes": test_episodes * episode_bytes(policy),
     }
     # A pooled game lasts the whole run, whereas a compiled one leaves only its results.
     results = _FLOAT * 4 * math.prod(env.observation_shape) * bool(not env.screen)
     lasting = results + (env.game_bytes if isinstance(env, PooledEnvironment) else 0)
-    hosted["the games: lower --population or --episodes"] = members * episodes * lasting
+    hosted["the games: lower --population or --episodes"] = (
+        members * episodes * lasting / hosts.count()
+    )
     if on_cpu:
         needs |= hosted
     else:
         memory.require(hosted, memory.host_bytes())
-    member = _WEIGHT_COPIES * _FLOAT * policy.size + episodes * episode_bytes(policy)
+    rank = parts.search.rank
+    weights = LowRankNoise(policy.shapes, rank).values if rank else policy.size
+    member = _WEIGHT_COPIES * _FLOAT * weights + episodes * episode_bytes(policy)
     if policy.settings.virtual_batch_norm:
         member += REFERENCE_STATES * _activations(policy) // 2
     available = memory.device_bytes()
@@ -119,4 +125,4 @@ def fit_in_memory(
     chunk = min(rollout.chunk or roomy, members)
     needs["the members in play: lower --chunk or --episodes"] = chunk * member
     memory.require(needs, available)
-    return replace(rollout, episodes=episodes, chunk=chunk)
+    return replace(rollout, episodes=episodes, chunk=chunk), sum(needs.values()) / available

@@ -45,11 +45,14 @@ class Calls(NamedTuple):
     ask: Callable
     play: Callable
     tell: Callable
+    keyed: bool
+    """Whether members are keys, which need the centre to become policies."""
 
 
 def run_generation(calls: Calls, seed: Any, basis: Any, state: State) -> tuple[State, Any]:
     """Lines 4 to 16 of Algorithm 1, the same whether the host calls the parts or XLA does."""
-    where, foreseen = (state.context, state.saerl.generation), None
+    context = (state.context, state.centre) if calls.keyed else state.context
+    where, foreseen = (context, state.saerl.generation), None
     if calls.foresee:
         foreseen = calls.foresee(calls.candidates(seed, state.saerl, basis), *where)
     proposal = calls.ask(seed, state.saerl, basis, foreseen)
@@ -76,8 +79,8 @@ class Steps:
             jnp.arange(1 if search.centred else search.population),
         )
 
-    def start(self, seed: Any, vectors: jax.Array) -> State:
-        search, context = self.saerl.search, self.policy.blank_context()
+    def start(self, seed: Any, vectors: jax.Array, context: Context | None = None) -> State:
+        search, context = self.saerl.search, context or self.policy.blank_context()
         saerl = self.saerl.init(_key(seed, _TELL, 0), vectors)
         if search.centred:
             return State(saerl, context, None, jnp.zeros(()), vectors[0])

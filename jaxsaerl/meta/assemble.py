@@ -2,9 +2,7 @@
 
 from itertools import pairwise
 
-import jax
-
-from jaxsaerl import memory
+from jaxsaerl import hardware, memory
 from jaxsaerl.envs.tasks.family import TaskFamily, uniform
 from jaxsaerl.errors import InputError
 from jaxsaerl.meta import saved
@@ -38,7 +36,7 @@ def sampler(
     """A sampler for `models` models with `tasks` tasks each, and `kept` policies for each task."""
     assert settings.rollouts is not None and settings.inner_rate is not None
     samples, working, weights = _task_bytes(family, settings)
-    on_cpu, available = jax.default_backend() == "cpu", memory.device_bytes()
+    on_cpu, available = hardware.on_cpu(), memory.device_bytes()
     fitting = (
         _CPU_EPISODES // settings.rollouts if on_cpu else available // 2 // (samples + working)
     )
@@ -63,6 +61,7 @@ def sampler(
         cg_iterations=settings.cg_iterations,
         fisher_fraction=settings.fisher_fraction,
         chunk=learned_at_once,
+        spread=hardware.spread,
     )
     return Sampler(family, learner, settings.rollouts, chunk)
 
@@ -86,7 +85,7 @@ def trainer(
         meta_batch=settings.meta_batch,
         stratified=settings.stratified,
         inner_steps=settings.inner_steps,
-        models_at_once=max(made.play.chunk // settings.meta_batch, 1),
+        models_at_once=max(made.play.chunk * len(hardware.devices()) // settings.meta_batch, 1),
         seed=seed,
     )
 

@@ -3,6 +3,7 @@
 Equation numbers are those of the ESNPS paper (Xu et al. 2020). B is the number of tasks.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Learner:
     damping: float = 1e-5
     fisher_fraction: float = 0.1
     chunk: int = 1  # tasks vmapped at once
+    spread: Callable[[Callable[[Any], Any], Any], Any] = operator.call  # tasks over devices
 
 
 class Task(NamedTuple):
@@ -154,8 +156,9 @@ def meta_update(
 
 
 def each_task(learner: Learner, function: Callable[[Any], Any], tasks: Any) -> Any:
-    """Map `function` over the leading axis of `tasks`, `learner.chunk` of them at once."""
-    return jax.lax.map(function, tasks, batch_size=learner.chunk if learner.chunk > 1 else None)
+    """Map `function` over the leading axis of `tasks`, `learner.chunk` at once on each device."""
+    batch = learner.chunk if learner.chunk > 1 else None
+    return learner.spread(lambda share: jax.lax.map(function, share, batch_size=batch), tasks)
 
 
 def _mean(tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """Meta-training of one model or a whole partition's, for the one training loop."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -82,6 +83,13 @@ class MetaTrainer:
             return take(update(*take((models, tasks, keys), 0)), None)
 
         self._update = exact_jit(update_each)
+
+    def for_seed(self, seed: int) -> "MetaTrainer":
+        other = copy.copy(self)
+        other.seed, other._key = seed, jax.random.key(seed)
+        other.sampler = copy.copy(self.sampler)
+        other.sampler.play = copy.copy(self.sampler.play)  # Each is closed by itself.
+        return other
 
     def init(self) -> MetaState:
         size = self.sampler.family.simulator.observation_size

@@ -12,6 +12,9 @@ from jaxsaerl.envs.base import Box, Discrete
 class _Blind:
     alone = False
 
+    def share(self, context: Any) -> None:
+        return None
+
     def prepare(self, member: jax.Array, context: Any) -> jax.Array:
         return member
 

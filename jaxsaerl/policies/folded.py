@@ -75,23 +75,39 @@ def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
     return jnp.concatenate(parts, axis=-1)
 
 
+def tiled(kernel: jax.Array, stride: int) -> jax.Array:
+    """The kernel that does, at a stride of 1 on `patches(x, stride, stride)`, what `kernel` does
+    at `stride` on x. Its size must be a multiple of that."""
+    side = len(kernel) // stride
+    blocks = kernel.reshape(side, stride, side, -1, kernel.shape[-1])
+    return blocks.swapaxes(1, 2).reshape(side, side, -1, kernel.shape[-1])
+
+
 def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Under `vmap` this is a batched product, where a convolution becomes a slow grouped one."""
-    return patches(x, len(kernel), stride) @ kernel.reshape(-1, kernel.shape[-1])
+    if len(kernel) > stride > 1:  # Tiles first, which leaves far fewer slices to gather.
+        x, kernel, stride = patches(x, stride, stride), tiled(kernel, stride), 1
+    return dense(patches(x, len(kernel), stride), kernel.reshape(-1, kernel.shape[-1]), None)
 
 
-def _convolve(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
+def convolve_alone(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
     if isinstance(kernel, list):
         # Without the barrier XLA would compute the input again for each of its transforms.
-        return winograd.convolve(jax.lax.optimization_barrier(x), kernel, stride, _convolve)
+        return winograd.convolve(jax.lax.optimization_barrier(x), kernel, stride, convolve_alone)
     return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        x.astype(kernel.dtype),
+        kernel,
+        (stride, stride),
+        "VALID",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        preferred_element_type=jnp.float32,
     )
 
 
-def _dense(x: jax.Array, kernel: jax.Array, precision: str | None) -> jax.Array:
+def dense(x: jax.Array, kernel: jax.Array, precision: str | None) -> jax.Array:
     if kernel.ndim == 2:
-        return jnp.matmul(x, kernel, precision=precision)
+        x = x.astype(kernel.dtype)
+        return jnp.matmul(x, kernel, precision=precision, preferred_element_type=jnp.float32)
     panels = jnp.broadcast_to(x, (len(kernel), *x.shape)) @ kernel
     return panels.swapaxes(0, 1).reshape(len(x), -1)
 
@@ -103,13 +119,13 @@ def forward(
     x = observations.astype(jnp.float32)
     if network.screen:
         x = x.transpose(0, 2, 3, 1)
-    convolve = _convolve if alone else _convolve_by_patches
+    convolve = convolve_alone if alone else _convolve_by_patches
     for index, (kernel, bias) in enumerate(layers):
         x = network.activation(x) if index else x
         if index < len(network.convolutions):
             x = convolve(x, kernel, network.convolutions[index].stride)
         else:
             # The folded mean cancels against this product, so an accelerator must not round it.
-            x = _dense(x.reshape(len(x), -1), kernel, None if index else "highest")
+            x = dense(x.reshape(len(x), -1), kernel, None if index else "highest")
         x = x + jnp.broadcast_to(bias, x.shape)
     return x

@@ -8,9 +8,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.errors import InputError
 from jaxsaerl.settings.environment import NetworkName, PolicySettings
+from jaxsaerl.settings.own import is_own
 
 NORM_EPSILON = 1e-5
 SCREEN_SCALE = 1 / 255
@@ -99,22 +100,40 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
     """`settings` with every open choice made from the environment's observations."""
     names: tuple[NetworkName, ...] = ("nature-cnn", "small-cnn", "mlp")
     default = next(name for name in names if _fits(name, env))
-    kind = settings.network or default
-    if not _fits(kind, env):
-        raise InputError(
+    kind, norm, hidden = settings.network or default, settings.virtual_batch_norm, settings.hidden
+    own = is_own(kind)
+    flat = default == "mlp" if own else kind == "mlp"
+    for conflict, message in (
+        (
+            not own and not _fits(kind, env),
             f"--network {kind} does not take observations of the shape {env.observation_shape}. "
-            f"Use {default}."
-        )
-    if settings.normalise_observations and kind != "mlp":
-        raise InputError(
-            f"--normalise-observations is for the mlp, not {kind}. Use --virtual-batch-norm."
-        )
-    norm, hidden = settings.virtual_batch_norm, settings.hidden
+            f"Use {default}.",
+        ),
+        (
+            settings.normalise_observations and not flat,
+            f"--normalise-observations is for the mlp, not {kind}. Use --virtual-batch-norm.",
+        ),
+        (
+            own and (norm or hidden),
+            "your own network has its own layers. Leave out --hidden and --virtual-batch-norm.",
+        ),
+        (
+            settings.precision != "float32" and (own or not env.screen),
+            "--precision is for the built-in networks on Atari. Leave it out.",
+        ),
+        (
+            settings.sample_actions and not isinstance(env.actions, Discrete),
+            "--sample-actions needs discrete actions. Leave it out.",
+        ),
+    ):
+        if conflict:
+            raise InputError(message)
     return replace(
         settings,
         network=kind,
-        hidden=ARCHITECTURES[kind].hidden if hidden is None else hidden,
+        hidden=() if own else ARCHITECTURES[kind].hidden if hidden is None else hidden,
         virtual_batch_norm=kind == "nature-cnn" if norm is None else norm,
-        normalise_observations=kind == "mlp" and settings.normalise_observations is not False,
-        compress_observations=kind == "mlp" and settings.compress_observations,
+        normalise_observations=flat and settings.normalise_observations is not False,
+        compress_observations=flat and settings.compress_observations,
+        sample_actions=bool(settings.sample_actions),
     )

@@ -23,6 +23,9 @@ class Moments(NamedTuple):
         """What a centred observation is divided by."""
         return jnp.sqrt(jnp.where(self.variance > _LEAST_VARIANCE, self.variance, 1.0))
 
+    def standardise(self, observations: jax.Array) -> jax.Array:
+        return (observations - self.mean[None]) / self.scale[None]
+
 
 def merge(moments: Moments, groups: Moments, usable: jax.Array) -> Moments:
     """Pool `moments` with the `usable` [n] ones among `groups`, whose fields lead with [n].

@@ -1,7 +1,7 @@
 """A family of policies for one environment, each a flat vector."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
+from jaxsaerl import hardware
 from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.errors import InputError
+from jaxsaerl.flat import split
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.network import Network, resolve
 from jaxsaerl.policies.normaliser import Moments
@@ -36,20 +38,23 @@ class Policy:
     """
 
     def __init__(self, settings: PolicySettings, env: Environment) -> None:
-        self.settings = settings = resolve(settings, env)
-        self.env = env
-        self.network = Network(
-            kind=str(settings.network),
-            hidden=settings.hidden or (),
-            outputs=env.actions.size,
-            virtual_batch_norm=bool(settings.virtual_batch_norm),
-            screen=env.screen,
-        )
+        self.settings, self.env = resolve(settings, env), env
+        self.network = self._make_network()
+        self.convolutional = self.settings.network != "mlp" and len(env.observation_shape) == 3
         # On a CPU, screens are fastest one member a core, with that member's weights in cache.
-        self.alone = env.screen and jax.default_backend() == "cpu"
+        self.alone = env.screen and hardware.on_cpu() and self.settings.precision == "float32"
         shapes = jax.eval_shape(self._flax_params, jax.random.key(0))
-        self._shapes = {name: shapes[name].shape for name in sorted(shapes)}
-        self.size = sum(math.prod(shape) for shape in self._shapes.values())
+        self.shapes = {name: shapes[name].shape for name in sorted(shapes)}
+        self.size = sum(math.prod(shape) for shape in self.shapes.values())
+
+    def _make_network(self) -> Any:
+        return Network(
+            kind=str(self.settings.network),
+            hidden=self.settings.hidden or (),
+            outputs=self.env.actions.size,
+            virtual_batch_norm=bool(self.settings.virtual_batch_norm),
+            screen=self.env.screen,
+        )
 
     def _flax_params(self, key: jax.Array) -> dict[str, jax.Array]:
         observations = jnp.zeros((1, *self.env.observation_shape), self.env.observation_dtype)
@@ -59,8 +64,7 @@ class Policy:
         """A vector that is uniform within `bound` of 0, or as Flax starts it if that is 0."""
         if bound:
             return jax.random.uniform(key, (self.size,), minval=-bound, maxval=bound)
-        params = self._flax_params(key)
-        return jnp.concatenate([params[name].ravel() for name in self._shapes])
+        return self.join(self._flax_params(key))
 
     def blank_context(self) -> Context:
         shape, dtype = self.env.observation_shape, self.env.observation_dtype
@@ -77,31 +81,37 @@ class Policy:
             return observations
         return (np if isinstance(observations, np.ndarray) else jnp).arcsinh(observations)
 
-    def _split(self, vector: Any) -> dict[str, Any]:
-        ends = np.cumsum([math.prod(shape) for shape in self._shapes.values()])
-        # The slope of a split is one concatenation, where that of slices is a sum of paddings.
-        parts = (np if isinstance(vector, np.ndarray) else jnp).split(vector, ends[:-1])
-        return {
-            n: part.reshape(s) for (n, s), part in zip(self._shapes.items(), parts, strict=True)
-        }
+    def split(self, vector: Any) -> dict[str, Any]:
+        return split(vector, self.shapes)
+
+    def join(self, named: Mapping[str, Any]) -> Any:
+        """The inverse of `split`. NumPy or JAX."""
+        parts = [named[name].ravel() for name in self.shapes]
+        return (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts)
 
     def variables(self, vector: jax.Array, context: Context) -> dict[str, Any]:
         """The Flax variables of `network`, with its statistics over the reference batch."""
-        variables = {"params": traverse_util.unflatten_dict(self._split(vector), sep="/")}
+        variables = {"params": traverse_util.unflatten_dict(self.split(vector), sep="/")}
         moments, reference = context
         if reference is None:
             return variables
         reference = self.view(reference)
         if moments is not None:
-            reference = (reference - moments.mean[None]) / moments.scale[None]
+            reference = moments.standardise(reference)
         _, stats = self.network.apply(variables, reference, True, mutable=["batch_stats"])
         return {**variables, **stats}
 
-    def prepare(self, member: jax.Array, context: Context) -> list[folded.Layer]:
+    def share(self, context: Context) -> None:
+        """Members have no weights in common."""
+
+    def prepare(self, member: jax.Array, context: Context) -> Any:
         layers = folded.fold(self.network, self.variables(member, context), context.moments)
         if self.alone:
             return folded.arrange_alone(self.network, layers, self.env.observation_shape[1])
-        return layers
+        return [layer._replace(kernel=self.rounded(layer.kernel)) for layer in layers]
+
+    def rounded(self, kernel: jax.Array) -> jax.Array:
+        return kernel.astype(self.settings.precision)
 
     def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:
         """The network's outputs [n, actions], in a form that can be differentiated."""
@@ -110,27 +120,34 @@ class Policy:
 
     def each(self, function: Callable[[jax.Array], jax.Array], vectors: jax.Array) -> jax.Array:
         """Map over policies. Convolutions go one at a time, because their activations are large."""
-        if self.network.convolutions:
+        if self.convolutional:
             return jax.lax.map(function, vectors)
         return jax.vmap(function)(vectors)
 
+    def forward(self, weights: Any, observations: jax.Array) -> jax.Array:
+        """`outputs`, from what `prepare` gave."""
+        return folded.forward(self.network, weights, self.view(observations), self.alone)
+
     def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
-        outputs = folded.forward(self.network, weights, self.view(observations), self.alone)
+        return self.choose(self.forward(weights, observations), step)
+
+    def choose(self, outputs: jax.Array, step: jax.Array) -> jax.Array:
         # argmax and tanh would both turn a broken output into an action that looks sound.
         sound, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
-        if isinstance(space, Discrete):
-            return jnp.where(sound, outputs.argmax(axis=1), -1)
-        low, high = np.array([[space.low], [space.high]], np.float32)
-        actions = (high + low) / 2 + (high - low) / 2 * jnp.tanh(outputs)
-        return jnp.where(sound[:, None], actions, jnp.nan)
+        if not isinstance(space, Discrete):
+            return jnp.where(sound[:, None], space.from_unit(jnp.tanh(outputs)), jnp.nan)
+        if self.settings.sample_actions:  # The same luck for every member, as with the starts.
+            outputs += jax.random.gumbel(jax.random.key(step), outputs.shape)
+        return jnp.where(sound, outputs.argmax(axis=1), -1)
 
     def save(self, vector: jax.Array, context: Context) -> SavedPolicy:
-        arrays = {f"params/{k}": v for k, v in self._split(np.asarray(vector)).items()}
+        arrays = {f"params/{k}": v for k, v in self.split(np.asarray(vector)).items()}
         if context.moments is not None:
             arrays |= {f"observations/{k}": v for k, v in context.moments._asdict().items()}
         if context.reference is not None:
             arrays["reference"] = context.reference
-        return SavedPolicy(flatten(self.settings), jax.device_get(arrays))
+        description = flatten(self.settings) | {"spaces": self.env.spaces()}
+        return SavedPolicy(description, jax.device_get(arrays))
 
     def load(self, saved: SavedPolicy) -> tuple[jax.Array, Context]:
         """The inverse of `save`."""
@@ -138,10 +155,10 @@ class Policy:
         for name, array in self.save(jnp.zeros(self.size), blank).arrays.items():
             if name not in saved.arrays or saved.arrays[name].shape != array.shape:
                 raise InputError(
-                    f"the saved policy does not fit this run's environment: its {name!r} should "
-                    f"have the shape {array.shape}. `jaxsaerl resume` writes it again."
+                    f"the saved policy does not fit this network and environment: its {name!r} "
+                    f"should have the shape {array.shape}. Use those that it was trained with."
                 )
         arrays = jax.device_put(dict(saved.arrays))
-        vector = jnp.concatenate([arrays[f"params/{name}"].ravel() for name in self._shapes])
+        vector = self.join({name: arrays[f"params/{name}"] for name in self.shapes})
         moments = blank.moments and Moments(*(arrays[f"observations/{k}"] for k in Moments._fields))
         return vector, Context(moments, arrays.get("reference"))

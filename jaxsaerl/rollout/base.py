@@ -31,11 +31,36 @@ class Actor(Protocol):
     def alone(self) -> bool:
         """Whether members are better played one by one than under `vmap`."""
 
+    def share(self, context: Any) -> Any:
+        """Weights that all members have in common, or None. `act` then gets (own, shared)."""
+
     def prepare(self, member: Any, context: Any) -> Any:
         """Work that is done once for all of a member's steps. Returns its weights."""
 
     def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
         """Actions for observations [n, ...]; -1 or NaN where the member has no sound one."""
+
+
+class Team(NamedTuple):
+    """The weights of members that act together."""
+
+    own: Any
+    shared: Any
+
+    @classmethod
+    def of(cls, actor: Actor, members: Any, context: Any) -> "Team":
+        return cls(jax.vmap(actor.prepare, (0, None))(members, context), actor.share(context))
+
+    def act(self, actor: Actor, observations: jax.Array, step: jax.Array) -> jax.Array:
+        """Observations and actions are flat: [members * episodes, ...]."""
+
+        def act_one(own: Any, seen: jax.Array) -> jax.Array:
+            return actor.act(own if self.shared is None else (own, self.shared), seen, step)
+
+        members = len(jax.tree.leaves(self.own)[0])
+        by_member = observations.reshape(members, -1, *observations.shape[1:])
+        actions = jax.vmap(act_one)(self.own, by_member)
+        return actions.reshape(-1, *actions.shape[2:])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +81,13 @@ class Request:
     transitions: bool = False
     kept_steps: int | None = None
     """Cut or pad transitions to this T, and keep only the newest frame of each screen."""
+    first_member: int = 0
+    """The number of the first, where other processes play those before it."""
+
+    def describe(self, member: int, episode: int) -> str:
+        if self.stream == Stream.TRAIN:
+            return f"member {self.first_member + member}"
+        return f"{self.stream.name.lower()} episode {episode}"
 
 
 class Transitions(NamedTuple):
@@ -104,6 +136,21 @@ def restack(env: Environment, earlier: Callable[[Any], jax.Array], ages: jax.Arr
 def is_sound(actions: Any) -> Any:
     """Which of the actions [n] (discrete) or [n, size] may go to a simulator. NumPy or JAX."""
     return actions >= 0 if actions.ndim == 1 else (abs(actions) < float("inf")).all(axis=1)
+
+
+def where(mask: jax.Array, chosen: Any, other: Any) -> jax.Array:
+    """By leading axis. It selects rather than multiplies, because an ended game may hold NaN."""
+    return jnp.where(jnp.expand_dims(mask, range(1, jnp.ndim(chosen))), chosen, other)
+
+
+def strong(tree: Any) -> Any:
+    """With no weak types, which would change in a loop."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+def like(new: Any, old: Any) -> Any:
+    """`new` in the types of `old`: some environments' first step changes those of their state."""
+    return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype).reshape(b.shape), new, old)
 
 
 def welford(mean: Any, variance: Any, observations: Any, count: Any) -> tuple[Any, Any]:

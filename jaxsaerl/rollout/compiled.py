@@ -2,22 +2,27 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl import compilation
+from jaxsaerl import compilation, hardware
 from jaxsaerl.envs.base import CompiledEnvironment
 from jaxsaerl.rollout.base import (
     Actor,
     Episodes,
     Request,
+    Team,
     Transitions,
     is_sound,
+    like,
     stream_key,
+    strong,
     welford,
+    where,
 )
 
 
@@ -29,15 +34,6 @@ class _Games(NamedTuple):
     observations: jax.Array
     states: Any
     result: Episodes
-
-
-def _where(mask: jax.Array, chosen: Any, other: Any) -> jax.Array:
-    """Selects rather than multiplies: an ended game may hold NaN."""
-    return jnp.where(jnp.expand_dims(mask, range(1, jnp.ndim(chosen))), chosen, other)
-
-
-def _strong(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
 
 class CompiledPlayer:
@@ -60,20 +56,22 @@ class CompiledPlayer:
 
     def play_traced(self, seed: Any, members: Any, context: Any, round_: Any) -> Episodes:
         """`play` as a pure function, for use inside another `jit`."""
-        request, count = self._request, self._request.members
-        key = stream_key(seed, request.stream, round_)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(request.episodes))
-        chunk = min(request.chunk or count, count)
+        key = stream_key(seed, self._request.stream, round_)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self._request.episodes))
+        return hardware.spread(lambda share: self._play_share(share, context, keys), members)
+
+    def _play_share(self, members: Any, context: Any, keys: jax.Array) -> Episodes:
+        count = len(members)
+        chunk = min(self._request.chunk or count, count)
         if chunk == count:
             return self._play_chunk(members, context, keys)
-        # The last member fills out the last chunk, and its copies are dropped.
-        rows = jnp.minimum(jnp.arange(-(-count // chunk) * chunk), count - 1).reshape(-1, chunk)
+        rows = hardware.padded_rows(count, chunk).reshape(-1, chunk)
         chunks = jax.lax.map(lambda row: self._play_chunk(members[row], context, keys), rows)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], chunks)
 
     def _play_chunk(self, members: Any, context: Any, episode_keys: jax.Array) -> Episodes:
         shape = (len(members), len(episode_keys))
-        weights = jax.vmap(self._actor.prepare, (0, None))(members, context)
+        act = partial(Team.of(self._actor, members, context).act, self._actor)
 
         def for_each_member(leaf: jax.Array) -> jax.Array:
             return jnp.broadcast_to(leaf, (shape[0], *leaf.shape)).reshape(-1, *leaf.shape[1:])
@@ -81,16 +79,11 @@ class CompiledPlayer:
         def keys_at(index: Any) -> jax.Array:
             return jax.vmap(jax.random.fold_in, (0, None))(episode_keys, index)
 
-        def act(observations: jax.Array, step: Any) -> jax.Array:
-            by_member = observations.reshape(*shape, *observations.shape[1:])
-            actions = jax.vmap(self._actor.act, (0, 0, None))(weights, by_member, step)
-            return actions.reshape(-1, *actions.shape[2:])
-
         def advance(games: _Games) -> _Games:
             actions = act(games.observations, games.step)
             return self._step(games, actions, for_each_member(keys_at(games.step + 1)))
 
-        start = _strong(jax.vmap(self._env.reset)(keys_at(0)))
+        start = strong(jax.vmap(self._env.reset)(keys_at(0)))
         observations, states = jax.tree.map(for_each_member, start)
         games = self._start(observations, states, jax.eval_shape(act, observations, 0))
         games = jax.lax.while_loop(lambda games: games.live.any(), advance, games)
@@ -115,13 +108,10 @@ class CompiledPlayer:
     def _step(self, games: _Games, actions: jax.Array, keys: jax.Array) -> _Games:
         t, result = games.step, games.result
         played = games.live & is_sound(actions)
-        actions = _where(played, actions, 0)
+        actions = where(played, actions, 0)
         observations, states, rewards, ended = jax.vmap(self._env.step)(keys, games.states, actions)
-        # Some environments' first step changes the type of a field of their state.
-        states = jax.tree.map(
-            lambda new, old: jnp.asarray(new, old.dtype).reshape(old.shape), states, games.states
-        )
-        returns = result.returns + _where(played, rewards, 0)
+        states = like(states, games.states)
+        returns = result.returns + where(played, rewards, 0)
         returns = jnp.where(jnp.isfinite(returns) & (played == games.live), returns, jnp.nan)
         terminated = played & ended
         truncated = played & ~terminated & (t + 1 == self._env.max_steps)
@@ -130,15 +120,15 @@ class CompiledPlayer:
             before = (result.observation_mean, result.observation_variance)
             mean, variance = welford(*before, self._request.view(games.observations), t + 1)
             result = result._replace(
-                observation_mean=_where(played, mean, before[0]),
-                observation_variance=_where(played, variance, before[1]),
+                observation_mean=where(played, mean, before[0]),
+                observation_variance=where(played, variance, before[1]),
             )
         if result.transitions is not None:
             new = Transitions(observations, actions, rewards, terminated, truncated, played)
             places = Transitions(t + 1, t, t, t, t, t)
             transitions = jax.tree.map(
                 lambda kept, value, place: kept.at[:, place].set(
-                    _where(played, value, jnp.zeros_like(value)), mode="drop"
+                    where(played, value, jnp.zeros_like(value)), mode="drop"
                 ),
                 *(result.transitions, new, places),
             )

@@ -5,17 +5,19 @@ another, so inference in one overlaps emulation in the next.
 """
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsaerl import compilation
-from jaxsaerl.envs.base import Pool, PooledEnvironment
+from jaxsaerl import compilation, hardware
+from jaxsaerl.envs.base import GameError, Pool, PooledEnvironment
 from jaxsaerl.memory import usable_cores
-from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, is_sound
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, Team, is_sound
 from jaxsaerl.rollout.sprint import compile_sprint
 from jaxsaerl.rollout.starts import Starts
 from jaxsaerl.rollout.tally import Tally
@@ -39,6 +41,8 @@ class _Lane:
     games: np.ndarray
     """Their numbers in the tally, member by member."""
     starts: Starts
+    device: Any
+    """Where its weights stay for the whole round. None is the default device."""
     sprint: tuple[Pool, Any] | None = None
 
 
@@ -52,35 +56,41 @@ class PooledPlayer:
     def __init__(self, env: PooledEnvironment, actor: Actor, request: Request) -> None:
         self._env, self._actor, self._request = env, actor, request
         cores = request.threads or usable_cores()
-        chunk = min(request.chunk or request.members, request.members)
+        spreads = not actor.alone and request.members > 1 and len(hardware.devices()) > 1
+        devices = hardware.devices() if spreads else [None]
+        chunk = min(request.chunk or request.members, -(-request.members // len(devices)))
         # Two halves overlap inference with physics, unless there is to be only one thread.
-        width = 1 if actor.alone else max(1, chunk // (1 if request.threads == 1 else 2))
+        halves = 2 if env.splits and request.threads != 1 else 1
+        width = 1 if actor.alone else max(1, chunk // halves)
         episode_runs = _runs(request.episodes, _GAMES_ALONE if actor.alone else request.episodes)
-        workers = min(chunk // width * len(episode_runs), _LANES_A_CORE * cores)
+        in_play = len(devices) * (chunk // width) * len(episode_runs)
+        workers = min(in_play, _LANES_A_CORE * cores)
         self._lanes = []
-        for members in _runs(request.members, width):
+        for members, device in zip(_runs(request.members, width), cycle(devices)):
             for episodes in episode_runs:
                 games = (members[:, None] * request.episodes + episodes).ravel()
                 threads = min(len(games), -(-cores // workers))
                 starts = Starts(env, request, games % request.episodes, threads)
-                self._lanes.append(_Lane(members, games, starts))
+                self._lanes.append(_Lane(members, games, starts, device))
         self._workers = ThreadPoolExecutor(workers, "jaxsaerl-lane")
+        # Seeds that train together share these places, so one's last games leave no core idle.
+        self._places = threading.Semaphore(_LANES_A_CORE * cores)
         self._stop = threading.Event()
         # A sprint is compiled for each pool, which pays only for a few that last and play long.
         lasting = env.replayable and request.stream == Stream.TRAIN
         keeps_more = request.moments or request.transitions
         pays = lasting and env.max_steps >= _SPRINT_STEPS and len(self._lanes) <= _SPRINT_LANES
         self._sprinting = actor.alone and pays and not keeps_more
-        self._compiled_sizes: set[int] = set()
+        self._compiled_sizes: set[tuple[int, Any]] = set()
         self._prepare = compilation.jit(self._prepare_lane)
         if actor.alone:
             self._act = compilation.jit(actor.act, _ALONE_OPTIONS)
         else:
-            self._act = compilation.jit(self._act_together)
+            self._act = compilation.jit(lambda team, *seen: team.act(actor, *seen))
 
     def for_seed(self, seed: int) -> "PooledPlayer":
         other = PooledPlayer(self._env, self._actor, replace(self._request, seed=seed))
-        other._prepare, other._act = self._prepare, self._act
+        other._prepare, other._act, other._places = self._prepare, self._act, self._places
         return other
 
     def close(self) -> None:
@@ -91,32 +101,35 @@ class PooledPlayer:
     def _prepare_lane(self, members: Any, rows: jax.Array, context: Any) -> Any:
         if self._actor.alone:
             return self._actor.prepare(members[rows[0]], context)
-        return jax.vmap(self._actor.prepare, (0, None))(members[rows], context)
+        return Team.of(self._actor, members[rows], context)
 
-    def _act_together(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
-        members = len(jax.tree.leaves(weights)[0])
-        by_member = observations.reshape(members, -1, *observations.shape[1:])
-        actions = jax.vmap(self._actor.act, (0, 0, None))(weights, by_member, step)
-        return actions.reshape(-1, *actions.shape[2:])
-
-    def _compile(self, members: Any, context: Any) -> None:
+    def _compile(self, weights_of: Callable[[_Lane], Any]) -> None:
         """Meet every shape once before any game starts, so that none compiles as games end."""
         for lane in self._lanes:
             sizes = range(1, len(lane.games) + 1) if self._actor.alone else [len(lane.games)]
-            for size in set(sizes) - self._compiled_sizes:
+            for size, device in {(size, lane.device) for size in sizes} - self._compiled_sizes:
                 shape = (size, *self._env.observation_shape)
-                blank: np.ndarray = np.zeros(shape, self._env.observation_dtype)
-                self._act(self._prepare(members, lane.members, context), blank, 0)
-                self._compiled_sizes.add(size)
+                self._act(weights_of(lane), np.zeros(shape, self._env.observation_dtype), 0)
+                self._compiled_sizes.add((size, device))
 
     def play(self, members: Any, context: Any, round_: int) -> Episodes:
-        members, context = jax.device_put((members, context))
-        self._compile(members, context)
-        tally = Tally(self._env, self._request)
+        devices = {lane.device for lane in self._lanes}
+        resident = {device: jax.device_put((members, context), device) for device in devices}
+
+        def weights_of(lane: _Lane) -> Any:
+            members, context = resident[lane.device]
+            return self._prepare(members, lane.members, context)
 
         def play_lane(lane: _Lane) -> None:
-            self._play_lane(lane, self._prepare(members, lane.members, context), int(round_), tally)
+            try:
+                with self._places:
+                    self._play_lane(lane, weights_of(lane), int(round_), tally)
+            except GameError as error:
+                member, episode = divmod(lane.games[error.game], self._request.episodes)
+                raise error.blaming(self._request.describe(member, episode)) from None
 
+        self._compile(weights_of)
+        tally = Tally(self._env, self._request)
         try:
             list(self._workers.map(play_lane, self._lanes))
         except BaseException:
@@ -165,8 +178,8 @@ class PooledPlayer:
                 return
             outcome = pool.step(actions, live)
             tally.add(games, t, observations, actions, outcome)
-            observations, rewards, terminated = outcome
-            if not (going := np.isfinite(rewards) & ~terminated).all():
+            observations, ended = outcome.observations, outcome.terminated | outcome.truncated
+            if not (going := np.isfinite(outcome.rewards) & ~ended).all():
                 live, games, observations = live[going], games[going], observations[going]
                 if not len(live):
                     return

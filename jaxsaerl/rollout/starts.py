@@ -11,11 +11,11 @@ from jaxsaerl.rollout.base import Request, Stream
 _SEEDS_A_STREAM = 2**31 // len(Stream) - 1
 
 
-def episode_seeds(request: Request, round_: int) -> np.ndarray:
+def episode_seeds(seed: int, stream: Stream, round_: int, count: int) -> np.ndarray:
     """One positive int32 an episode, from a range that only this stream uses."""
-    sequence = np.random.SeedSequence([request.seed, request.stream, round_])
-    drawn = sequence.generate_state(request.episodes) % _SEEDS_A_STREAM
-    return 1 + request.stream * _SEEDS_A_STREAM + drawn
+    sequence = np.random.SeedSequence([seed, stream, round_])
+    drawn = sequence.generate_state(count) % _SEEDS_A_STREAM
+    return 1 + stream * _SEEDS_A_STREAM + drawn
 
 
 class Starts:
@@ -37,7 +37,10 @@ class Starts:
         first = 0 if self._env.replayable else round_
         if self._pool is None or not self._env.replayable or round_ < self._next_round:
             self._pool = None  # Free the old games first.
-            seeds = episode_seeds(self._request, first)[self._episodes]
+            request = self._request
+            seeds = episode_seeds(request.seed, request.stream, first, request.episodes)[
+                self._episodes
+            ]
             self._pool, self._next_round = self._env.make_pool(seeds.tolist(), self._threads), first
         while True:
             if stop.is_set():

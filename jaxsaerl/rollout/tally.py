@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.envs.base import Discrete, Environment, Stepped
 from jaxsaerl.rollout.base import Episodes, Request, Transitions, welford
 
 
@@ -21,10 +21,10 @@ class Tally:
         self._played: list[tuple[Any, ...]] = []
 
     def add(
-        self, games: np.ndarray, t: int, before: np.ndarray, actions: np.ndarray, outcome: Any
+        self, games: np.ndarray, t: int, before: np.ndarray, actions: np.ndarray, outcome: Stepped
     ) -> None:
-        """Count step `t` of `games`. `outcome` is what the pool's `step` returned."""
-        self.returns[games] += outcome[1]
+        """Count step `t` of `games`."""
+        self.returns[games] += outcome.rewards
         self.steps[games] = t + 1
         if self._moments is not None:
             with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
@@ -33,7 +33,7 @@ class Tally:
         if self._request.transitions and t < (self._request.kept_steps or self._env.max_steps):
             # Copies, because a pool's arrays are views that keep its whole buffer alive.
             first = before[self._kept].copy() if t == 0 else None
-            kept = (part.copy() for part in (outcome[0][self._kept], *outcome[1:]))
+            kept = (part.copy() for part in (outcome.observations[self._kept], *outcome[1:4]))
             self._played.append((games, t, first, actions, *kept))
 
     def _transitions(self) -> Transitions:
@@ -43,15 +43,16 @@ class Tally:
         seen: np.ndarray = np.zeros((shape[0], shape[1] + 1, *one), env.observation_dtype)
         taken = np.zeros(shape, np.int32) if discrete else np.zeros((*shape, env.actions.size), "f")
         rewards, terminated = np.zeros(shape, np.float32), np.zeros(shape, bool)
+        cut = np.zeros(shape, bool)
         while self._played:
-            games, t, first, actions, after, reward, ended = self._played.pop()
+            games, t, first, actions, after, reward, ended, stopped = self._played.pop()
             if first is not None:
                 seen[games, 0] = first
             seen[games, t + 1], taken[games, t] = after, actions
-            rewards[games, t], terminated[games, t] = reward, ended
+            rewards[games, t], terminated[games, t], cut[games, t] = reward, ended, stopped
         times = np.arange(shape[1])
         live = times < self.steps[:, None]
-        truncated = live & ~terminated & (times + 1 == env.max_steps)
+        truncated = live & ~terminated & (cut | (times + 1 == env.max_steps))
         return Transitions(seen, taken, rewards, terminated, truncated, live)
 
     def result(self) -> Episodes:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl import hardware, hosts
 from jaxsaerl.compilation import jit
 from jaxsaerl.envs.tasks.family import Outcome, Pool, PooledSimulator, Simulator, TaskFamily
 from jaxsaerl.policies.gaussian import Params, Policy
@@ -104,7 +105,7 @@ def play_tasks(
         seen = by_task(last[1])
         actions = jax.vmap(lambda p, o, z: policy(p, o).shift(z))(params, seen, noise)
         moves = jnp.clip(actions, -1, 1).reshape(ended.size, -1)
-        if simulator.block and jax.default_backend() == "cpu":
+        if simulator.block and hardware.on_cpu():
             last = _step_live(simulator, last, moves, ~ended.ravel())
         else:
             last = jax.vmap(simulator.step)(last[0], moves)
@@ -143,10 +144,14 @@ class _PooledPlayer:
         self._noise = jit(partial(_noise, family, rollouts))
         self._act, self._score = jit(jax.vmap(act)), jit(jax.vmap(score))
 
-    def open(self, key: jax.Array, tasks: int) -> Pool:
-        """A new pool. One cannot be re-seeded, so keeping it would tie starts to call order."""
+    def seeds(self, key: jax.Array, tasks: int) -> np.ndarray:
+        """[tasks, rollouts], for a new pool. One cannot be re-seeded, so keeping it would tie
+        starts to call order."""
         seeds = jax.random.bits(jax.random.fold_in(key, 0), (tasks * self._rollouts,), jnp.uint32)
-        return self._simulator.open((np.asarray(seeds) >> 1).tolist())
+        return (np.asarray(seeds) >> 1).reshape(tasks, -1)
+
+    def open(self, seeds: np.ndarray) -> Pool:
+        return self._simulator.open(seeds.ravel().tolist())
 
     def __call__(self, pool: Pool, params: Params, goals: Any, keys: jax.Array) -> Any:
         shape = (len(keys), self._rollouts)
@@ -168,27 +173,32 @@ class _PooledPlayer:
 
 
 class TaskRollouts:
-    """Plays tasks in equal groups of at most `chunk`, so that one compilation serves them all."""
+    """Plays tasks in equal groups, at most `chunk` on a device, so one compilation serves all."""
 
     def __init__(self, family: TaskFamily, policy: Policy, rollouts: int, chunk: int) -> None:
+        def play(*tasks: Any) -> Any:
+            return hardware.spread(lambda own: play_tasks(family, policy, rollouts, *own), tasks)
+
         self.chunk, self._closed = chunk, False
-        self._play: Any = (
-            _PooledPlayer(family, policy, rollouts)
-            if isinstance(family.simulator, PooledSimulator)
-            else jit(partial(play_tasks, family, policy, rollouts))
-        )
+        pooled = isinstance(family.simulator, PooledSimulator)
+        self._play: Any = _PooledPlayer(family, policy, rollouts) if pooled else jit(play)
+        self._most = chunk * (1 if pooled else len(hardware.devices()))
 
     def __call__(self, params: Params, goals: Any, keys: jax.Array) -> tuple[Trajectories, Summary]:
         """Every argument and result has a leading axis of tasks."""
-        size = _largest_divisor(len(keys), self.chunk)
-        play = self._play
+        size, play = _largest_divisor(len(keys), self._most), self._play
+        rows = hosts.own_rows(size)  # Processes divide each group, so a task's starts stay its own.
         if isinstance(play, _PooledPlayer):
-            play = partial(play, play.open(keys[0], size))
+            play = partial(play, play.open(play.seeds(keys[0], size)[rows]))
         parts = []
         for group in _groups((params, goals, keys), size):
             if self._closed:
                 raise RuntimeError("these rollouts were closed")
-            parts.append(jax.block_until_ready(play(*group)))
+            if hosts.count() == 1:
+                parts.append(jax.block_until_ready(play(*group)))
+            else:
+                own = play(*jax.tree.map(lambda x: x[rows], group))
+                parts.append(hosts.gather(own, size, witness=group[0]["mean"]["bias"]))
         return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
 
     def close(self) -> None:

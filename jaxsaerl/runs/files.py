@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from jaxsaerl.errors import InputError
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
 _HEADER = "header.json"
+_STRICT = json.JSONEncoder(allow_nan=False)
 
 
 class DamagedFileError(Exception):
@@ -31,6 +33,19 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any) -> str:
+    """One line of strict JSON. Most values are plain already, and converting them is slow."""
+    try:
+        return _STRICT.encode(value)
+    except (TypeError, ValueError):
+        return _STRICT.encode(plain(value))
+
+
+def safe_name(text: str) -> str:
+    """`text` as part of a file's name, on any system."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-.")[:60] or "unnamed"
 
 
 def check_format(content: Any, path: Path) -> None:

@@ -78,6 +78,26 @@ class RunFolder:
             raise self._no_run(f"its config.json cannot be used ({error})") from None
         return config
 
+    def read_meta_config(self) -> dict[str, Any]:
+        """The config.json of a run that must be one of meta-training."""
+        config = self.read_config()
+        if config["kind"] != "meta":
+            raise InputError(
+                f"{self.path} holds a {config['algorithm']} run, which has no meta-trained model. "
+                "Give a folder that `jaxsaerl meta-train` wrote, or use `jaxsaerl evaluate`."
+            )
+        return config
+
+    def read_train_config(self) -> dict[str, Any]:
+        """The config.json of a run that must be one of `train`."""
+        config = self.read_config()
+        if config["kind"] == "meta":
+            raise InputError(
+                f"{self.path} holds a {config['algorithm']} run, whose models must adapt to a task "
+                "first. Use `jaxsaerl meta-test`, or `jaxsaerl.adapt`."
+            )
+        return config
+
     def _no_run(self, reason: str) -> InputError:
         nearby = [*self.path.glob("*/config.json"), *self.path.parent.glob("*/config.json")]
         names = [str(config.parent) for config in nearby if config != self.config]
@@ -95,7 +115,7 @@ class RunFolder:
 
     def log(self, lines: Iterable[Mapping[str, Any]]) -> int:
         """Append to metrics.jsonl, and return its new size."""
-        text = "".join(json.dumps(files.plain(line)) + "\n" for line in lines)
+        text = "".join(files.to_json(line) + "\n" for line in lines)
         with self.metrics.open("ab") as file:
             file.write(text.encode())
             return file.tell()

@@ -1,138 +1,202 @@
-"""Starting a run and resuming one, whatever its kind."""
+"""Starting runs and resuming them of any kind: one seed or many, on one process or many."""
 
-import logging
 import os
-import platform
-from collections.abc import Mapping
-from contextlib import closing
-from importlib import import_module, metadata
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
-from jaxsaerl import __version__
-from jaxsaerl.errors import InputError, unknown
-from jaxsaerl.runs import files
+from jaxsaerl.errors import InputError
+from jaxsaerl.runs import files, job
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings.fields import Frames, check, flag
-from jaxsaerl.trainer import Trainer
+from jaxsaerl.settings import own
+from jaxsaerl.settings.algorithms import KINDS
+from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
+from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
 
-# Each module has `prepare(algorithm, settings) -> Job`. A config.json can name no other code.
-_KINDS = {"evolution": "jaxsaerl.runs.evolution", "meta": "jaxsaerl.runs.meta"}
-_PACKAGES = ("jax", "jaxlib", "numpy", "flax", "optax", "evosax", "envpool", "gymnax", "brax")
-_BUDGETS = ("frames", "iterations")
-# These change no result, so a repeated command may change them.
-_FREE = ("max_seconds", "checkpoint_seconds", "threads")
-# These are resolved once, from the first budget or the first machine.
-_CARRIED = ("schedule_frames", "base_iterations", "chunk")
-_logger = logging.getLogger("jaxsaerl")
+Callback = Callable[[dict[str, Any]], Any]
+Place = str | os.PathLike[str]
 
 
-class Job(NamedTuple):
-    """A checked run, ready to start."""
+class Launch(NamedTuple):
+    """What one invocation adds to a run's settings."""
 
-    settings: dict[str, Any]
-    """Every setting, resolved, as JSON. `prepare` makes the same job from these again."""
-    protocol: dict[str, Any]
-    trainer: Trainer
+    settings: LaunchSettings
+    callback: Callback | None = None
 
-
-def _prepare(kind: str, algorithm: str, settings: Mapping[str, Any]) -> Job:
-    if kind not in _KINDS:
-        raise unknown("kind of run", kind, _KINDS)
-    return import_module(_KINDS[kind]).prepare(algorithm, settings)
-
-
-def _versions() -> dict[str, str]:
-    own = {"jaxsaerl": __version__, "python": platform.python_version()}
-    for name in _PACKAGES:
-        own[name] = next((d.version for d in metadata.distributions(name=name)), "not installed")
-    return own
-
-
-def _new_config(kind: str, algorithm: str, job: Job) -> dict[str, Any]:
-    import jax
-
-    device = jax.local_devices()[0]
-    return {
-        "format_version": files.FORMAT_VERSION,
-        "kind": kind,
-        "algorithm": algorithm,
-        "settings": job.settings,
-        "protocol": job.protocol,
-        "versions": _versions(),
-        "device": {"platform": device.platform, "kind": device.device_kind},
-    }
-
-
-def _run(folder: RunFolder, job: Job, config: dict[str, Any], saved: Any) -> dict[str, Any]:
-    """Train `job` in a folder whose config.json was `saved` (None if it had none)."""
-    from jaxsaerl.runs import loop
-
-    with closing(job.trainer), folder.locked():
-        if (folder.read_config() if folder.holds_run() else None) != saved:
-            raise InputError(f"another process has just written {folder.path}. Try again.")
-        if config != saved:
-            files.write_json(folder.config, config)
-        summary = loop.run(job.trainer, folder, loop.Plan.of(job.settings))
-    return {**summary, "folder": str(folder.path)}
-
-
-def _continue(folder: RunFolder, job: Job, saved: dict[str, Any]) -> dict[str, Any]:
-    changed = [name for name, now in _versions().items() if saved["versions"].get(name) != now]
-    if changed:
-        _logger.warning(
-            "This run began with other versions of %s, so it may not repeat exactly.",
-            ", ".join(changed),
-        )
-    return _run(folder, job, {**saved, "settings": job.settings}, saved)
-
-
-def _repeat(
-    folder: RunFolder, kind: str, algorithm: str, settings: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Resume a run from the command that began it. The larger of the two budgets holds."""
-    saved = folder.read_config()
-    mend = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
-    if saved["algorithm"] != algorithm:
-        raise InputError(f"{folder.path} holds a {saved['algorithm']} run. {mend}")
-    before = saved["settings"]
-    carried = {k: before[k] for k in _CARRIED if k in before and settings.get(k) is None}
-    job = _prepare(kind, algorithm, {**settings, **carried})
-    for name, value in job.settings.items():
-        if name in _BUDGETS:
-            job.settings[name] = max(value, check(name, Frames, before.get(name)))
-        elif name not in _FREE and before.get(name, value) != value:
+    @classmethod
+    def take(cls, given: dict[str, Any], callback: Callback | None) -> "Launch":
+        """Remove its own options from `given`."""
+        if callback is not None and not callable(callback):
             raise InputError(
-                f"{folder.path} holds a run with {flag(name)} {before[name]}, not {value}. {mend}"
+                f"callback must be a function of one line of the log, not {callback!r}."
             )
-    return _continue(folder, job, saved)
+        options = {name: given.pop(name) for name in names(LaunchSettings) if name in given}
+        return cls(LaunchSettings(**options), callback)
+
+
+class _Seed(NamedTuple):
+    folder: RunFolder
+    saved: dict[str, Any] | None
+    """The config.json that the folder had."""
+    config: dict[str, Any]
+
+
+@contextmanager
+def machine(settings: LaunchSettings) -> Iterator[None]:
+    from jaxsaerl import compilation, hardware, hosts
+
+    with hosts.joined(settings), hardware.using(settings):
+        compilation.enable_cache()
+        yield
+
+
+def _train_group(made: job.Job, group: list[_Seed], launch: Launch) -> list[dict[str, Any]]:
+    from jaxsaerl.runs import loop, teamwork, tracking
+
+    with ExitStack() as stack:
+        runs = []
+        for folder, saved, config in group:
+            stack.enter_context(folder.locked())
+            if (folder.read_config() if folder.holds_run() else None) != saved:
+                raise InputError(f"another process has just written {folder.path}. Try again.")
+            if config != saved:
+                files.write_json(folder.config, config)
+            settings = config["settings"]
+            trainer = teamwork.leading(made.trainer.for_seed(settings["seed"]), config)
+            listeners = tracking.listeners(
+                stack, folder, settings["seed"], launch.settings.tensorboard, launch.callback
+            )
+            runs.append(loop.Run(trainer, folder, loop.Plan.of(settings), listeners))
+        summaries = loop.run(*runs)
+    return [s | {"folder": str(seed.folder.path)} for s, seed in zip(summaries, group, strict=True)]
+
+
+def _saved_config(folder: RunFolder, algorithm: str, resume: bool) -> dict[str, Any] | None:
+    if not folder.holds_run():
+        return None
+    if not resume:
+        raise InputError(
+            f"{folder.path} already holds a run. Continue it with `jaxsaerl resume` or "
+            "--resume-if-exists, or choose another --out."
+        )
+    saved = folder.read_config()
+    if saved["algorithm"] != algorithm:
+        raise InputError(f"{folder.path} holds a {saved['algorithm']} run. {job.MEND}")
+    return saved
+
+
+def _train(
+    algorithm: str,
+    settings: Mapping[str, Any],
+    folders: Mapping[int, RunFolder],
+    resume: bool,
+    launch: Launch,
+    failed: Callable[[list[int], Exception], None] | None = None,
+) -> list[dict[str, Any]]:
+    saved = {seed: _saved_config(folder, algorithm, resume) for seed, folder in folders.items()}
+    before: Any = next((config["settings"] for config in saved.values() if config), {})
+    carried = {k: before[k] for k in job.CARRIED if k in before and settings.get(k) is None}
+    with closing(job.prepare(algorithm, {**settings, **carried})) as made:
+        if not all(saved.values()):
+            made.check_source()
+        seeds = []
+        for seed, folder in folders.items():
+            values, old = made.settings | {"seed": seed}, saved[seed]
+            if old:
+                seeds.append(_Seed(folder, old, job.continued_config(folder, old, values)))
+            else:
+                seeds.append(_Seed(folder, old, job.new_config(algorithm, values, made.protocol)))
+        size = (
+            1
+            if launch.settings.distributed
+            else launch.settings.seeds_at_once or made.seeds_at_once
+        )
+        summaries = []
+        for start in range(0, len(seeds), size):
+            try:
+                summaries += _train_group(made, seeds[start : start + size], launch)
+            except Exception as error:
+                if failed is None:
+                    raise
+                failed(list(folders)[start : start + size], error)
+        return summaries
+
+
+def train_seeds(
+    algorithm: str,
+    settings: Mapping[str, Any],
+    folders: Mapping[int, RunFolder],
+    launch: Launch,
+    failed: Callable[[list[int], Exception], None],
+) -> None:
+    """Start or continue each seed's run. Those that fail go to `failed`, and stop no other."""
+    with machine(launch.settings):
+        _train(algorithm, settings, folders, True, launch, failed)
+
+
+def _on_all_processes(launch: Launch, parts: Mapping[str, Any], lead: Callable[[], Any]) -> Any:
+    """What `lead` returns. Only the first process calls it, and only that one touches a folder."""
+    with machine(launch.settings):
+        from jaxsaerl.runs import teamwork
+
+        return teamwork.share(lead, parts)
 
 
 def start(
-    kind: str,
     algorithm: str,
     settings: Mapping[str, Any],
-    out: str | os.PathLike[str],
+    name: str,
+    out: Place | None,
+    seeds: Any,
     resume_if_exists: bool,
+    launch: Launch,
 ) -> dict[str, Any]:
-    """Check a run, and only then make its folder and train it. Returns the summary."""
-    folder = RunFolder(out)
-    if not folder.holds_run():
-        job = _prepare(kind, algorithm, settings)
-        return _run(folder, job, _new_config(kind, algorithm, job), saved=None)
-    if resume_if_exists:
-        return _repeat(folder, kind, algorithm, settings)
-    raise InputError(
-        f"{folder.path} already holds a run. Continue it with `jaxsaerl resume` or "
-        "--resume-if-exists, or choose another --out."
-    )
+    """Check a run, and only then make its folder and train it. `name` is that of its task."""
+    if launch.settings.distributed and KINDS[algorithm] == "gradient":
+        raise InputError(f"{algorithm} runs on one device. Leave out --distributed.")
+    stem = f"runs/{algorithm}-{files.safe_name(name.removeprefix(own.CUSTOM))}"
+    if seeds is None:
+        seed = settings["seed"]
+        top = RunFolder(f"{stem}-seed{seed}" if out is None else out)
+        folders = {seed: top}
+    else:
+        top = RunFolder(stem if out is None else out)
+        folders = {seed: RunFolder(top.path / f"seed{seed}") for seed in parse_seeds(seeds)}
+
+    def lead() -> dict[str, Any]:
+        if seeds is not None and top.holds_run():
+            raise InputError(f"{top.path} holds a single run. Choose another --out for --seeds.")
+        runs = _train(algorithm, settings, folders, resume_if_exists, launch)
+        return runs[0] if seeds is None else {"folder": str(top.path), "runs": runs}
+
+    return _on_all_processes(launch, settings, lead)
+
+
+def _extended(folder: RunFolder, settings: Mapping[str, Any], budgets: Mapping[str, Any]) -> Any:
+    settings = dict(settings)
+    for name, other in (job.BUDGETS, job.BUDGETS[::-1]):
+        if budgets[name] is None:
+            continue
+        if name not in settings:
+            raise InputError(f"{folder.path} counts {other}. Use {flag(other)}, not {flag(name)}.")
+        budget, before = check(name, Frames, budgets[name]), check(name, Frames, settings[name])
+        if budget < before:
+            raise InputError(
+                f"{flag(name)} is the budget in all, and {folder.path} already has {before:,}. "
+                "Give at least that, or leave it out."
+            )
+        settings[name] = budget
+    return settings
 
 
 def resume(
-    folder: str | os.PathLike[str],
+    folder: Place,
     *,
     frames: int | float | str | None = None,
     iterations: int | None = None,
     max_seconds: float | None = None,
+    callback: Callback | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Continue a run from its newest usable checkpoint, exactly as if it had never stopped.
 
@@ -141,23 +205,30 @@ def resume(
         frames: A larger budget in all, for a run that counts frames.
         iterations: A larger budget in all, for a run that counts iterations.
         max_seconds: Stop again after this much more training time.
+        callback: As in `train`.
+        **options: Your own `env`, `network`, `embedding`, `surrogate` or `tasks` again, if the run
+            has any, and the other options of `jaxsaerl resume --help`.
 
     Returns:
         The content of summary.json, and `folder`.
     """
-    run = RunFolder(folder)
-    saved = run.read_config()
-    settings = {**saved["settings"], "max_seconds": max_seconds}
-    for name, other, value in (("frames", "iterations", frames), (*_BUDGETS[::-1], iterations)):
-        if value is None:
-            continue
-        if name not in settings:
-            raise InputError(f"{run.path} counts {other}. Use {flag(other)}, not {flag(name)}.")
-        budget, before = check(name, Frames, value), check(name, Frames, settings[name])
-        if budget < before:
-            raise InputError(
-                f"{flag(name)} is the budget in all, and {run.path} already has {before:,}. "
-                "Give at least that, or leave it out."
-            )
-        settings[name] = budget
-    return _continue(run, _prepare(saved["kind"], saved["algorithm"], settings), saved)
+    parts = {name: options.pop(name) for name in own.OWN_SETTINGS if name in options}
+    free = {name: options.pop(name) for name in job.FREE if name in options}
+    refuse_unknown(options, LaunchSettings)
+    run, launch = RunFolder(folder), Launch.take(options, callback)
+
+    def read() -> tuple[str, dict[str, Any]]:
+        saved = run.read_config()
+        if launch.settings.distributed and saved["kind"] == "gradient":
+            raise InputError(f"{saved['algorithm']} runs on one device. Leave out --distributed.")
+        settings = own.supply(saved["settings"], parts) | free | {"max_seconds": max_seconds}
+        budgets = {"frames": frames, "iterations": iterations}
+        return saved["algorithm"], _extended(run, settings, budgets)
+
+    def lead() -> dict[str, Any]:
+        algorithm, settings = read()
+        return _train(algorithm, settings, {settings.get("seed", 0): run}, True, launch)[0]
+
+    if not launch.settings.distributed:
+        read()  # A mistake need not wait for JAX.
+    return _on_all_processes(launch, parts | free, lead)

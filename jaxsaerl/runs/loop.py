@@ -4,15 +4,17 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from itertools import product
+from typing import Any, NamedTuple, Self
 
 import jax
 
 from jaxsaerl.compilation import compile_timer
-from jaxsaerl.errors import StalledError
+from jaxsaerl.errors import RunError
 from jaxsaerl.runs import checkpoint, files
 from jaxsaerl.runs.checkpoint import Position
 from jaxsaerl.runs.folder import RunFolder
@@ -55,9 +57,9 @@ class Plan:
 class _Clock:
     """Training time: the wall clock without compilation and tests."""
 
-    def __init__(self, seconds: float, compiling: Callable[[], float]) -> None:
+    def __init__(self, compiling: Callable[[], float]) -> None:
         self._compiling, self._offset = compiling, 0.0
-        self.set(seconds)
+        self.set(0.0)
 
     def read(self) -> float:
         return time.perf_counter() - self._compiling() + self._offset
@@ -77,51 +79,49 @@ def _lines(records: list[Record], at: Position, seconds: float) -> list[dict[str
     return lines
 
 
-class _Loop:
-    """Holds the last whole step: `state`, `at` and the log always agree."""
+class Run(NamedTuple):
+    trainer: Trainer
+    folder: RunFolder
+    """Locked by the caller."""
+    plan: Plan
+    listeners: Sequence[Callable[[dict[str, Any]], Any]] = ()
+    """Each is called with every line that has been logged."""
 
-    def __init__(self, trainer: Trainer, folder: RunFolder, plan: Plan, watch: Watch) -> None:
-        self.trainer, self.folder, self.plan, self.watch = trainer, folder, plan, watch
-        self.state, self.at = checkpoint.restore(folder, watch.call(trainer.init))
-        self.saved_step = self.at.step
 
-    def train(self, clock: _Clock, progress: Progress) -> None:
-        deadline = self.at.seconds + (self.plan.max_seconds or math.inf)
-        next_save = self.at.seconds + (self.plan.checkpoint_seconds or _CHECKPOINT_SECONDS)
-        moved = self.at
-        while not self.plan.is_spent(self.at):
-            line = self._advance(clock)
-            if self.at.frames > moved.frames:
-                moved = self.at
-            elif self.at.step - moved.step >= _MOST_IDLE_STEPS:
-                raise StalledError(
-                    f"no frame has been played since step {moved.step}, because every policy's "
-                    "first action is NaN or infinite. Train again with smaller weights or steps."
-                )
-            progress.update(line, deadline - self.at.seconds)
-            if self.at.seconds >= deadline:
-                return
-            if self.at.seconds >= next_save:
-                self.save()
-                now = clock.read()
-                pause = max(_CHECKPOINT_SECONDS, (now - self.at.seconds) / _CHECKPOINT_SHARE)
-                next_save = now + (self.plan.checkpoint_seconds or pause)
+class _Track:
+    """Holds one run's last whole step: `state`, `at` and the log always agree."""
 
-    def _advance(self, clock: _Clock) -> dict[str, Any]:
-        limit = self.plan.limit(self.at)
-        state, records = self.watch.call(
-            lambda: jax.block_until_ready(self.trainer.advance(self.state, self.at.step, limit))
-        )
-        lines = _lines(records, self.at, max(clock.read(), self.at.seconds + 1e-6))
+    def __init__(self, run: Run, watch: Watch) -> None:
+        self.trainer, self.folder, self.plan, self.listeners = run
+        self.watch = watch
+        self.state, self.at = checkpoint.restore(run.folder, watch.call(run.trainer.init))
+        self.saved_step, self._moved, self._seconds_before = self.at.step, self.at, self.at.seconds
+
+    @property
+    def limit(self) -> Limit:
+        return Limit(0, 0) if self.plan.is_spent(self.at) else self.plan.limit(self.at)
+
+    def record(self, state: Any, records: list[Record], elapsed: float) -> dict[str, Any]:
+        """Log steps that ended after `elapsed` seconds of this invocation. Returns the last."""
+        seconds, limit = max(self._seconds_before + elapsed, self.at.seconds + 1e-6), self.limit
+        lines = _lines(records, self.at, seconds)
         last = lines[-1]
         if len(lines) >= limit.steps or last["frames"] - self.at.frames >= limit.frames:
             last["test_return"] = self.watch.call(self.trainer.test, state)
-            clock.set(last["seconds"])
         size = self.folder.log(lines)
         self.state = state
         self.at = Position(
             last["step"], last["frames"], last["seconds"], size, last.get("test_return")
         )
+        for listen, line in product(self.listeners, lines):
+            listen(files.plain(line))
+        if self.at.frames > self._moved.frames:
+            self._moved = self.at
+        elif self.at.step - self._moved.step >= _MOST_IDLE_STEPS:
+            raise RunError(
+                f"no frame has been played since step {self._moved.step}, because every policy's "
+                "first action is NaN or infinite. Train again with smaller weights or steps."
+            )
         return last
 
     def save(self) -> None:
@@ -147,26 +147,72 @@ class _Loop:
         }
 
 
-def run(trainer: Trainer, folder: RunFolder, plan: Plan) -> dict[str, Any]:
-    """Train in a locked folder from its newest checkpoint on, and return the summary."""
+def _advance(tracks: Sequence[_Track]) -> list[Any]:
+    """What each track's `advance` returns, or None for one that has spent its budget."""
+
+    def alone(track: _Track) -> Any:
+        turn = track.state, track.at.step, track.limit
+        return track.trainer.advance(*turn) if track.limit.steps else None
+
+    trainers: list[Any] = [track.trainer for track in tracks]
+    if len(tracks) == 1:
+        results = [alone(tracks[0])]
+    elif blocks := getattr(trainers[0], "blocks", None):
+        pairs = zip(trainers, tracks, strict=True)
+        results = blocks.run([own.begin(t.state, t.at.step, t.limit) for own, t in pairs])
+    else:
+        with ThreadPoolExecutor(len(tracks), "jaxsaerl-seed") as threads:
+            results = list(threads.map(alone, tracks))
+    jax.block_until_ready([result[0] for result in results if result])
+    return results
+
+
+def _train(tracks: Sequence[_Track], watch: Watch, clock: _Clock, progress: Progress) -> None:
+    plan = tracks[0].plan
+    deadline = plan.max_seconds or math.inf
+    next_save = plan.checkpoint_seconds or _CHECKPOINT_SECONDS
+    while any(track.limit.steps for track in tracks):
+        results, elapsed = watch.call(_advance, tracks), max(clock.read(), 1e-6)
+        lines = [t.record(r[0], r[1], elapsed) for t, r in zip(tracks, results, strict=True) if r]
+        if any("test_return" in line for line in lines):
+            clock.set(elapsed)
+        progress.update(min(lines, key=lambda line: line["frames"]), deadline - elapsed)
+        if elapsed >= deadline:
+            return
+        if elapsed >= next_save:
+            for track in tracks:
+                track.save()
+            now = clock.read()
+            pause = max(_CHECKPOINT_SECONDS, (now - elapsed) / _CHECKPOINT_SHARE)
+            next_save = now + (plan.checkpoint_seconds or pause)
+
+
+def run(*runs: Run) -> list[dict[str, Any]]:
+    """Train runs that differ only in their seeds, each from its newest checkpoint on, and return
+    their summaries."""
+    plan = runs[0].plan
     unit = ("frames", plan.frames) if plan.frames else ("step", plan.iterations or 1)
-    with Watch() as watch, closing(trainer), compile_timer() as compiling:
-        loop = _Loop(trainer, folder, plan, watch)
-        if not plan.is_spent(loop.at):
-            folder.summary.unlink(missing_ok=True)
+    with Watch() as watch, ExitStack() as trainers, compile_timer() as compiling:
+        for one in runs:
+            trainers.enter_context(closing(one.trainer))
+        tracks = [_Track(one, watch) for one in runs]
+        for track in tracks:
+            if track.limit.steps:
+                track.folder.summary.unlink(missing_ok=True)
         try:
             with Progress(*unit) as progress:
-                loop.train(_Clock(loop.at.seconds, compiling), progress)
-            loop.save()
-            summary = files.plain(loop.summarise())
-        except Signalled:
-            loop.save()
-            _logger.warning("Stopped; `resume` goes on after step %d.", loop.at.step)
-            raise
+                _train(tracks, watch, _Clock(compiling), progress)
+            for track in tracks:
+                track.save()
+            summaries = [files.plain(track.summarise()) for track in tracks]
         except OSError:
             raise
-        except Exception:  # Such as a simulator's fault, which need not cost the whole steps.
-            loop.save()
+        except (Signalled, Exception) as error:  # Neither need cost the whole steps.
+            for track in tracks:
+                track.save()
+            if isinstance(error, Signalled):
+                _logger.warning("Stopped; `resume` goes on after step %d.", tracks[0].at.step)
             raise
-        files.write_json(folder.summary, summary)
-    return summary
+        for track, summary in zip(tracks, summaries, strict=True):
+            files.write_json(track.folder.summary, summary)
+    return summaries

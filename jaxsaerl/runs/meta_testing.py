@@ -10,19 +10,24 @@ from numpy.typing import ArrayLike
 from jaxsaerl.errors import InputError
 from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runs.meta import make_family, read_meta_config, task_settings
+from jaxsaerl.settings import own
 from jaxsaerl.settings.fields import flatten, refuse_unknown
-from jaxsaerl.settings.meta import AdaptSettings, MamlSettings, MetaTestSettings
+from jaxsaerl.settings.launch import DeviceSettings
+from jaxsaerl.settings.meta import (
+    NEED_SPECIALISTS,
+    AdaptSettings,
+    MamlSettings,
+    MetaTestSettings,
+    TaskSettings,
+)
 
 if TYPE_CHECKING:
     from jaxsaerl.envs.tasks.family import TaskFamily
     from jaxsaerl.meta.tester import AdaptedPolicy, Tester
 
-_NEED_SPECIALISTS = ("esnps", "esnps-simple", "best-specialist")
-
 
 def meta_test(
-    folder: str | os.PathLike[str], *, tasks: "TaskFamily | None" = None, **settings: Any
+    folder: str | os.PathLike[str], *, tasks: "TaskFamily | str | None" = None, **settings: Any
 ) -> dict[str, Any]:
     """Adapt a run's models to held-out tasks, and report the returns and the cost.
 
@@ -35,9 +40,20 @@ def meta_test(
         What `jaxsaerl meta-test --json` prints. `returns` holds the mean return on fresh rollouts
         after 0, 1, 2, ... steps, and `intervals` half the width of each one's 95% interval.
     """
-    refuse_unknown(settings, MetaTestSettings)
-    test = MetaTestSettings.pick(settings)
-    return held_out(open_tester(folder, tasks, test, test.test_tasks), test)
+    refuse_unknown(settings, MetaTestSettings, DeviceSettings)
+    test, devices = MetaTestSettings.pick(settings), DeviceSettings.pick(settings)
+    RunFolder(folder).read_meta_config()  # A mistake need not wait for JAX.
+
+    from jaxsaerl import hardware
+
+    with hardware.using(devices):
+        return held_out(open_tester(folder, tasks, test, test.test_tasks), test)
+
+
+def shared_by(test: MetaTestSettings) -> MetaTestSettings:
+    """What one tester fixes: tests that agree in this can run on the same one."""
+    free = ("method", "alpha", "delta", "noise", "sigma")
+    return replace(test, **{name: getattr(MetaTestSettings, name) for name in free})
 
 
 def held_out(tester: "Tester", test: MetaTestSettings) -> dict[str, Any]:
@@ -51,7 +67,7 @@ def adapt(
     folder: str | os.PathLike[str],
     goal: ArrayLike,
     *,
-    tasks: "TaskFamily | None" = None,
+    tasks: "TaskFamily | str | None" = None,
     **settings: Any,
 ) -> "AdaptedPolicy":
     """Adapt a run's models to one goal, and return the policy.
@@ -69,20 +85,19 @@ def adapt(
 
 
 def open_tester(
-    path: str | os.PathLike[str], own: "TaskFamily | None", how: AdaptSettings, count: int
+    path: str | os.PathLike[str], family: "TaskFamily | str | None", how: AdaptSettings, count: int
 ) -> "Tester":
     """Load a run's models, and check that they can adapt to `count` tasks as `how` says."""
     folder = RunFolder(path)
-    saved, policy = read_meta_config(folder)["settings"], folder.read_policy()
-    if how.method in _NEED_SPECIALISTS:
+    saved = own.supply(folder.read_meta_config()["settings"], {"tasks": family})
+    policy = folder.read_policy()
+    if how.method in NEED_SPECIALISTS:
         _require_specialists(folder, how.method, saved, policy.arrays["iterations"])
     if how.physics or how.pipeline:
         same = how.physics == saved["physics"]
         pipeline = how.pipeline or (saved["pipeline"] if same else None)
         saved = {**saved, "physics": how.physics, "pipeline": pipeline}
-    tasks, training = task_settings(saved), MamlSettings.pick(saved)
-    if own is not None and task_settings({"tasks": own}).tasks != tasks.tasks:
-        raise InputError(f"{folder.path} was trained on {tasks.tasks}. Pass that family or none.")
+    tasks, training = TaskSettings.pick(saved).resolve(), MamlSettings.pick(saved)
     assert training.rollouts is not None
     rollouts = how.rollouts or training.rollouts * tasks.defaults.test_multiple
     if rollouts != training.rollouts:
@@ -92,11 +107,12 @@ def open_tester(
     from jaxsaerl.meta.assemble import require_fit
     from jaxsaerl.meta.saved import unpack
     from jaxsaerl.meta.tester import Tester
+    from jaxsaerl.runs.meta import make_family
 
     enable_cache()
-    family, models = make_family(tasks, own), unpack(policy)
-    require_fit(models, family, folder.path)
-    return Tester(family, models, tasks, training, how, count)
+    made, models = make_family(tasks), unpack(policy)
+    require_fit(models, made, folder.path)
+    return Tester(made, models, tasks, training, how, count)
 
 
 def _require_specialists(

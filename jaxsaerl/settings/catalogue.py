@@ -47,6 +47,7 @@ ENVIRONMENTS = {
     "mujoco": _MUJOCO.split(),
     "brax": _BRAX.split(),
 }
+SIMULATORS = (*ENVIRONMENTS, "gymnasium")
 
 # Gym's names for a game, and the chance of a sticky action that each stands for. A bare "-v5"
 # is EnvPool's own name, which leaves the choice open.
@@ -85,11 +86,16 @@ def _find(simulator: str, typed: str) -> EnvName | None:
 
 def parse_env(text: str) -> EnvName:
     """Read `simulator:name` or a bare name, whatever its case, underscores and hyphens."""
+    first, _, rest = (part.strip() for part in text.partition(":"))
+    if first.lower() == "gymnasium" and rest:
+        if ":" in rest:  # Gymnasium would import that module, also for a run that is only opened.
+            raise InputError(f"--env {text!r} names a module. Give a factory as module:function.")
+        return EnvName("gymnasium", rest)
     prefix, colon, typed = (part.strip() for part in text.rpartition(":"))
     if not typed:
         raise InputError(f"--env {text!r} names no environment. Try atari:Freeway.")
     if colon and prefix.lower() not in ENVIRONMENTS:
-        raise unknown("simulator", prefix, ENVIRONMENTS)
+        raise unknown("simulator or module", prefix, SIMULATORS)
     simulators = [prefix.lower()] if colon else list(ENVIRONMENTS)
     for simulator in simulators:
         if found := _find(simulator, typed):

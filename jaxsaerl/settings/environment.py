@@ -6,10 +6,17 @@ from typing import Annotated, Literal, Self
 from jaxsaerl.errors import InputError
 from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.fields import Range, Settings, flag
+from jaxsaerl.settings.own import is_own
 
 ATARI_FRAME_SKIP = 4
 ATARI_EPISODE_FRAMES = 100_000
 NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp"]
+_READERS = {
+    "sticky_actions": "atari",
+    "pipeline": "brax",
+    "workers": "gymnasium",
+    "step_timeout": "gymnasium",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,25 +24,35 @@ class EnvSettings(Settings):
     """The environment and its protocol, for training and tests alike."""
 
     env: str
-    """Such as atari:Freeway, gymnax:CartPole-v1, brax:hopper or mujoco:HalfCheetah-v4."""
+    """Such as atari:Freeway, gymnax:CartPole-v1, brax:hopper, mujoco:HalfCheetah-v4 or
+    gymnasium:Acrobot-v1, or your own as module:function."""
     max_episode_frames: int | None = None
     """Cut episodes here. By default 100,000 on Atari, and elsewhere the environment's limit."""
     sticky_actions: Annotated[float, Range(0, 1)] | None = None
     """Atari: the chance that a frame repeats the last action. 0, or 0.25 for ALE/ names."""
     pipeline: Literal["generalized", "mjx", "positional", "spring"] | None = None
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
+    threads: int | None = None
+    """EnvPool's cores. By default those that this job was given."""
+    workers: Annotated[int, Range(1, 4096)] | None = None
+    """Gymnasium: the processes that run its games. By default one for each core."""
+    step_timeout: Annotated[float, Range(1e-3, 1e6)] | None = None
+    """Gymnasium: seconds after which a step or a reset counts as hung. By default 60."""
 
     def canonical(self) -> Self:
         """These settings with the canonical name, and with the defaults that it implies."""
-        name = parse_env(self.env)
-        for setting, simulator in (("sticky_actions", "atari"), ("pipeline", "brax")):
-            if getattr(self, setting) and name.simulator != simulator:
+        name = None if is_own(self.env) else parse_env(self.env)
+        simulator = name.simulator if name else "gymnasium"
+        for setting, reader in _READERS.items():
+            if getattr(self, setting) and simulator != reader:
                 raise InputError(
-                    f"{flag(setting)} is for {simulator}: environments, not {name}. Leave it out."
+                    f"{flag(setting)} is for {reader}: environments, not {name or self.env}. "
+                    "Leave it out."
                 )
-        if name.simulator != "atari":
-            pipeline = (self.pipeline or "generalized") if name.simulator == "brax" else None
-            return replace(self, env=str(name), sticky_actions=None, pipeline=pipeline)
+        if name is None or simulator != "atari":
+            pipeline = (self.pipeline or "generalized") if simulator == "brax" else None
+            env = str(name) if name else self.env
+            return replace(self, env=env, sticky_actions=None, pipeline=pipeline)
         sticky = name.sticky_actions if self.sticky_actions is None else self.sticky_actions
         if name.sticky_actions not in (None, sticky):
             raise InputError(
@@ -57,7 +74,7 @@ class PolicySettings(Settings):
 
     network: NetworkName | None = None
     """By default nature-cnn on Atari (patch-cnn with the critic), small-cnn on other images, and
-    mlp on vectors."""
+    mlp on vectors. Or your own Flax module, as module:function."""
     hidden: tuple[int, ...] | None = None
     """Widths of the dense layers. By default 512 (nature-cnn), 256 (patch-cnn), 32 (small-cnn)
     or 32 32 (mlp)."""
@@ -68,6 +85,11 @@ class PolicySettings(Settings):
     compress_observations: bool = False
     """Pass observations through arcsinh first, so that a few huge ones cannot flatten the rest.
     For mlp. saerl turns it on."""
+    sample_actions: bool | None = None
+    """Draw a discrete action from the outputs' softmax, instead of taking the largest. On by
+    default for ppo and a3c on Atari, which is how they are trained and usually scored."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """Atari: of the weights as they act. bfloat16 halves what an accelerator must read."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +100,4 @@ class RolloutSettings(Settings):
     """Episodes in a fitness, from starts that a generation shares. By default 1 for a
     distribution-based search, and 3 for the others."""
     chunk: int | None = None
-    """Members in play at once. By default as many as memory allows."""
-    threads: int | None = None
-    """EnvPool's cores. By default those that this job was given."""
+    """Members in play at once on each device. By default as many as memory allows."""

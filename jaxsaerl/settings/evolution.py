@@ -11,7 +11,7 @@ from jaxsaerl.settings.strategies import STRATEGIES
 if TYPE_CHECKING:
     SearchName = str
 else:
-    SearchName = Literal["ncs", *STRATEGIES]
+    SearchName = Literal["ncs", "ces", *STRATEGIES]
 EmbeddingName = Literal["behaviour", "autoencoder", "random", "none"]
 SurrogateName = Literal["critic", "gaussian-process", "fuzzy", "random", "oracle", "none"]
 DecodingName = Literal["subspace", "candidate", "literal"]
@@ -23,19 +23,24 @@ class SearchSettings(Settings):
     """The search."""
 
     search: SearchName = "open-es"
-    """The strategy: ncs, or any of evosax's. `jaxsaerl list` names them."""
+    """The strategy: ncs, ces, or any of evosax's. `jaxsaerl list` names them."""
     population: Annotated[int, Range(2, 2**24)] | None = None
     """Members of a generation (the paper's lambda). By default 6 for ncs, 4 for open-es with a
     scout, and otherwise 16."""
     initial_range: Annotated[float, Range(0, 1e30)] | None = None
-    """Weights start uniform within this of 0, or as Flax starts them if it is 0. By default 5
-    for ncs with virtual batch normalisation, and otherwise 0."""
+    """Weights start uniform within this of 0, or as Flax starts them if it is 0. By default 0,
+    but with virtual batch normalisation 5 for ncs, and 0.087 (a deviation of 0.05) for ces."""
     step_size: float | None = None
     """The first standard deviation of a mutation. By default 0.01 in a subspace, 0.2 for ncs,
     and otherwise 0.1 for an mlp (0.2 with --follow-gradient) and less for convolutions."""
     learning_rate: float | None = None
     """Adam's, in strategies that estimate a gradient. By default step size x sqrt(population)
     / 25."""
+    parents: int | None = None
+    """ces: the best members, which are recombined. By default a sixteenth of the population."""
+    rank: Annotated[int, Range(1, 1024)] | None = None
+    """open-es and ces with no surrogate: perturb each weight matrix by one of this rank, so that
+    all members act with one shared matrix."""
     step_size_range: Annotated[float, Range(1, 1e6)] = 10.0
     """Step sizes that adapt stay within this factor of the first, either way."""
     step_size_rate: Annotated[float, Range(1, 1e6)] = 1.2
@@ -54,7 +59,7 @@ class EmbeddingSettings(Settings):
 
     embedding: EmbeddingName | None = None
     """How a policy becomes the code that the surrogate reads. With none, its weights are its code.
-    By default behaviour for the critic and the Gaussian process, and random for fuzzy."""
+    By default random for fuzzy, and otherwise behaviour. Or your own, as module:function."""
     decoding: DecodingName | None = None
     """Where the search moves. By default a random subspace for the random embedding and for
     strategies that hold a D by D matrix, and otherwise all the weights."""
@@ -75,7 +80,8 @@ class SurrogateSettings(Settings):
     """The surrogate, and how it is used."""
 
     surrogate: SurrogateName = "critic"
-    """What scores policies without playing them. random and oracle are controls."""
+    """What scores policies without playing them. random and oracle are controls. Or your own, as
+    module:function."""
     candidates: int | None = None
     """Pre-selection: candidates that are scored for each one that plays (the paper's M). By
     default 1 with a scout, and otherwise 16."""
@@ -147,9 +153,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "saerl": {"compress_observations": True},
     "pe-fcps-ncs": {**_NCS, **_PE_FCPS},
     "ncs": {**_NCS, "embedding": "none", "surrogate": "none"},
+    "ces": {"search": "ces", "population": 798, "surrogate": "none"},
 }
 DESCRIPTIONS = {
     "saerl": "any search, embedding and surrogate; by default Open-ES led by a critic",
     "pe-fcps-ncs": "the PE-SAERL paper's algorithm, with the settings of its Table 2",
     "ncs": "the paper's baseline: NCS on all the weights, with no surrogate",
+    "ces": "a baseline: Canonical ES, with 798 offspring",
 }

@@ -8,12 +8,14 @@ import math
 import numbers
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from decimal import Decimal
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
 from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.settings.own import OWN_SETTINGS, is_own
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
@@ -77,6 +79,8 @@ def _check_number(name: str, kind: type, value: Any, bounds: Range | None) -> An
 
 def check(name: str, rule: Any, value: Any) -> Any:
     """`value` in the type that the annotation `rule` asks for, or an InputError."""
+    if name in OWN_SETTINGS and is_own(value):
+        return value
     origin, parts, bounds = get_origin(rule), get_args(rule), None
     if origin in (Union, UnionType):
         (inner,) = (part for part in parts if part is not NoneType)
@@ -98,15 +102,20 @@ def check(name: str, rule: Any, value: Any) -> Any:
     return value
 
 
+@cache
+def _rules(group: type) -> dict[str, Any]:
+    return get_type_hints(group, include_extras=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """A group of settings, checked field by field when it is made."""
 
     def __post_init__(self) -> None:
-        rules = get_type_hints(type(self), include_extras=True)
+        rules = _rules(type(self))  # type: ignore[arg-type]
         for field in fields(self):
-            value = check(field.name, rules[field.name], getattr(self, field.name))
-            object.__setattr__(self, field.name, value)
+            if (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(self, field.name, check(field.name, rules[field.name], value))
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
@@ -117,9 +126,13 @@ class Settings:
         return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
 
+def names(*groups: type[Settings]) -> list[str]:
+    return [field.name for group in groups for field in fields(group)]
+
+
 def refuse_unknown(values: Mapping[str, Any], *groups: type[Settings]) -> None:
     """Raise for a name in `values` that none of the groups has."""
-    known = [field.name for group in groups for field in fields(group)]
+    known = names(*groups)
     for name in values:
         if name not in known:
             raise unknown("setting", name, known)
@@ -130,5 +143,5 @@ def flatten(*groups: Settings) -> dict[str, Any]:
     return {
         name: list(value) if isinstance(value, tuple) else value
         for group in groups
-        for name, value in asdict(group).items()
+        for name, value in vars(group).items()
     }

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from jaxsaerl.settings import evolution, meta
+from jaxsaerl.settings import algorithms, evolution, meta, studies
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import NetworkName
 
@@ -18,11 +18,12 @@ def available() -> dict[str, list[str]]:
         "networks": NetworkName,
     }
     return {
-        "algorithms": list(evolution.PRESETS),
+        "algorithms": list(algorithms.DESCRIPTIONS),
         **{heading: list(get_args(names)) for heading, names in parts.items()},
         "meta-training algorithms": list(get_args(meta.MetaAlgorithm)),
         "meta-testing methods": list(get_args(meta.Method)),
         "task families": list(meta.FAMILIES),
+        "studies": list(studies.built_in()),
         **{
             f"{simulator} environments": [f"{simulator}:{name}" for name in names]
             for simulator, names in ENVIRONMENTS.items()

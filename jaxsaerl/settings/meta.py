@@ -1,25 +1,29 @@
 """Settings of meta-training and meta-testing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from jaxsaerl.errors import InputError, unknown
-from jaxsaerl.settings.fields import Range, Seed, Settings, flag
+from jaxsaerl.settings.fields import Range, Seed, Settings, check, flag, refuse_unknown
+from jaxsaerl.settings.own import is_own
+from jaxsaerl.settings.run import RunSettings
 
 MetaAlgorithm = Literal["maml", "esnps"]
 Method = Literal["maml", "psne", "esnps", "esnps-simple", "best-specialist", "maml-long"]
+NEED_SPECIALISTS = ("esnps", "esnps-simple", "best-specialist")
 Physics = Literal["brax", "mujoco"]
 Pipeline = Literal["generalized", "mjx", "spring", "positional"]
 Goal = Annotated[float, Range(-1e6, 1e6)]
 Share = Annotated[float, Range(0, 1)]
 Steps = Annotated[int, Range(0, 2**31 - 1)]
-
-CUSTOM = "custom:"  # starts the saved name of a family that only the user's code can make
+ALGORITHMS = get_args(MetaAlgorithm)
 
 
 class FamilyDefaults(NamedTuple):
     """Where the protocol of Finn et al. 2017 differs between families."""
 
+    horizon: int = 200
     rollouts: int = 20
     inner_rate: float = 0.1
     later_share: float = 0.5  # of the inner rate, for test steps after the first
@@ -28,7 +32,7 @@ class FamilyDefaults(NamedTuple):
 
 FAMILIES = {
     # The original's later share of 0.5 overshoots the goal from the third step on.
-    "navigation": FamilyDefaults(inner_rate=0.5, later_share=0.2, test_multiple=2),
+    "navigation": FamilyDefaults(horizon=100, inner_rate=0.5, later_share=0.2, test_multiple=2),
     "cheetah-velocity": FamilyDefaults(),
     "cheetah-direction": FamilyDefaults(),
     "ant-velocity": FamilyDefaults(),
@@ -38,7 +42,7 @@ FAMILIES = {
 
 def family_name(text: str) -> str:
     """The name of a built-in family, however it was typed, or of a user's own."""
-    if text.startswith(CUSTOM):
+    if is_own(text):
         return text
     name = text.strip().lower().replace("_", "-")
     if name not in FAMILIES:
@@ -51,7 +55,8 @@ class TaskSettings(Settings):
     """Which tasks, on which simulator."""
 
     tasks: str
-    """navigation, cheetah-velocity, cheetah-direction, ant-velocity or ant-direction."""
+    """navigation, cheetah-velocity, cheetah-direction, ant-velocity or ant-direction, or your own
+    as module:function."""
     physics: Physics | None = None
     """What moves the cheetah and the ant. By default brax; mujoco runs through EnvPool."""
     pipeline: Pipeline | None = None
@@ -152,6 +157,27 @@ class PartitionSettings(Settings):
                 f"model's, for {self.depth} levels. Give --iterations {least + levels} or more."
             )
         return replace(self, base_iterations=base)
+
+
+GROUPS: tuple[type[Settings], ...] = (TaskSettings, MamlSettings, PartitionSettings, RunSettings)
+
+
+def checked(
+    algorithm: str, values: Mapping[str, Any]
+) -> tuple[RunSettings, TaskSettings, MamlSettings, PartitionSettings]:
+    """The settings of meta-training, resolved as far as they can be without JAX."""
+    algorithm = check("algorithm", MetaAlgorithm, algorithm)
+    refuse_unknown(values, *GROUPS)
+    run, tasks = RunSettings.pick(values), TaskSettings.pick(values).resolve()
+    maml, parts = MamlSettings.pick(values), PartitionSettings.pick(values)
+    if algorithm == "maml" and parts != PartitionSettings():
+        raise InputError("maml trains no specialists. Use esnps for --depth and --warm-start.")
+    maml = replace(
+        maml,
+        rollouts=maml.rollouts or tasks.defaults.rollouts,
+        inner_rate=maml.inner_rate or tasks.defaults.inner_rate,
+    )
+    return run, tasks, maml, parts.resolve(maml.iterations, pretrained=maml.start_from is not None)
 
 
 # The methods that read each setting. The others refuse it, so that none is silently ignored.

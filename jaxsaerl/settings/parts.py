@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from jaxsaerl.errors import InputError
@@ -14,10 +15,13 @@ from jaxsaerl.settings.evolution import (
     SearchSettings,
     SurrogateSettings,
 )
+from jaxsaerl.settings.own import is_own
 
 # A matrix strategy takes about D³ operations a generation. Above the first of these it moves to a
 # subspace unless told otherwise, and above the second it is refused.
 _MATRIX_DIMENSIONS, _MOST_MATRIX_DIMENSIONS = 256, 4096
+_POPULATION = 16
+_NORMALISED_RANGES = {"ncs": 5.0, "ces": round(0.05 * math.sqrt(3), 4)}
 _EMBEDDING_FOR = {"critic": "behaviour", "gaussian-process": "behaviour", "fuzzy": "random"}
 
 
@@ -34,6 +38,12 @@ _RATES = {
     "patch-cnn": _Rates(0.01, 0.25, 3e-4),
     "nature-cnn": _Rates(0.01, 0.25, 3e-4),
 }
+
+
+def _rates(policy: PolicySettings) -> _Rates:
+    """The user's own network is taken to be like the one for vectors, or for small images."""
+    like = "mlp" if policy.normalise_observations else "small-cnn"
+    return _RATES.get(str(policy.network), _RATES[like])
 
 
 def _first(*values: Any) -> Any:
@@ -55,7 +65,8 @@ class Parts(NamedTuple):
             SurrogateSettings.pick(values),
             CriticSettings.pick(values),
         )
-        for conflict, message in (*parts._embedding_conflicts(), *parts._use_conflicts()):
+        conflicts = parts._search_conflicts(), parts._embedding_conflicts(), parts._use_conflicts()
+        for conflict, message in chain(*conflicts):
             if conflict:
                 raise InputError(message)
         name, population = parts.search.search, parts.search.population
@@ -68,6 +79,26 @@ class Parts(NamedTuple):
             )
         return parts
 
+    def _search_conflicts(self) -> list[tuple[Any, str]]:
+        search = self.search
+        plain = self.surrogate.surrogate == "none" and not self.embedding.decoding
+        plain = plain and self.embedding.embedding in (None, "none")
+        return [
+            (
+                search.rank and not (plain and search.search in ("open-es", "ces")),
+                "--rank never forms a member's weights, so it needs --search open-es or ces, "
+                "--surrogate none, and no embedding.",
+            ),
+            (
+                search.parents and search.search != "ces",
+                f"--parents is for --search ces, not {search.search}. Leave it out.",
+            ),
+            (
+                (search.parents or 0) > (search.population or _POPULATION),
+                f"--parents {search.parents} are more than the population. Raise --population.",
+            ),
+        ]
+
     def _embedding_conflicts(self) -> list[tuple[Any, str]]:
         embedding, decoding = self.embedding.embedding, self.embedding.decoding
         critic = self.surrogate.surrogate == "critic"
@@ -78,7 +109,7 @@ class Parts(NamedTuple):
                 f"--decoding {decoding} needs an embedding. Add --embedding random.",
             ),
             (
-                decoding == "literal" and embedding in ("behaviour", "autoencoder"),
+                decoding == "literal" and embedding not in (None, "random", "none"),
                 f"--decoding literal plays a decoded code, and --embedding {embedding} only "
                 "scores. Use --embedding random, or leave --decoding out.",
             ),
@@ -88,9 +119,9 @@ class Parts(NamedTuple):
                 "computes its update. Use --search ncs, or --decoding subspace.",
             ),
             (
-                critic and embedding == "autoencoder",
-                f"{reads_actions} an autoencoder's code. Use --surrogate gaussian-process or "
-                "fuzzy, or leave --embedding out.",
+                critic and (embedding == "autoencoder" or is_own(embedding)),
+                f"{reads_actions} an autoencoder's code, or your own. Use --surrogate "
+                "gaussian-process or fuzzy, or leave --embedding out.",
             ),
             (
                 critic
@@ -124,9 +155,15 @@ class Parts(NamedTuple):
         ]
 
     @property
+    def _embedding(self) -> str | None:
+        name = self.surrogate.surrogate
+        return self.embedding.embedding or (
+            "behaviour" if is_own(name) else _EMBEDDING_FOR.get(name)
+        )
+
+    @property
     def _has_own_anchors(self) -> bool:
-        embedding = self.embedding.embedding or _EMBEDDING_FOR.get(self.surrogate.surrogate)
-        decoding = self.embedding.decoding or (embedding == "random" and "subspace")
+        decoding = self.embedding.decoding or (self._embedding == "random" and "subspace")
         return self.search.search == "ncs" and decoding in ("subspace", "literal")
 
     @property
@@ -142,12 +179,20 @@ class Parts(NamedTuple):
 
     @property
     def reads_codes(self) -> bool:
-        return self.surrogate.surrogate in ("fuzzy", "gaussian-process")
+        name = self.surrogate.surrogate
+        return name in ("fuzzy", "gaussian-process") or is_own(name)
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether members stay the keys of their noise until they play."""
+        plain = self.surrogate.surrogate == "none" and not self.uses_matrix
+        return bool(self.search.rank or (self.search.search == "ces" and plain))
 
     @property
     def needs_transitions(self) -> bool:
-        behaviour = self.reads_codes and self.embedding.embedding == "behaviour"
-        return behaviour or self.surrogate.surrogate == "critic"
+        embedding, surrogate = self.embedding.embedding, self.surrogate.surrogate
+        embedded = self.reads_codes and (embedding == "behaviour" or is_own(embedding))
+        return embedded or surrogate == "critic" or is_own(surrogate)
 
     @property
     def uses_matrix(self) -> bool:
@@ -166,7 +211,7 @@ class Parts(NamedTuple):
         parts = self._replace(
             embedding=self._resolve_embedding(size), surrogate=self._resolve_use()
         )
-        rates = _RATES[str(policy.network)]
+        rates = _rates(policy)
         critic = replace(
             self.critic,
             critic_updates=self.critic.critic_updates or rates.critic_updates,
@@ -179,7 +224,7 @@ class Parts(NamedTuple):
         matrix, decoding = strategies.has_matrix(name), given.decoding
         if matrix and size > _MATRIX_DIMENSIONS and given.embedding != "none":
             decoding = decoding or "subspace"
-        embedding: Any = given.embedding or _EMBEDDING_FOR.get(self.surrogate.surrogate)
+        embedding: Any = self._embedding
         if embedding is None or (decoding == "literal" and not given.embedding):
             embedding = "random" if decoding else "none"
         if embedding == "random":
@@ -206,18 +251,20 @@ class Parts(NamedTuple):
         given, ncs = self.search, self.search.search == "ncs"
         # With a scout, short generations feed the critic's progress back sooner.
         small = self.has_scout and given.search == "open-es"
-        population = given.population or (6 if ncs else 4 if small else 16)
+        population = given.population or (6 if ncs else 4 if small else _POPULATION)
         # Members are the critic's only exploration, so beside it they spread twice as far.
         wide = 2 if self.surrogate.follow_gradient and policy.network == "mlp" else 1
-        step_size = 0.2 if ncs else wide * _RATES[str(policy.network)].step_size
+        step_size = 0.2 if ncs else wide * _rates(policy).step_size
         step_size = given.step_size or (
             0.01 if self.embedding.decoding == "subspace" else step_size
         )
         # Only normalised layers are indifferent to the scale of the paper's large weights.
-        bound = 5.0 if ncs and policy.virtual_batch_norm else 0.0
+        bound = _NORMALISED_RANGES.get(given.search, 0.0) if policy.virtual_batch_norm else 0.0
+        parents = given.parents or (-(-population // 16) if given.search == "ces" else None)
         return replace(
             given,
             population=population,
+            parents=parents,
             initial_range=_first(given.initial_range, bound),
             step_size=step_size,
             learning_rate=given.learning_rate or step_size * math.sqrt(population) / 25,

@@ -29,3 +29,5 @@ class BudgetSettings(Settings):
     """Frames between tests. By default only the last step is tested."""
     test_episodes: int = 30
     """Episodes in a test. They are not counted, and never choose a policy."""
+    start_from: str | None = None
+    """A run whose policy this one starts as, with its network and normalisation."""

@@ -61,7 +61,7 @@ STEIN_GROUPS = 2
 
 
 def is_centred(search: str) -> bool:
-    return search in STRATEGIES and STRATEGIES[search].centred
+    return search == "ces" or (search in STRATEGIES and STRATEGIES[search].centred)
 
 
 def has_matrix(search: str) -> bool:

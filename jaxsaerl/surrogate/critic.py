@@ -73,7 +73,7 @@ class Critic:
         outputs = self.env.actions.size if self._discrete else 1
         if self.env.screen:
             return Values(ARCHITECTURES["patch-cnn"].convolutions, (256,), outputs, screen=True)
-        if self.policy.network.convolutions:
+        if self.policy.convolutional:
             return Values(ARCHITECTURES["small-cnn"].convolutions, (_WIDTH,), outputs, screen=False)
         return Values((), (_WIDTH, _WIDTH), outputs, screen=False)
 
@@ -119,7 +119,7 @@ class Critic:
         moments, seen = context.moments, self.policy.view(observations)
         if moments is None:
             return seen
-        return jnp.clip((seen - moments.mean[None]) / moments.scale[None], -10, 10)
+        return jnp.clip(moments.standardise(seen), -10, 10)
 
     def _values(self, params: Any, inputs: jax.Array, actions: jax.Array) -> jax.Array:
         """Q(s, a) [n] of one critic. Continuous actions are scaled to [−1, 1]."""

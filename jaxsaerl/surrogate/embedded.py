@@ -12,12 +12,14 @@ from jaxsaerl.surrogate.base import History, Played, Surrogate, remember
 class Embedding(Protocol):
     """From policy vectors [n, size] to codes [n, code_size]."""
 
-    def init(self, key: jax.Array) -> Any: ...
+    def init(self, key: jax.Array, size: int) -> Any:
+        """The state before any policy has played."""
 
     def refresh(self, key: jax.Array, state: Any, remembered: History, latest: Played) -> Any:
         """Adapt to the policies that the search now plays. The codes of both are vectors."""
 
-    def encode(self, state: Any, vectors: jax.Array) -> jax.Array: ...
+    def encode(self, state: Any, vectors: jax.Array) -> jax.Array:
+        """The codes, which must not change between two calls of `refresh`."""
 
 
 class State(NamedTuple):
@@ -38,7 +40,7 @@ class Embedded:
     refresh: int
 
     def init(self, key: jax.Array, code_size: int) -> State:
-        embedding = self.embedding.init(key)
+        embedding = self.embedding.init(key, code_size)
         codes = jax.eval_shape(self.embedding.encode, embedding, jnp.zeros((1, code_size)))
         vectors = History.empty(self.archive_size, code_size)
         surrogate = self.surrogate.init(key, codes.shape[1])

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from jaxsaerl.envs.tasks.family import Outcome, PooledSimulator, Simulator, TaskFamily
 from jaxsaerl.envs.tasks.kinematics import root_rotation
+from jaxsaerl.settings.meta import FamilyDefaults
 
-HORIZON = 200
+HORIZON = FamilyDefaults().horizon
 POSITION_NOISE = 0.01  # standard deviations at a reset
 VELOCITY_NOISE = 0.1
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.envs.tasks.family import Outcome, Simulator, TaskFamily
+from jaxsaerl.settings.meta import FAMILIES
 
 
 def _reset(key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -26,7 +27,7 @@ def _arrived(goal: jax.Array, outcome: Outcome) -> jax.Array:
 NAVIGATION = TaskFamily(
     name="navigation",
     simulator=Simulator(2, _reset, _step),
-    horizon=100,
+    horizon=FAMILIES["navigation"].horizon,
     goals=((-0.5, -0.5), (0.5, 0.5)),
     reward=_reward,
     ends=_arrived,

@@ -1,0 +1,98 @@
+"""The program of a worker process: it makes, resets and steps Gymnasium environments."""
+
+import fcntl
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsaerl.envs import raw
+
+
+class _WrongError(Exception):
+    """The environment returned this, and should not have."""
+
+
+def _die_with_parent() -> None:
+    """Our standard input ends when the parent does, however that ends."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if sys.platform == "linux":
+        # SIGIO ends the whole group, even if a hung simulator never lets Python run again.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _seen(form: dict[str, Any], observation: Any) -> np.ndarray:
+    try:
+        seen = raw.observation(form["observations"], observation)
+    except ValueError as error:
+        raise _WrongError(error) from None
+    if not np.isfinite(seen).all():
+        raise _WrongError("an observation with NaN or infinity")
+    return seen
+
+
+def _answer(env: Any, form: dict[str, Any], verb: str, value: Any) -> Any:
+    if verb == "reset":
+        result = env.reset(seed=value)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise _WrongError("no pair of an observation and info from a reset")
+        return _seen(form, result[0])
+    result = env.step(raw.action(form, np.asarray(value)))
+    if not (isinstance(result, tuple) and len(result) == 5):
+        raise _WrongError("something other than Gymnasium's five values from a step")
+    observation, reward, terminated, truncated, _ = result
+    if np.size(reward) != 1 or not abs(np.asarray(reward, float).item()) < 1e38:
+        raise _WrongError(f"the reward {reward!r}, which is not one finite number")
+    return (
+        _seen(form, observation),
+        np.asarray(reward, float).item(),
+        bool(terminated),
+        bool(truncated),
+    )
+
+
+def _fault(error: Exception) -> str:
+    if isinstance(error, _WrongError):
+        return f"returned {error}"
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {error!r} at {Path(last.filename).name}, line {last.lineno}"
+
+
+def serve(line: Connection) -> None:
+    # The recipe is the parent's own object, sent over a private socket, never a run's file.
+    recipe, envs = line.recv_bytes(), {}
+    while (orders := line.recv()) is not None:
+        for verb, slot, value in orders:
+            try:
+                if slot not in envs:
+                    make, form = pickle.loads(recipe)
+                    envs[slot] = make()
+                reply = None, _answer(envs[slot], form, verb, value)
+            except Exception as error:
+                reply = _fault(error), None  # type: ignore[assignment]
+            line.send(reply)
+    for env in envs.values():
+        with suppress(Exception):
+            env.close()
+
+
+if __name__ == "__main__":
+    _die_with_parent()
+    with suppress(EOFError, OSError):
+        serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,156 @@
+"""Processes that run an outside simulator's games, and pools of those games."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsaerl.envs.base import GameError, Stepped
+
+# Making a game may import a large library, or start a program.
+_LEAST_START_SECONDS = 120.0
+_CLOSE_SECONDS = 2.0
+
+
+class _Worker(NamedTuple):
+    process: subprocess.Popen
+    line: Connection
+
+
+def _start(recipe: bytes) -> _Worker:
+    """Not `multiprocessing`, which would run the user's script again, or fork JAX's threads."""
+    ours, theirs = socket.socketpair()
+    # A simulator that uses JAX or a BLAS must take neither the accelerator nor all the cores.
+    variables = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", **os.environ}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "jaxsaerl.envs.worker", str(theirs.fileno())],
+            stdin=subprocess.PIPE,  # Never written: its end tells the worker that we have gone.
+            stdout=2,  # Results alone go to stdout.
+            pass_fds=[theirs.fileno()],
+            env=variables,
+            start_new_session=True,  # Ctrl-C is for the run, which saves first.
+        )
+    worker = _Worker(process, Connection(ours.detach()))
+    worker.line.send_bytes(recipe)
+    return worker
+
+
+def _end(workers: list[_Worker]) -> None:
+    deadline = time.monotonic() + _CLOSE_SECONDS
+    ending, workers[:] = list(workers), []
+    for worker in ending:
+        with suppress(OSError):
+            worker.line.send(None)
+    for worker in ending:
+        with suppress(subprocess.TimeoutExpired):
+            worker.process.wait(max(deadline - time.monotonic(), 0))
+        with suppress(OSError):
+            os.killpg(worker.process.pid, signal.SIGKILL)  # With whatever it has started.
+        worker.process.wait()
+        assert worker.process.stdin
+        worker.process.stdin.close()
+
+
+class Workers:
+    """Slot s is one environment, which lives in worker `s % count` and is made when first used."""
+
+    def __init__(self, name: str, recipe: bytes, size: int, patience: float) -> None:
+        self._name, self._recipe, self._size, self._patience = name, recipe, size, patience
+        self._workers: list[_Worker] = []
+        self._made: set[int] = set()
+        self.taken: set[int] = set()
+        self.lock = threading.RLock()
+        weakref.finalize(self, _end, self._workers)
+
+    def close(self) -> None:
+        _end(self._workers)
+
+    def run(self, verb: str, slots: Sequence[int], games: Sequence[int], values: Any) -> list[Any]:
+        """Each slot's answer to "reset" with a seed, or "step" with an action."""
+        with self.lock:
+            if not self._workers:
+                self._made.clear()
+            while len(self._workers) < min(self._size, max(slots) + 1):
+                self._workers.append(_start(self._recipe))
+            places: dict[Any, list[int]] = {}
+            for place, slot in enumerate(slots):
+                places.setdefault(self._workers[slot % self._size].line, []).append(place)
+            for line, own in places.items():
+                with suppress(OSError):  # A worker that has died is found out below.
+                    line.send([(verb, slots[place], values[place]) for place in own])
+            making = not self._made.issuperset(slots)
+            self._made.update(slots)
+            try:
+                return self._collect(places, games, verb, making)
+            except BaseException:
+                self.close()
+                raise
+
+    def _collect(
+        self, places: dict[Any, list[int]], games: Sequence[int], verb: str, making: bool
+    ) -> list[Any]:
+        patience = max(self._patience, _LEAST_START_SECONDS * making)
+        answers: list[Any] = [None] * len(games)
+        due = dict.fromkeys(places, time.monotonic() + patience)
+        while due:
+            slowest = min(due, key=due.__getitem__)
+            ready: Any = wait(list(due), max(due[slowest] - time.monotonic(), 0))
+            if slowest not in ready and time.monotonic() >= due[slowest]:
+                fault = f"took over {patience:g} s for one {verb} (see --step-timeout)"
+                raise GameError(self._name, games[places[slowest][0]], fault)
+            for line in ready:
+                place = places[line].pop(0)
+                try:
+                    fault, answers[place] = line.recv()
+                except (EOFError, OSError):
+                    fault = f"ended its process in a {verb}"
+                if fault:
+                    raise GameError(self._name, games[place], fault)
+                due[line] = time.monotonic() + patience
+                if not places[line]:
+                    del due[line]
+        return answers
+
+
+class WorkerPool:
+    """A `Pool` that borrows its environments, so that a new pool makes none."""
+
+    def __init__(self, workers: Workers, seeds: Sequence[int]) -> None:
+        with workers.lock:
+            free = (slot for slot in count() if slot not in workers.taken)
+            self._slots = [next(free) for _ in seeds]
+            workers.taken.update(self._slots)
+        weakref.finalize(self, workers.taken.difference_update, self._slots)
+        self._workers = workers
+        self._seeds: list[int | None] = list(seeds)
+
+    def _run(self, verb: str, games: Any, values: Any) -> list[Any]:
+        return self._workers.run(verb, [self._slots[game] for game in games], games, values)
+
+    def reset(self, games: np.ndarray | None = None) -> np.ndarray:
+        chosen = range(len(self._slots)) if games is None else games.tolist()
+        seen = self._run("reset", chosen, [self._seeds[game] for game in chosen])
+        for game in chosen:
+            self._seeds[game] = None  # Later episodes go on with the environment's own generator.
+        return np.stack(seen)
+
+    def step(self, actions: np.ndarray, games: np.ndarray) -> Stepped:
+        columns = zip(*self._run("step", games.tolist(), actions.tolist()), strict=True)
+        seen, rewards, terminated, truncated = map(np.array, columns)
+        return Stepped(seen, rewards.astype(np.float32), terminated, truncated)
+
+    def traced(self) -> None:
+        return None

@@ -1,0 +1,70 @@
+"""A trial of the user's own embedding and surrogate on shapes alone, before anything is trained."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.errors import InputError
+from jaxsaerl.evolution.footprint import kept_steps
+from jaxsaerl.evolution.generation import Saerl
+from jaxsaerl.policies.policy import Policy
+from jaxsaerl.rollout.base import Transitions
+from jaxsaerl.settings.own import is_own
+from jaxsaerl.settings.parts import Parts
+from jaxsaerl.surrogate.base import Played
+
+
+def _blank_steps(env: Environment, games: tuple[int, int]) -> Transitions:
+    steps, seen = (*games, kept_steps(env)), env.observation_shape[env.screen :]
+    discrete, flags = isinstance(env.actions, Discrete), jnp.zeros(steps, bool)
+    return Transitions(
+        jnp.zeros((*games, steps[-1] + 1, *seen), env.observation_dtype),
+        jnp.zeros(steps, int) if discrete else jnp.zeros((*steps, env.actions.size)),
+        jnp.zeros(steps),
+        *(flags,) * 3,
+    )
+
+
+def _forms(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)
+
+
+def _trial(parts: Parts, saerl: Saerl, size: int, policy: Policy | None, episodes: int) -> Callable:
+    assert saerl.adviser
+    surrogate, count = saerl.adviser.surrogate, parts.members
+    short = parts.uses_matrix and not saerl.adviser.reads_vectors
+
+    def trial() -> None:
+        codes = jnp.zeros((count, parts.embedding.code_size if short else size))
+        played = Played(codes, jnp.zeros(count), jnp.zeros(count, int))
+        if policy:
+            steps = _blank_steps(policy.env, (count, episodes))
+            played = played._replace(transitions=steps, context=policy.blank_context())
+        state = surrogate.init(jax.random.key(0), codes.shape[1])
+        if (after := _forms(surrogate.observe(state, played))) != _forms(state):
+            raise TypeError(f"a state must keep its form, but {_forms(state)} became {after}")
+        if (shape := jnp.shape(surrogate.score(state, codes))) != (count,):
+            raise TypeError(f"`score` must give one number a code, but gave {shape} for {count}")
+
+    return trial
+
+
+def try_own_parts(
+    parts: Parts, saerl: Saerl, size: int, policy: Policy | None = None, episodes: int = 1
+) -> None:
+    given = {"--embedding": parts.embedding.embedding, "--surrogate": parts.surrogate.surrogate}
+    own = " with ".join(f"{flag} {name}" for flag, name in given.items() if is_own(name))
+    if not own:
+        return
+    if not parts.reads_codes:
+        raise InputError(f"{own} needs a surrogate that reads codes, such as gaussian-process.")
+    try:
+        jax.eval_shape(_trial(parts, saerl, size, policy, episodes))
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(
+            f"{own} fails when JAX traces it: {type(error).__name__}: {cause}"
+        ) from error

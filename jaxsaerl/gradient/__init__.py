@@ -1,0 +1,1 @@
+"""The baselines that follow a policy gradient: PPO and A3C."""

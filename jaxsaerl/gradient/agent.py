@@ -1,0 +1,125 @@
+"""A policy that explores, with the value function that PPO and A3C learn beside it."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.envs.base import Discrete
+from jaxsaerl.policies.gaussian import Gaussian
+from jaxsaerl.policies.policy import Context, Policy
+from jaxsaerl.settings.environment import PolicySettings
+from jaxsaerl.settings.own import is_own
+
+_VALUE_WIDTHS = (64, 64)
+_HIDDEN_GAIN, _ACTION_GAIN, _VALUE_GAIN = math.sqrt(2), 0.01, 1.0
+
+
+class Params(NamedTuple):
+    body: jax.Array
+    """The policy's vector. Where the two share their layers, a last output is the value."""
+    judge: jax.Array | None
+    """The value function's own vector."""
+    log_std: jax.Array | None
+    """Of continuous actions, before their tanh."""
+
+
+class Decision(NamedTuple):
+    choice: jax.Array
+    """The discrete action, or the continuous one before its tanh."""
+    log_prob: jax.Array
+    value: jax.Array
+
+
+def _orthogonal(policy: Policy, key: jax.Array, gains: list[float]) -> jax.Array:
+    """The usual start of a policy gradient. `gains` are those of the outputs."""
+    named = {name: jnp.zeros(shape) for name, shape in policy.shapes.items()}
+    layers = len(named) // 2
+    for index, own in enumerate(jax.random.split(key, layers)):
+        name = f"layer{index}/kernel"
+        gain = jnp.array([gains]) if index == layers - 1 else _HIDDEN_GAIN
+        named[name] = gain * jax.nn.initializers.orthogonal()(own, named[name].shape)
+    return policy.join(named)
+
+
+class Agent:
+    """Convolutions are shared between the policy and the values, and dense networks are not."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self._body, self._judge = policy, policy, None
+        env, settings = policy.env, policy.settings
+        self._space = env.actions
+        if policy.convolutional and not is_own(settings.network):
+            self._body = Policy(settings, replace(env, actions=Discrete(env.actions.size + 1)))
+            return
+        judge = PolicySettings(virtual_batch_norm=False)
+        if not policy.convolutional:
+            judge = replace(settings, network="mlp", hidden=_VALUE_WIDTHS)
+        self._judge = Policy(judge, replace(env, actions=Discrete(1)))
+
+    def init(self, key: jax.Array) -> Params:
+        (body_key, judge_key), size = jax.random.split(key), self._space.size
+        if is_own(self.policy.settings.network):
+            body = self.policy.initial(body_key, 0)
+        else:
+            gains = [_ACTION_GAIN] * size + [_VALUE_GAIN] * (self._judge is None)
+            body = _orthogonal(self._body, body_key, gains)
+        judge = _orthogonal(self._judge, judge_key, [_VALUE_GAIN]) if self._judge else None
+        return Params(body, judge, None if isinstance(self._space, Discrete) else jnp.zeros(size))
+
+    def vector(self, params: Params) -> Any:
+        """The policy alone. NumPy or JAX."""
+        if self._judge:
+            return params.body
+        named = self._body.split(params.body)
+        return self.policy.join({n: named[n][..., : s[-1]] for n, s in self.policy.shapes.items()})
+
+    def with_vector(self, params: Params, vector: jax.Array) -> Params:
+        """The inverse of `vector`, which leaves the value's own weights as they are."""
+        named, given = self._body.split(params.body), self.policy.split(vector)
+        named = {n: named[n].at[..., : x.shape[-1]].set(x) for n, x in given.items()}
+        return params._replace(body=self._body.join(named))
+
+    def _outputs(
+        self, params: Params, context: Context, observations: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        outputs = self._body.outputs(params.body, context, observations)
+        if self._judge is None or params.judge is None:
+            return outputs[:, :-1], outputs[:, -1]
+        return outputs, self._judge.outputs(params.judge, context, observations)[:, 0]
+
+    def value(self, params: Params, context: Context, observations: jax.Array) -> jax.Array:
+        return self._outputs(params, context, observations)[1]
+
+    def _odds(
+        self, params: Params, outputs: jax.Array, choices: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Log probabilities and entropies, both [n]."""
+        if params.log_std is not None:
+            entropy = jnp.sum(params.log_std + 0.5 * math.log(2 * math.pi * math.e))
+            log_probs = Gaussian(outputs, params.log_std).log_prob(choices)
+            return log_probs, jnp.broadcast_to(entropy, log_probs.shape)
+        logs = jax.nn.log_softmax(outputs)
+        chosen = jnp.sum(logs * jax.nn.one_hot(choices, logs.shape[1]), axis=1)
+        return chosen, -jnp.sum(jnp.exp(logs) * logs, axis=1)
+
+    def decide(
+        self, params: Params, context: Context, key: jax.Array, observations: jax.Array
+    ) -> tuple[jax.Array, Decision]:
+        outputs, values = self._outputs(params, context, observations)
+        if isinstance(self._space, Discrete) or params.log_std is None:
+            actions = choices = jax.random.categorical(key, outputs)
+        else:
+            noise = jax.random.normal(key, outputs.shape)
+            choices = Gaussian(outputs, params.log_std).shift(noise)
+            actions = self._space.from_unit(jnp.tanh(choices))
+        return actions, Decision(choices, self._odds(params, outputs, choices)[0], values)
+
+    def review(
+        self, params: Params, context: Context, observations: jax.Array, choices: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The log probabilities of earlier choices, the entropies and the values."""
+        outputs, values = self._outputs(params, context, observations)
+        return *self._odds(params, outputs, choices), values

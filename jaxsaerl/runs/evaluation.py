@@ -1,0 +1,89 @@
+"""The public calls that use a trained policy."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.runs.files import plain
+from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.settings import own
+from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.fields import check, flatten, names
+from jaxsaerl.settings.launch import DeviceSettings
+
+if TYPE_CHECKING:
+    from jaxsaerl.policies.trained import TrainedPolicy
+
+
+def played_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, with its own network again, and the environment that `given` asks for."""
+    known = [*names(EnvSettings), "network"]
+    for name in given.keys() - known:
+        raise unknown("setting", name, known)
+    given = own.adopt({name: value for name, value in given.items() if value is not None})
+    saved = folder.read_train_config()["settings"]
+    settings = own.supply(saved, {"network": given.pop("network", None)})
+    # A protocol belongs to its simulator, so another environment starts from its own defaults.
+    same = "env" not in given or (own.is_own(given["env"]) and own.is_own(saved["env"]))
+    if not same and not own.is_own(given["env"]):
+        same = EnvSettings(env=given["env"]).canonical().env == saved["env"]
+    base = {name: saved.get(name) for name in names(EnvSettings) if same}
+    if "env" in given:
+        base.pop("sticky_actions", None)  # A name may imply them.
+    return settings | flatten(EnvSettings.pick(base | given).canonical())
+
+
+def evaluate(
+    folder: str | os.PathLike[str], *, episodes: int = 30, **options: Any
+) -> dict[str, Any]:
+    """Play a run's saved policy on its test episodes, which training never sees.
+
+    Args:
+        folder: The run's folder. It may still be training.
+        episodes: How many. With the run's `test_episodes`, the mean is its `test_return`.
+        **options: Another protocol, such as `sticky_actions=0.25` or `max_episode_frames=1000`;
+            another `env` with the same spaces; your own `env` or `network` again; `device`.
+
+    Returns:
+        `mean`, `std`, and each episode's `returns` and `frames`. What failed is None.
+    """
+    episodes, run = check("episodes", int, episodes), RunFolder(folder)
+    devices = DeviceSettings(device=options.pop("device", None))
+    settings = played_settings(run, options)
+
+    from jaxsaerl import hardware
+    from jaxsaerl.runs.saved import opened
+
+    with hardware.using(devices), opened(run, settings) as saved:
+        (played,) = saved.play(saved.policy, [saved.vector], episodes)
+    returns = played.returns[0].astype(float)
+    frames = played.steps[0] * saved.policy.env.frames_per_step
+    return plain(
+        {"mean": returns.mean(), "std": returns.std(), "returns": returns, "frames": frames}
+    )
+
+
+def load_policy(path: str | os.PathLike[str], *, network: Any = None) -> "TrainedPolicy":
+    """A trained policy as a function from one raw observation to its action.
+
+    It needs no simulator, and runs no code from the files.
+
+    Args:
+        path: A run's folder, or a copy of its policy.npz.
+        network: Your own Flax module again, if the run had one.
+    """
+    run = RunFolder(path)
+    if run.path.is_file():
+        run.policy = run.path
+    else:
+        run.read_train_config()
+    saved = run.read_policy()
+    if "spaces" not in saved.description:
+        raise InputError(f"{run.policy} holds models that must adapt first. Use `jaxsaerl.adapt`.")
+
+    from jaxsaerl.policies.trained import TrainedPolicy
+
+    return TrainedPolicy(
+        saved._replace(description=own.supply(saved.description, {"network": network}))
+    )

@@ -1,0 +1,95 @@
+"""A checked run, and the config.json that describes it."""
+
+import logging
+import platform
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module, metadata
+from typing import Any, NamedTuple
+
+from jaxsaerl import __version__
+from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.runs import files
+from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.settings.algorithms import KINDS
+from jaxsaerl.settings.fields import Frames, check, flag
+from jaxsaerl.trainer import Trainer
+
+_PACKAGES = ("jax", "jaxlib", "numpy", "flax", "optax", "evosax", "envpool", "gymnax", "brax")
+BUDGETS = ("frames", "iterations")
+# These change no result, so a repeated command may change them.
+FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout")
+# These are resolved once, from the first budget or the first machine.
+CARRIED = ("schedule_frames", "base_iterations", "chunk")
+MEND = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
+_logger = logging.getLogger("jaxsaerl")
+
+
+class Job(NamedTuple):
+    """A run that is ready to start."""
+
+    settings: dict[str, Any]
+    """Every setting, resolved, as JSON. `prepare` makes the same job from these again."""
+    protocol: dict[str, Any]
+    trainer: Trainer
+    seeds_at_once: int = 1
+    """How many seeds this machine trains best together."""
+    check_source: Callable[[], Any] = lambda: None
+    """Reads the run that this one starts from, to find a fault in it before any writing."""
+    close_env: Callable[[], None] = lambda: None
+
+    def close(self) -> None:
+        self.trainer.close()
+        self.close_env()
+
+
+def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
+    """Each kind of run has a module with a `prepare`. A config.json can name no other code."""
+    if algorithm not in KINDS:
+        raise unknown("algorithm", algorithm, KINDS)
+    return import_module(f"jaxsaerl.runs.{KINDS[algorithm]}").prepare(algorithm, settings)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    own = {"jaxsaerl": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        own[name] = next((d.version for d in metadata.distributions(name=name)), "not installed")
+    return own
+
+
+def new_config(algorithm: str, settings: dict[str, Any], protocol: Any) -> dict[str, Any]:
+    from jaxsaerl import hardware, hosts
+
+    first, count = hardware.devices()[0], len(hardware.devices())
+    device = {"platform": first.platform, "kind": first.device_kind}
+    return {
+        "format_version": files.FORMAT_VERSION,
+        "kind": KINDS[algorithm],
+        "algorithm": algorithm,
+        "settings": settings,
+        "protocol": protocol,
+        "versions": _versions(),
+        "device": device | {"count": count, "processes": hosts.count()},
+    }
+
+
+def continued_config(
+    folder: RunFolder, saved: dict[str, Any], settings: dict[str, Any]
+) -> dict[str, Any]:
+    """`saved`, for a run that goes on with `settings`. The larger of the two budgets holds."""
+    before, settings = saved["settings"], dict(settings)
+    for name, value in settings.items():
+        if name in BUDGETS:
+            settings[name] = max(value, check(name, Frames, before.get(name)))
+        elif name not in FREE and before.get(name, value) != value:
+            raise InputError(
+                f"{folder.path} holds a run with {flag(name)} {before[name]}, not {value}. {MEND}"
+            )
+    changed = [name for name, now in _versions().items() if saved["versions"].get(name) != now]
+    if changed:
+        _logger.warning(
+            "This run began with other versions of %s, so it may not repeat exactly.",
+            ", ".join(changed),
+        )
+    return {**saved, "settings": settings}

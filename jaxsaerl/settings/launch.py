@@ -1,0 +1,78 @@
+"""How one invocation runs. None of this is saved, so a run may go on in another way."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from jaxsaerl.errors import InputError
+from jaxsaerl.settings.fields import Range, Seed, Settings, check
+
+MOST_RUNS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceSettings(Settings):
+    """The hardware."""
+
+    device: Literal["cpu", "gpu", "tpu"] | None = None
+    """By default an accelerator, if JAX finds one."""
+    devices: int | None = None
+    """How many of this machine's to use. By default all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalSettings(DeviceSettings):
+    """The hardware, and other logs."""
+
+    seeds_at_once: int | None = None
+    """Seeds that train together. By default as many as fit an accelerator, and on a CPU one, or
+    enough to fill its cores with EnvPool's games."""
+    tensorboard: bool = False
+    """Also log to tensorboard/ in the run's folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchSettings(LocalSettings):
+    """The hardware, and other logs."""
+
+    distributed: bool = False
+    """Share the run among a job's processes, which all give the same command. Slurm and TPU VMs
+    need no more; elsewhere add the next three."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0."""
+    processes: Annotated[int, Range(1, 2**20)] | None = None
+    """How many processes share the run."""
+    process: Annotated[int, Range(0, 2**20)] | None = None
+    """This one's number, from 0."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = [value is not None for value in (self.coordinator, self.processes, self.process)]
+        if any(given) and not (all(given) and self.distributed):
+            raise InputError(
+                "--coordinator, --processes and --process go together, with --distributed."
+            )
+        if self.coordinator is not None:
+            port = re.fullmatch(r".+:(\d{1,5})", self.coordinator)
+            if not port or not 0 < int(port[1]) < 2**16:
+                raise InputError(f"--coordinator must be HOST:PORT, not {self.coordinator!r}.")
+        if self.processes and (self.process or 0) >= self.processes:
+            raise InputError(f"--process counts from 0, so it must be below {self.processes}.")
+
+
+def parse_seeds(given: Any) -> list[int]:
+    """The seeds that "0-31", "1,3,10-12", one number or several stand for."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    seeds: list[int] = []
+    for item in given if several else str(given).split(","):
+        span = re.fullmatch(r"\s*(\d+)\s*-\s*(\d+)\s*", str(item))
+        first, last = (check("seeds", Seed, end) for end in (span.groups() if span else [item] * 2))
+        if last < first:
+            raise InputError(f"--seeds {item} runs backward. Use {last}-{first}.")
+        if len(seeds) + last - first >= MOST_RUNS:
+            raise InputError(f"--seeds names more than {MOST_RUNS:,} runs. Give fewer.")
+        seeds += range(first, last + 1)
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise InputError(f"--seeds must name at least one seed, and each once, not {given!r}.")
+    return seeds

@@ -1,0 +1,1 @@
+"""Grids of runs, from a file or by name."""

@@ -1,0 +1,128 @@
+"""Doing what is left of a study's runs. A failure is noted, and stops no other run."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxsaerl.errors import InputError, RunError
+from jaxsaerl.runs import files, launch
+from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.runs.meta_testing import held_out, open_tester, shared_by
+from jaxsaerl.runs.training import with_source
+from jaxsaerl.settings import algorithms, own
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+from jaxsaerl.settings.fields import flatten
+from jaxsaerl.studies.grid import Cell
+
+_logger = logging.getLogger("jaxsaerl")
+
+
+def _holds_json(path: Path, key: str) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        return bool(json.loads(path.read_bytes()).get(key))
+    return False
+
+
+def _is_trained(out: Path, cell: Cell, seed: int) -> bool:
+    return _holds_json(RunFolder(out / cell.folder(seed)).summary, "finished")
+
+
+def is_finished(out: Path, cell: Cell, seed: int) -> bool:
+    tests = (out / cell.folder(seed) / test.file for test in cell.tests)
+    return _is_trained(out, cell, seed) and all(_holds_json(path, "returns") for path in tests)
+
+
+def _parts(cell: Cell) -> dict[str, Any]:
+    return {name: value for name, value in cell.settings.items() if isinstance(value, own.Own)}
+
+
+def try_policies(cells: Iterable[Cell]) -> None:
+    """Raise for an environment that cannot be loaded, or a network that does not fit it."""
+    from jaxsaerl.envs.load import load
+    from jaxsaerl.policies.module import make_policy
+
+    envs, tried = {}, set()
+    for cell in cells:
+        for name, part in _parts(cell).items():
+            if name != "env" and part not in tried:
+                own.part(name, part)
+                tried.add(part)
+        if "env" in cell.settings:
+            settings = with_source(cell.algorithm, cell.settings)
+            pair = EnvSettings.pick(settings), PolicySettings.pick(settings)
+            if pair not in tried:
+                if pair[0] not in envs:
+                    envs[pair[0]] = load(pair[0])
+                make_policy(pair[1], envs[pair[0]])
+                tried.add(pair)
+
+
+class Runner:
+    def __init__(self, out: Path, how: launch.Launch) -> None:
+        self._out, self._how = out, how
+        self.failures: list[dict[str, str]] = []
+
+    def _fail(self, cell: Cell, seeds: Iterable[int], error: Exception) -> None:
+        expected = isinstance(error, InputError | RunError | OSError)
+        message = str(error) if expected else f"{type(error).__name__}: {error}"
+        folders = [str(self._out / cell.folder(seed)) for seed in seeds]
+        _logger.error("%s failed: %s", ", ".join(folders), message, exc_info=not expected and error)
+        self.failures += [{"folder": folder, "error": message} for folder in folders]
+
+    def _train(self, cell: Cell, seeds: list[int]) -> None:
+        folders = {seed: RunFolder(self._out / cell.folder(seed)) for seed in seeds}
+        try:
+            settings = with_source(cell.algorithm, cell.settings)
+            if "env" in settings:
+                settings = algorithms.checked(cell.algorithm, settings)
+            failed = partial(self._fail, cell)
+            launch.train_seeds(cell.algorithm, settings, folders, self._how, failed)
+        except Exception as error:
+            if len(seeds) == 1 or not any(folder.holds_run() for folder in folders.values()):
+                return self._fail(cell, seeds, error)
+            for seed in seeds:  # One damaged folder must not hold back the other seeds.
+                self._train(cell, [seed])
+
+    def _test(self, cell: Cell, seed: int) -> None:
+        folder, testers = self._out / cell.folder(seed), {}
+        for test in cell.tests:
+            if not _holds_json(path := folder / test.file, "returns"):
+                _logger.info("testing %s", path)
+                if (shared := shared_by(test.settings)) not in testers:
+                    family = _parts(cell).get("tasks")
+                    testers[shared] = open_tester(folder, family, test.settings, shared.test_tasks)
+                path.parent.mkdir(exist_ok=True)
+                files.write_json(path, held_out(testers[shared], test.settings))
+
+    def run(self, cell: Cell, seeds: list[int]) -> None:
+        if untrained := [seed for seed in seeds if not _is_trained(self._out, cell, seed)]:
+            self._train(cell, untrained)
+        for seed in seeds:
+            try:
+                if _is_trained(self._out, cell, seed):
+                    with launch.machine(self._how.settings):
+                        self._test(cell, seed)
+            except Exception as error:
+                self._fail(cell, [seed], error)
+
+    def floors(self, cells: Iterable[Cell]) -> None:
+        """Measure random and constant play once for each protocol."""
+        from jaxsaerl.runs import floors
+
+        by_protocol: dict[str, list[tuple[Cell, int]]] = {}
+        for cell in cells:
+            if "env" in cell.settings:
+                protocol = str(flatten(EnvSettings.pick(cell.settings).canonical()))
+                done = [(cell, seed) for seed in cell.seeds if _is_trained(self._out, cell, seed)]
+                by_protocol.setdefault(protocol, []).extend(done)
+        for runs in filter(None, by_protocol.values()):
+            folders = [self._out / cell.folder(seed) for cell, seed in runs]
+            try:
+                if not any((folder / floors.FILE).exists() for folder in folders):
+                    floors.measure(folders[0], _parts(runs[0][0]))
+            except Exception as error:
+                self._fail(runs[0][0], runs[0][1:], error)

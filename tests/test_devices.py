@@ -1,0 +1,154 @@
+"""Several devices, several processes, and lowering for accelerators that are not here."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from folders import metrics
+
+import jaxsaerl
+from jaxsaerl import hardware, hosts
+from jaxsaerl.cli.main import main
+from jaxsaerl.meta.maml import meta_update
+from jaxsaerl.meta.sampler import repeat
+from jaxsaerl.runs.job import prepare
+from jaxsaerl.settings.launch import DeviceSettings
+from jaxsaerl.trainer import Limit
+
+slow = pytest.mark.slow
+PATIENCE = 600
+# Neither 7 members nor 5 tasks divide among 2 or 4.
+COMMANDS = {
+    "compiled": "train ces --env Pendulum-v1 --population 7 --hidden 4 --max-episode-frames 20 "
+    "--test-episodes 2 --frames 700",
+    "pooled": "train saerl --env mujoco:Hopper-v4 --search snes --population 7 --hidden 4 "
+    "--surrogate gaussian-process --candidates 2 --max-episode-frames 10 --test-episodes 2 --frames 280",
+    "maml": "meta-train esnps --tasks navigation --depth 1 --meta-batch 5 --rollouts 4 --hidden 4 "
+    "--cg-iterations 3 --iterations 2",
+}
+
+
+@pytest.fixture
+def start():
+    children = []
+
+    def start(*arguments, devices=1):
+        variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        command = [sys.executable, "-m", "jaxsaerl", *map(str, arguments)]
+        children.append(subprocess.Popen(command, env=variables))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()
+        child.wait()
+
+
+def pair(start, first, second):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        place = f"127.0.0.1:{server.getsockname()[1]}"
+    shared = ("--distributed", "--coordinator", place, "--processes", 2, "--process")
+    return start(*first, *shared, 0), start(*second, *shared, 1)
+
+
+def assert_agree(folder, expected):
+    for ours, theirs in zip(metrics(folder), metrics(expected), strict=True):
+        assert ours["frames"] == theirs["frames"]
+        for key in ours.keys() & theirs.keys() & {"returns", "model_returns", "test_return"}:
+            np.testing.assert_allclose(ours[key], theirs[key], rtol=1e-3)
+    ours, theirs = (np.load(place / "policy.npz") for place in (folder, expected))
+    for name in (name for name in theirs if name.startswith("params")):
+        np.testing.assert_allclose(ours[name], theirs[name], atol=2e-3)
+
+
+@slow
+@pytest.mark.parametrize("kind", COMMANDS)
+def test_one_device_four_devices_and_two_processes_agree(kind, start, tmp_path):
+    command, (one, four, two, other) = COMMANDS[kind].split(), (tmp_path / x for x in "1420")
+    assert main([*command, "--devices", "1", "--device", "cpu", "--out", str(one)]) == 0
+    # All but the last step run on four devices, and that one is resumed on one.
+    last = metrics(one)[-2]
+    budget = last["step"] if kind == "maml" else last["frames"]
+    assert start(*command[:-1], budget, "--out", four, devices=4).wait(PATIENCE) == 0
+    assert main(["resume", str(four), *command[-2:], "--devices", "1", "--device", "cpu"]) == 0
+    assert_agree(four, one)
+    children = pair(start, [*command, "--out", two], [*command, "--out", other])
+    assert [child.wait(PATIENCE) for child in children] == [0, 0]
+    assert_agree(two, one)
+    assert not other.exists()
+
+
+@slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_a_process_is_killed_the_other_ends_and_the_run_resumes(victim, start, tmp_path):
+    command = [*COMMANDS["compiled"].split()[:-1], "1B", "--checkpoint-seconds", "0.05"]
+    children = pair(start, *([*command, "--out", tmp_path / "run"],) * 2)
+    deadline = time.monotonic() + PATIENCE
+    while len(list(tmp_path.glob("run/checkpoints/*.npz"))) < 2:
+        assert time.monotonic() < deadline and children[0].poll() is None
+        time.sleep(0.01)
+    children[victim].send_signal(signal.SIGKILL)
+    assert children[1 - victim].wait(2 * hosts.SILENCE_SECONDS) != 0
+    saved = int(max(tmp_path.glob("run/checkpoints/*.npz")).stem.removeprefix("step-"))
+    before = (tmp_path / "run/metrics.jsonl").read_text().splitlines()[:saved]
+    again = ["resume", tmp_path / "run", "--max-seconds", 1e-6]
+    assert [child.wait(PATIENCE) for child in pair(start, again, again)] == [0, 0]
+    assert (tmp_path / "run/metrics.jsonl").read_text().splitlines()[:-1] == before
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("algorithm", ["saerl", "pe-fcps-ncs", "maml"])
+def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
+    algorithm, platform, monkeypatch
+):
+    monkeypatch.setattr(hardware, "on_cpu", lambda: False)
+    key = jax.random.key(0)
+    if algorithm == "maml":
+        settings = {"tasks": "navigation", "iterations": 1, "meta_batch": 2, "rollouts": 2}
+        trainer = prepare(algorithm, settings).trainer
+        sampler, params = trainer.sampler, trainer.network.initial(key, 2)
+
+        def collect(keys):
+            return sampler.collect(
+                repeat(jax.tree.map(lambda x: x[None], params), 2), jnp.zeros((2, 2)), keys, 1
+            )[0]
+
+        function = partial(meta_update, sampler.learner)
+        arguments = params, jax.eval_shape(collect, jax.random.split(key)), key
+    else:
+        trainer = prepare(algorithm, {"env": "CartPole-v1", "frames": 1}).trainer
+        basis = jax.eval_shape(trainer._draw, np.uint32(0), 0)
+        function = trainer.blocks.block
+        arguments = Limit(1, 1), np.uint32(0), jax.eval_shape(trainer.init), basis
+    leaves, structure = jax.tree.flatten(arguments)
+    flat = jax.jit(lambda *x: jax.tree.leaves(function(*jax.tree.unflatten(structure, x))))
+    exported = jax.export.export(flat, platforms=[platform])(*leaves)
+    text = exported.mlir_module()
+    assert exported.platforms == (platform,) and "stablehlo.while" in text
+    assert "callback" not in text and "lapack" not in text
+
+
+def test_a_gpu_that_jax_cannot_use_is_named(tmp_path, monkeypatch, caplog):
+    if jax.default_backend() != "cpu":
+        pytest.skip("JAX has an accelerator here")
+    monkeypatch.setattr(hardware, "_NVIDIA", tmp_path)
+    run = partial(jaxsaerl.train, "ncs", env="CartPole-v1", frames=1, out=tmp_path / "run")
+    with pytest.raises(jaxsaerl.InputError, match="finds no gpu"):
+        run(device="gpu")
+    (tmp_path / "nvidia0").touch()
+    with pytest.raises(jaxsaerl.InputError, match=r"cannot use this machine's GPU.*cuda12"):
+        run(device="gpu")
+    with pytest.raises(jaxsaerl.InputError, match="more than the"):
+        run(devices=999)
+    monkeypatch.setitem(jax.config.values, "jax_platforms", None)
+    with hardware.using(DeviceSettings()):
+        assert "a GPU that JAX cannot use" in caplog.text
+    assert not (tmp_path / "run").exists()

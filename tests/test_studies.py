@@ -1,0 +1,189 @@
+"""Studies: their files, their grids, and running them."""
+
+import codecs
+import json
+import re
+from collections import Counter
+
+import pytest
+from folders import contents
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxsaerl
+from jaxsaerl.cli.main import main
+from jaxsaerl.settings.launch import parse_seeds
+from jaxsaerl.settings.studies import built_in
+
+STUDY = """title = "Tést <b>"
+algorithms = "ces"
+envs = ["CartPole-v1"]
+seeds = "0-2"
+
+[settings]
+frames = 300
+max-episode-frames = 20
+hidden = []
+test_episodes = 2
+population = [4, 8]
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def listed(text, tmp_path, **options):
+    (tmp_path / "s.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return jaxsaerl.study("s.toml", dry_run=True, **options)["runs"]
+
+
+def test_lists_are_axes_and_a_dry_run_writes_nothing(tmp_path):
+    runs = listed(STUDY.replace("hidden = []", "hidden = [[], [8, 8]]"), tmp_path)
+    assert len({run["folder"] for run in runs}) == len(runs) == 12
+    assert runs[-1]["label"] == "ces hidden=[8, 8] population=8"
+    assert [path.name for path in tmp_path.iterdir()] == ["s.toml"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_from_windows_reads_as_a_clean_one(encoding, tmp_path):
+    data = STUDY.replace("\n", "\r\n").encode(encoding)
+    assert listed(data, tmp_path) == listed(STUDY, tmp_path)
+    assert listed(codecs.BOM_UTF16_BE + STUDY.encode("utf-16-be"), tmp_path) == listed(
+        data, tmp_path
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("seeds =", "seds =", "line 4: unknown key 'seds'. Did you mean 'seeds'"),
+        (
+            "population",
+            "populaton",
+            "line 11: unknown setting 'populaton'. Did you mean 'population'",
+        ),
+        ("CartPole-v1", "CartPoll-v1", "line 3: unknown environment .*'gymnax:CartPole-v1'"),
+        ('"ces"', '["ces", "pop"]', "line 2: unknown algorithm 'pop'. Did you mean 'ppo'"),
+        ('"ces"', '"ppo"', "--population is for saerl"),
+        ("[4, 8]", "[4, 1]", "line 11: --population must be"),
+        ("[4, 8]", "[]", "empty list"),
+        ("[4, 8]", "[4, 4]", "both called"),
+        ("[4, 8]", "[4, 8", "not valid TOML"),
+        ("[4, 8]", "2026-01-01", "--population must be"),
+        ("frames = 300", "", "--frames is required"),
+        ("frames = 300", "seed = 1", "Use the key seeds"),
+        ('"0-2"', '"0-60000"', "120,002 runs"),
+        ('"0-2"', '"0-4000000000"', "more than 100,000"),
+        ('"0-2"', '"2-0"', "backward"),
+        ("hidden = []", 'network = "nature-cnn"', "Use mlp"),
+        ("hidden = []", 'network = "nowhere:Net"', "no module 'nowhere'"),
+        ("[settings]", "variants = 3\n[settings]", "'variants' must be a list of tables"),
+        ("[settings]", "[[variants]]\nlable = 1\n[settings]", r"line 7, in variants\[1\].*'label'"),
+        ("[settings]", "[scales.papr]\n[settings]", "Did you mean 'paper'"),
+        ("[settings]", 'report = {target_from = "x"}\n[settings]', "unknown label 'x'"),
+    ],
+)
+def test_a_mistake_is_placed_before_anything_is_written(old, new, cause, tmp_path, capsys):
+    (tmp_path / "s.toml").write_text(STUDY.replace(old, new))
+    assert main(["study", "s.toml"]) == 2
+    error = capsys.readouterr().err
+    assert re.search(f"s.toml.*{cause}", error) and error.count("\n") == 1
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("pe-saerl-table", "Did you mean 'pe-saerl-table3'"),
+        ("none.toml", "cannot read"),
+        ("pe-saerl-table3 --part 0/2", "from 1 to n"),
+        ("pe-saerl-table3 --scale big", "unknown --scale"),
+    ],
+)
+def test_a_wrong_command_is_refused(command, cause, capsys):
+    assert main(["study", *command.split()]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@given(st.sets(st.integers(0, 2**32 - 3), min_size=1, max_size=5))
+def test_seeds_read_the_same_as_text_and_as_numbers(seeds):
+    first, *others = sorted(seeds, reverse=True)
+    text = ", ".join([f"{first}-{first + 2}", *map(str, others)])
+    assert parse_seeds(text) == parse_seeds([*range(first, first + 3), *others])
+    assert parse_seeds(text)[:3] == [first, first + 1, first + 2]
+
+
+@pytest.mark.parametrize("count", [1, 4, 7])
+def test_the_parts_hold_every_run_once(count, tmp_path):
+    parts = [listed(STUDY, tmp_path, part=f"{i + 1}/{count}") for i in range(count)]
+    whole = [run["folder"] for run in listed(STUDY, tmp_path)]
+    assert sorted(run["folder"] for part in parts for run in part) == sorted(whole)
+    assert max(map(len, parts)) - min(map(len, parts)) <= 1
+
+
+def at_paper_scale(name):
+    return jaxsaerl.study(name, scale="paper", dry_run=True)["runs"]
+
+
+def test_the_paper_scale_has_the_papers_protocols():
+    table, candidates = at_paper_scale("pe-saerl-table3"), at_paper_scale("pe-saerl-figure4")
+    budgets = {"a3c": 4e7, "ppo": 4e7, "ces": 1e8, "ncs": 1e8, "pe-fcps-ncs": 1e8}
+    assert Counter((run["algorithm"], run["frames"]) for run in table) == dict.fromkeys(
+        budgets.items(), 15
+    )
+    games = {f"atari:{game}" for game in ("BeamRider", "Bowling", "Freeway")}
+    assert {run["env"] for run in table} == games | {"atari:Alien", "atari:DoubleDunk"}
+    assert {(run["env"], run["frames"]) for run in at_paper_scale("pe-saerl-figure3")} == {
+        (game, 1e7) for game in games
+    }
+    assert {run["settings"]["candidates"] for run in candidates} == {3, 5, 10, 100}
+    # Three candidates are the table's own runs.
+    assert len({run["folder"] for run in table} & {run["folder"] for run in candidates}) == 9
+    assert len(at_paper_scale("pe-saerl-ablation")) == 3 * 3 * 5 * 3
+    # 15 models, 500 iterations, 40 tasks, 20 or 40 rollouts before and after a step, 200 steps.
+    assert [run["frames"] for run in at_paper_scale("esnps-figure2")] == [2.4e9] * 3 + [4.8e9]
+    assert {"ESNPS alpha=1.0", "PSNE sigma=0.005"} < {*at_paper_scale("esnps-figure3")[0]["tests"]}
+
+
+def test_a_study_skips_what_is_done_resumes_what_is_not_and_outlives_a_failure(tmp_path, capsys):
+    (tmp_path / "s.toml").write_text(STUDY.replace("[4, 8]", "4"))
+
+    def crash(line):
+        if line["seed"] == 1:
+            raise ZeroDivisionError("the tracker is down")
+
+    result = jaxsaerl.study("s.toml", out="out", callback=crash)
+    folders = [tmp_path / run["folder"] for run in result["runs"]]
+    assert [run["finished"] for run in result["runs"]] == [True, False, True]
+    assert [failure["error"] for failure in result["failures"]] == [
+        "ZeroDivisionError: the tracker is down"
+    ]
+    floors = json.loads((folders[0] / "floors.json").read_text())
+    assert all(7 <= x <= 12 for held in floors["constant"] for x in held["returns"])
+
+    before, seen = contents(folders[0]), []
+    result = jaxsaerl.study("s.toml", out="out", callback=seen.append)
+    assert all(run["finished"] for run in result["runs"]) and contents(folders[0]) == before
+    assert {line["seed"] for line in seen} == {1} and seen[0]["step"] == 2
+    assert "Tést &lt;b&gt;" in (tmp_path / result["report"]).read_text()
+
+    for folder in folders[:2]:
+        (folder / "summary.json").unlink()
+    (folders[0] / "config.json").write_text("{")
+    assert main(["study", "s.toml", "--out", "out"]) == 1
+    assert (
+        "1 of the runs failed" in capsys.readouterr().err and (folders[1] / "summary.json").exists()
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("paper", ["pe-saerl", "esnps"])
+def test_every_built_in_study_runs_at_the_smoke_scale(paper, tmp_path):
+    assert {name.rpartition("-")[0] for name in built_in()} == {"pe-saerl", "esnps"}
+    for name in (name for name in built_in() if name.startswith(paper)):
+        result = jaxsaerl.study(name, scale="smoke", out="out")
+        assert not result["failures"] and all(run["finished"] for run in result["runs"])
+        page = (tmp_path / result["report"]).read_text()
+        assert all(run["label"] in page for run in result["runs"]) and "<img" in page
