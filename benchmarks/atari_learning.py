@@ -99,7 +99,8 @@ def main() -> None:
 
     log = (args.out / "whole" / "metrics.jsonl").read_text()
     lines = [json.loads(line) for line in log.splitlines()]
-    correlations = [line["surrogate_correlation"] for line in lines]
+    correlations = [line.get("surrogate_correlation") for line in lines]
+    correlations = [value for value in correlations if value is not None]
     shown = ("frames", "return_mean", "best_return", "test_return")
     result = {
         "title": f"{args.algorithm} on {args.env}, seed {args.seed}",
@@ -107,7 +108,7 @@ def main() -> None:
         "first_generation": interval(jaxsaerl.evaluate(args.out / "first")["returns"]),
         "final": interval(jaxsaerl.evaluate(args.out / "whole")["returns"]),
         **floors(args.out / "whole"),
-        "surrogate_correlation": interval([c for c in correlations if c is not None]),
+        "surrogate_correlation": interval(correlations) if correlations else None,
         "peak_gigabytes_by_fifth": [max(part) / 1e9 for part in np.array_split(resident, 5)],
     }
     print(json.dumps(result, indent=2))

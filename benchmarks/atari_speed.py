@@ -71,8 +71,9 @@ class EnoughError(Exception):
     """The generations that were asked for have been logged."""
 
 
-def measure(game: str, generations: int, peer_seconds: float) -> dict[str, Any]:
-    job = prepare("pe-fcps-ncs", {"env": f"atari:{game}", "frames": "100M", "test_every": 1})
+def measure(game: str, generations: int, peer_seconds: float, **more: Any) -> dict[str, Any]:
+    settings = {"env": f"atari:{game}", "frames": "100M", "test_every": 1, **more}
+    job = prepare("pe-fcps-ncs", settings)
     trainer: Any = job.trainer
     peers = Peers(game, job.settings["population"], job.settings["episodes"])
     spans: dict[str, list[float]] = defaultdict(list)
@@ -98,7 +99,7 @@ def measure(game: str, generations: int, peer_seconds: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as path:
         folder = RunFolder(path)
         try:
-            loop.run(trainer, folder, loop.Plan.of(job.settings))
+            loop.run(loop.Run(trainer, folder, loop.Plan.of(job.settings)))
         except EnoughError:
             first, *_, last = map(json.loads, folder.metrics.read_text().splitlines())
 

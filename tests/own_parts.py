@@ -85,7 +85,9 @@ class Counting:
         return jnp.zeros(())
 
     def observe(self, state, played):
-        return played.returns if self.fault == "state" else state + played.transitions.live.sum()
+        if self.fault == "state":
+            return played.returns
+        return state + (played.transitions.live.sum() if played.transitions else 0)
 
     def score(self, state, codes):
         return codes if self.fault == "score" else jax.nn.tanh(codes[:, 0])

@@ -59,7 +59,8 @@ def test_no_setting_takes_a_number_that_makes_no_sense(value, capsys):
     may_be_zero = {"seed", "sticky_actions", "initial_range", "diversity_weight"}
     may_be_zero |= {"surrogate_generations", "optimism", "discount", "target_noise"}
     every = (field for group in GROUPS for field in fields(group))
-    names = {field.name for field in every if field.type not in (bool, bool | None)} - {"env"}
+    names = {field.name for field in every if field.type not in (bool, bool | None)}
+    names -= {"env", "start_from"}
     for name in names - (may_be_zero if value == "0" else set()):
         assert main([*TRAIN.split(), flag(name), value]) == 2
         assert flag(name) in capsys.readouterr().err

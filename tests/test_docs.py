@@ -1,11 +1,18 @@
 """The docs against the code."""
 
+import inspect
 import re
+import shlex
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+
+import jaxsaerl
+from jaxsaerl.cli.main import main
+from jaxsaerl.runs import launch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,6 +27,10 @@ EXAMPLES = {
     "Any function": -0.1,
     "A trained policy": 475,
 }
+
+
+def blocks(language, page):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def examples(page):
@@ -45,6 +56,44 @@ def test_the_example_in_the_usage_page_runs(tmp_path, monkeypatch):
     assert names["run"]["test_return"] > 100
 
 
+def test_the_reference_has_every_public_name_with_its_arguments():
+    page = (ROOT / "docs/api.md").read_text()
+    for name in jaxsaerl.__all__:
+        if inspect.isfunction(public := getattr(jaxsaerl, name)) or name == "Optimiser":
+            bare = [
+                p.replace(annotation=p.empty) for p in inspect.signature(public).parameters.values()
+            ]
+            name += str(inspect.Signature(bare))
+        assert f"`{name}`" in page
+    exec(examples("api.md")["NCS in evosax"], names := {})
+    assert names["best"].tolist() == pytest.approx([3, 3], abs=0.1)
+
+
+def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.toml").write_text(blocks("toml", ROOT / "docs/studies.md")[0])
+    assert len(jaxsaerl.study("mine.toml", dry_run=True)["runs"]) == 4 * 2 * 5
+    text = "\n".join(code for page in PAGES for code in blocks("sh", page)).replace("\\\n", "")
+    commands = [shlex.split(x) for x in re.findall(r'jaxsaerl (train [^"\n]*)', text)]
+    assert len(commands) >= 6
+    monkeypatch.setattr(launch, "start", Mock(side_effect=KeyboardInterrupt))
+    Path("tank.py").write_text("def Tank(leak): ...")
+    for command in commands:  # Each is stopped once it has passed its checks.
+        assert main(command) == 130, command
+
+
+def test_imports_point_down_the_map():
+    rows = re.findall(
+        r"^\| ([^|]*(?:/`|own modules)) \|", (ROOT / "docs/development.md").read_text(), re.M
+    )
+    levels = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)/`", row)}
+    own = rows.index("The package's own modules")
+    for path in ROOT.glob("jaxsaerl/*/**/*.py"):
+        level = levels[path.relative_to(ROOT).parts[1]]
+        for name in set(re.findall(r"from jaxsaerl\.(\w+)", path.read_text())) - {"errors"}:
+            assert levels.get(name, own) >= level, f"{path} imports {name}"
+
+
 def test_each_line_of_algorithm_1_maps_to_a_function_that_exists():
     page = (ROOT / "docs/pe-saerl.md").read_text()
     rows = re.findall(r"^\| ([^|]+) \|.*\| `([\w.]+)` \| `([\w/]+)\.py` \|$", page, re.MULTILINE)
@@ -56,5 +105,9 @@ def test_each_line_of_algorithm_1_maps_to_a_function_that_exists():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], heading

@@ -30,10 +30,12 @@ def run(tmp_path_factory):
     return folder
 
 
-def test_a_surrogate_is_shown_every_step_and_its_state_is_saved(run):
-    saved = np.load(max(run.glob("checkpoints/*.npz")))
-    assert saved["saerl/surrogate/surrogate"] == metrics(run)[-1]["frames"]
-    assert saved["saerl/surrogate/embedding"].any()
+def test_a_surrogate_is_shown_every_step_and_the_parts_states_are_saved(run, tmp_path):
+    parts = {"network": Linear(), "embedding": "none", "surrogate": Counting()}
+    frames = jaxsaerl.train("saerl", env="CartPole-v1", **parts, **SMALL, out=tmp_path)["frames"]
+    bare, embedded = (np.load(max(x.glob("checkpoints/*.npz"))) for x in (tmp_path, run))
+    assert bare["saerl/surrogate"] == frames
+    assert embedded["saerl/surrogate/embedding"].any()
 
 
 def test_named_parts_train_resume_and_evaluate_as_the_objects_do(run, tmp_path, capsys):

@@ -124,7 +124,7 @@ def test_the_parts_hold_every_run_once(count, tmp_path):
 
 
 def at_paper_scale(name):
-    return jaxsaerl.study(name, scale="paper", dry_run=True)["runs"]
+    return jaxsaerl.study(name, scale="paper", out="out", dry_run=True)["runs"]
 
 
 def test_the_paper_scale_has_the_papers_protocols():
@@ -148,7 +148,7 @@ def test_the_paper_scale_has_the_papers_protocols():
 
 
 def test_a_study_skips_what_is_done_resumes_what_is_not_and_outlives_a_failure(tmp_path, capsys):
-    (tmp_path / "s.toml").write_text(STUDY.replace("[4, 8]", "4"))
+    (tmp_path / "s.toml").write_text(STUDY.replace("[4, 8]", "4\ntest_every = 1"))
 
     def crash(line):
         if line["seed"] == 1:

@@ -23,6 +23,7 @@ def test_the_examples_run(navigation_run, tmp_path, monkeypatch):
     printed = []
     names = {"print": lambda returns, *_: printed.append(returns)}
     for code in re.findall(r"```python\n(.*?)```", page("meta.md") + page("meta-tasks.md"), re.S):
+        assert code.count("\n") <= 30
         exec(code, names)
     assert [returns[-1] > returns[0] for returns in printed] == [True, True]
     assert names["action"].shape == (2,)

@@ -16,9 +16,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxsaerl
 from jaxsaerl.meta import assemble
 from jaxsaerl.meta.trainer import Schedule
+from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runs.meta import prepare
+from jaxsaerl.settings import own
 from jaxsaerl.trainer import Limit
+
+
+def prepare(algorithm, settings):
+    return job.prepare(algorithm, own.adopt(settings))
 
 
 def log(run):

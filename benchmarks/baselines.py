@@ -1,0 +1,51 @@
+"""What the baselines and low-rank noise learn on small tasks. See docs/baselines.md.
+
+python benchmarks/baselines.py [--memory]
+
+It goes on where it stopped. --memory also measures a generation of `ces` on Atari.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from atari_learning import train
+from common import RESULTS, save
+from curves import Curves
+from saving_report import column, estimate, final, row
+
+SEEDS, TEST_EPISODES = range(5), 100
+_OPEN_ES = {"surrogate": "none", "population": 64, "step_size": 0.1}
+RUNS: list[tuple[str, int, dict[str, Any]]] = [
+    ("CartPole-v1", 200_000, {"algorithm": "ppo"}),
+    ("CartPole-v1", 500_000, {"algorithm": "a3c"}),
+    ("Pendulum-v1", 500_000, {"algorithm": "ppo"}),
+    ("Breakout-MinAtar", 200_000, _OPEN_ES | {"rank": 1}),
+    ("Breakout-MinAtar", 200_000, _OPEN_ES),
+]
+
+
+def table(may_train: bool) -> None:
+    curves = Curves(RESULTS / "baselines.jsonl", may_train)
+    for env, frames, settings in RUNS:
+        runs = curves.get(f"gymnax:{env}", settings, SEEDS, [0, frames], TEST_EPISODES)
+        worst = column(runs, "returns", -1).min()
+        row(env, frames, settings, estimate(column(runs, "returns", 0)), final(runs), worst)
+
+
+def memory() -> None:
+    """Games last one or two steps: what takes memory does not grow with their length."""
+    options = "ces --env atari:Alien --frames 1 --max-episode-frames 8 --test-episodes 1"
+    with tempfile.TemporaryDirectory() as out:
+        peak = max(train(Path(out), *options.split())) / 1e9
+    print(f"{peak:.2f} GB")
+    save(RESULTS / "ces-memory.json", {"options": options, "peak_gigabytes": peak})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--memory", action="store_true")
+    if parser.parse_args().memory:
+        memory()
+    table(may_train=True)

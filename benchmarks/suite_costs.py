@@ -1,0 +1,117 @@
+"""The parts of suite.py that time jaxsaerl against itself, and against bare EnvPool."""
+
+import json
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import atari_speed
+import jax
+import numpy as np
+import psutil
+from common import timed_run
+
+import jaxsaerl
+from jaxsaerl import compilation, hardware
+from jaxsaerl.envs.load import load
+from jaxsaerl.policies.perturbed import LowRank, Perturbed
+from jaxsaerl.policies.policy import Policy
+from jaxsaerl.rollout.base import Team
+from jaxsaerl.search import noise
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+
+MEMBERS, ROUNDS = 256, 5
+# Pendulum's episodes all last 200 steps, so that frames fix the work.
+PLAIN = {"env": "Pendulum-v1", "surrogate": "none"}
+POPULATION, FRAMES = 64, 64 * 200 * 100
+
+
+def low_rank() -> dict[str, Any]:
+    """One step of Nature CNN inference for 256 members, each on a screen of its own."""
+    policy = Policy(PolicySettings(virtual_batch_norm=False), load(EnvSettings(env="atari:Pong")))
+    context = policy.blank_context(), policy.initial(jax.random.key(0), 0)
+    members = noise.members(jax.random.key(1), MEMBERS, mirrored=True)
+    screens = jax.random.bits(jax.random.key(2), (MEMBERS, *policy.env.observation_shape), "uint8")
+    full = Perturbed(policy, noise.FullNoise(policy.size), 0.01)
+
+    def as_a_team(actor: Any) -> Any:
+        team = jax.jit(partial(Team.of, actor))(members, context)
+        return partial(compilation.jit(lambda team, x: team.act(actor, x, 0)), team, screens)
+
+    def one_by_one() -> Any:
+        prepare, act = jax.jit(full.prepare), compilation.jit(full.act)
+        pairs = [(prepare(m, context), x[None]) for m, x in zip(members, screens, strict=True)]
+        return lambda: [act(*pair, 0) for pair in pairs]
+
+    sides = {
+        "low_rank": as_a_team(LowRank(policy, noise.LowRankNoise(policy.shapes, 1), 0.01)),
+        # As training plays them: on a CPU one by one, which is faster there.
+        "separate": one_by_one() if policy.alone else as_a_team(full),
+    }
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(ROUNDS + 1):
+        for name, step in sides.items():
+            started = time.perf_counter()
+            jax.block_until_ready(step())
+            times[name].append(time.perf_counter() - started)
+    result = {f"{name}_seconds": np.median(spans[1:]) for name, spans in times.items()}
+    return result | {"speedup": result["separate_seconds"] / result["low_rank_seconds"]}
+
+
+def scaling() -> dict[str, Any]:
+    """The time of a run with ten times as much of one thing, over that of the base run."""
+
+    def seconds(repeats: int = 1, **changes: Any) -> float:
+        settings = PLAIN | {"population": POPULATION, "frames": FRAMES} | changes
+        return np.median([run["seconds"] for run in timed_run("saerl", repeats, **settings)])
+
+    def watch(line: dict[str, Any]) -> None:
+        if line["step"] % 50 == 0:
+            resident.append(psutil.Process().memory_info().rss / 1e9)
+
+    resident: list[float] = []
+    base = seconds(ROUNDS)
+    larger = {
+        "frames": seconds(frames=10 * FRAMES, callback=watch, checkpoint_seconds=1),
+        "population": seconds(population=10 * POPULATION, frames=10 * FRAMES),
+        "seeds_in_turn": seconds(seeds="0-9", seeds_at_once=1),
+        "seeds_under_vmap": seconds(seeds="0-9", seeds_at_once=10),
+        "weights": seconds(hidden=[108, 108]),
+    }
+    return {
+        "base_seconds": base,
+        "frames_per_second": FRAMES / base,
+        "ten_times": {name: value / base for name, value in larger.items()},
+        "gigabytes_after_a_tenth_and_all_of_the_frames": [resident[1], resident[-1]],
+    }
+
+
+def maml() -> dict[str, Any]:
+    (run,) = timed_run("maml", tasks="navigation", iterations=8, meta_batch=20)
+    return {"navigation_iteration_seconds": run["seconds"] / run["steps"]}
+
+
+def agreement() -> dict[str, Any]:
+    """The largest relative gap in the first steps' returns, between the device and the CPU."""
+    if hardware.on_cpu():
+        return {"skipped": "the CPU is the only device"}
+    runs = {
+        "returns": partial(jaxsaerl.train, "saerl", **PLAIN, population=16, frames=3 * 16 * 200),
+        "model_returns": partial(jaxsaerl.meta_train, "maml", "navigation", 2, meta_batch=4),
+    }
+
+    def logged(key: str, device: str | None) -> np.ndarray:
+        with tempfile.TemporaryDirectory() as out:
+            runs[key](out=out, device=device)
+            lines = Path(out, "metrics.jsonl").read_text().splitlines()
+        return np.array([json.loads(line)[key] for line in lines])
+
+    gaps = (np.abs(logged(key, None) / logged(key, "cpu") - 1).max() for key in runs)
+    return dict(zip(("evolution", "maml"), gaps, strict=True))
+
+
+def atari() -> dict[str, Any]:
+    """Episodes are cut at 2,000 frames, so that the part is short."""
+    return atari_speed.measure("Freeway", 3, peer_seconds=2, max_episode_frames=2000)
