@@ -20,8 +20,8 @@ import psutil
 from common import save
 
 import jaxsaerl
+from jaxsaerl import estimates
 from jaxsaerl.envs.load import load
-from jaxsaerl.meta import estimates
 from jaxsaerl.policies.blind import ConstantActor, RandomActor
 from jaxsaerl.rollout.play import make_tester
 from jaxsaerl.settings.environment import EnvSettings

@@ -9,7 +9,7 @@ import numpy as np
 from common import RESULTS
 
 from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
-from jaxsaerl.meta.estimates import interval
+from jaxsaerl.estimates import interval
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 BRAX = ("cheetah-velocity", "cheetah-direction", "ant-velocity", "ant-direction")

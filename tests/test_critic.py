@@ -144,7 +144,7 @@ def test_behaviour_is_read_on_states_that_sound_members_visited():
     played = Played(
         None, jnp.array([1, np.nan, 1]), None, jax.device_put(steps), policy.blank_context()
     )
-    state = behaviour.refresh(KEY, behaviour.init(KEY), None, played)
+    state = behaviour.refresh(KEY, behaviour.init(KEY, policy.size), None, played)
     assert np.unique(state.observations).tolist() == [0, 1, 20]
     code = behaviour.encode(state, jnp.array([[0.1, 0, 0, 0.02]])).reshape(50, 2)
     logits = np.array([0.1, 0]) + np.asarray(state.observations) * [0, 0.02]
@@ -155,7 +155,7 @@ def test_the_autoencoder_learns_the_plane_in_which_policies_differ():
     random, coder = np.random.default_rng(0), Autoencoder(size=50, code_size=4)
     vectors = np.float32(9 + 0.01 * random.normal(size=(80, 2)) @ random.normal(size=(2, 50)))
     history = History(jnp.array(vectors[:60]), jnp.zeros(60), None)
-    state, refresh = coder.init(KEY), jax.jit(coder.refresh)
+    state, refresh = coder.init(KEY, coder.size), jax.jit(coder.refresh)
     for number in range(8):
         state = refresh(jax.random.key(number), state, history, None)
     assert coder.error(state, vectors[60:]) < 0.1

@@ -134,6 +134,10 @@ def test_evaluate_takes_another_protocol(tmp_path):
     for protocol in ({"sticky_actions": 0.25}, {"env": "ALE/Pong-v5"}):
         settings = played_settings(RunFolder(tmp_path), protocol)
         assert (settings["sticky_actions"], settings["max_episode_frames"]) == (0.25, 8)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["settings"]["sticky_actions"] = 0.1
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert played_settings(RunFolder(tmp_path), {"env": "atari:Pong"})["sticky_actions"] == 0.1
     assert jaxsaerl.load_policy(tmp_path)(np.zeros((4, 84, 84), np.uint8)) in range(6)
 
 

@@ -107,7 +107,7 @@ def test_winograd_matches_scipy(stride, height, products):
     kernel = random.normal(size=(2 * stride, 2 * stride, 2, 1)).astype("f")
     kernels = winograd.transform_kernel(kernel, stride, height)
     assert len(kernels) == products
-    got = jax.jit(lambda: winograd.convolve(x, kernels, stride, folded._convolve))()
+    got = jax.jit(lambda: winograd.convolve(x, kernels, stride, folded.convolve_alone))()
     expected = correlate(x[0], kernel[..., 0], mode="valid")[::stride, ::stride]
     assert_allclose(got[0], expected, atol=1e-4)
 

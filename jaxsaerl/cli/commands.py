@@ -55,7 +55,7 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def resume(arguments: Sequence[str]) -> None:
-    parser = Parser("resume", "Continue a run, exactly as if it had never stopped.")
+    parser = Parser("resume", "Continue a run from its last checkpoint, or extend its budget.")
     parser.add_argument("folder", metavar="DIR", help="The run's folder.")
     parser.add_argument("--frames", metavar="N", help="Extend the budget to this many in all.")
     parser.add_argument("--iterations", metavar="N", help="The same, for meta-training.")

@@ -64,7 +64,7 @@ def main(arguments: Sequence[str]) -> int:
     except OSError as error:
         print(
             f"jaxsaerl: error: {error}. A run keeps its last checkpoint: mend the cause, then "
-            "use `jaxsaerl resume`.",
+            "repeat the command or use `jaxsaerl resume`.",
             file=sys.stderr,
         )
         return 1

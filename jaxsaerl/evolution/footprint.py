@@ -75,21 +75,10 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
         needs["a generation's steps: lower --population or --episodes"] = 3 * steps * step
         needs["the probe states: lower --probes"] = (
             embedding.probes
-            * _activations(policy)
+            * policy.activation_bytes
             * (1 if policy.convolutional else max(parts.members, use.archive_size))
         )
     return needs
-
-
-def _activations(policy: Policy) -> int:
-    return _FLOAT * (
-        8 * math.prod(policy.env.observation_shape) + 2 * sum(policy.settings.hidden or ())
-    )
-
-
-def episode_bytes(policy: Policy) -> int:
-    """Roughly the memory of one episode in play: the game, and the network's activations."""
-    return policy.env.game_bytes + _activations(policy)
 
 
 def fit_in_memory(
@@ -102,7 +91,7 @@ def fit_in_memory(
     needs = _search_bytes(parts, policy.size) | _surrogate_bytes(parts, policy, episodes)
     hosted: dict[str, float] = {
         "JAX and the simulator themselves": _LIBRARY_BYTES,
-        "a test: lower --test-episodes": test_episodes * episode_bytes(policy),
+        "a test: lower --test-episodes": test_episodes * policy.episode_bytes,
     }
     # A pooled game lasts the whole run, whereas a compiled one leaves only its results.
     results = _FLOAT * 4 * math.prod(env.observation_shape) * bool(not env.screen)
@@ -116,9 +105,9 @@ def fit_in_memory(
         memory.require(hosted, memory.host_bytes())
     rank = parts.search.rank
     weights = LowRankNoise(policy.shapes, rank).values if rank else policy.size
-    member = _WEIGHT_COPIES * _FLOAT * weights + episodes * episode_bytes(policy)
+    member = _WEIGHT_COPIES * _FLOAT * weights + episodes * policy.episode_bytes
     if policy.settings.virtual_batch_norm:
-        member += REFERENCE_STATES * _activations(policy) // 2
+        member += REFERENCE_STATES * policy.activation_bytes // 2
     available = memory.device_bytes()
     # Half of what is left, because these are estimates.
     roomy = max(1, int((available - sum(needs.values())) / 2 // member))

@@ -123,7 +123,7 @@ class Saerl:
         points, search = self.search.ask(key, state.search)  # Line 5.
         if self.search.centred:
             return points, search
-        return jnp.where(state.generation == 0, self.search.parents(state.search), points), search
+        return jnp.where(state.generation == 0, self.search.kept(state.search), points), search
 
     def _with_scout(self, chosen: Draw, state: State, space: Space, playing: jax.Array) -> Draw:
         """Beside a distribution's centre, or in the last place of a kept population."""

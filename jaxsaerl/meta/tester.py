@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.errors import InputError
+from jaxsaerl.estimates import interval, mean_of_known
 from jaxsaerl.meta import assemble
-from jaxsaerl.meta.estimates import interval, mean_of_known
 from jaxsaerl.meta.methods import Adapted, Trial
 from jaxsaerl.meta.sampler import Stream, repeat, subkey, subkeys, take
 from jaxsaerl.meta.saved import Models

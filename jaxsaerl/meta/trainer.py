@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.envs.tasks.family import slices
+from jaxsaerl.estimates import mean_of_known
 from jaxsaerl.meta import saved
-from jaxsaerl.meta.estimates import mean_of_known
 from jaxsaerl.meta.maml import meta_update
 from jaxsaerl.meta.partition import level, parent
 from jaxsaerl.meta.sampler import Sampler, Stream, exact_jit, repeat, subkey, subkeys, take

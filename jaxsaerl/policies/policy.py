@@ -10,9 +10,9 @@ import numpy as np
 from flax import traverse_util
 
 from jaxsaerl import hardware
+from jaxsaerl.arrays import split
 from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.errors import InputError
-from jaxsaerl.flat import split
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.network import Network, resolve
 from jaxsaerl.policies.normaliser import Moments
@@ -59,6 +59,17 @@ class Policy:
     def _flax_params(self, key: jax.Array) -> dict[str, jax.Array]:
         observations = jnp.zeros((1, *self.env.observation_shape), self.env.observation_dtype)
         return traverse_util.flatten_dict(self.network.init(key, observations)["params"], sep="/")
+
+    @property
+    def activation_bytes(self) -> int:
+        """Roughly, for one observation."""
+        hidden = sum(self.settings.hidden or ())
+        return 4 * (8 * math.prod(self.env.observation_shape) + 2 * hidden)
+
+    @property
+    def episode_bytes(self) -> int:
+        """Roughly the memory of one episode in play."""
+        return self.env.game_bytes + self.activation_bytes
 
     def initial(self, key: jax.Array, bound: float) -> jax.Array:
         """A vector that is uniform within `bound` of 0, or as Flax starts it if that is 0."""

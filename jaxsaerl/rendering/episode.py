@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from jaxsaerl import memory
 from jaxsaerl.envs.base import CompiledEnvironment, Environment
-from jaxsaerl.evolution.footprint import episode_bytes
 from jaxsaerl.rendering.film import Clip, Episode, Film
 from jaxsaerl.rendering.settings import FilmSettings
 from jaxsaerl.rendering.views import view_of
@@ -59,7 +58,7 @@ def _play(saved: Opened, env: Environment, actor: Actor, episode: int, kept: int
     """A test episode with its first `kept` steps. Those before it are played too, as in a test."""
     shape = env.observation_shape[1:] if env.screen else env.observation_shape
     kept_bytes = 2 * kept * math.prod(shape) * jnp.dtype(env.observation_dtype).itemsize
-    needed = float((episode + 1) * (episode_bytes(saved.policy) + kept_bytes))
+    needed = float((episode + 1) * (saved.policy.episode_bytes + kept_bytes))
     memory.require({"the games: lower --episode or --max-frames": needed}, memory.host_bytes())
     request = Request(
         seed=saved.settings["seed"],

@@ -54,7 +54,7 @@ def write(film: Film, path: Path) -> int:
         content = _mp4(film.pictures(steps), film.pace.rate / stride)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with files._replacing(path) as file:
+        with files.replacing(path) as file:
             file.write(content)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. {_MEND}") from None

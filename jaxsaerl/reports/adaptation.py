@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxsaerl.meta.estimates import mean_of_known
+from jaxsaerl.estimates import mean_of_known
 from jaxsaerl.reports.document import (
     MOST_LINES,
     Block,
@@ -17,13 +17,13 @@ from jaxsaerl.reports.document import (
     Plot,
     Table,
     Warnings,
-    count,
     number,
 )
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.labels import spelt
 from jaxsaerl.reports.meta_tests import FRESH, SELECTED, MetaTest, by_label, pool, read_tests, seeds
 from jaxsaerl.reports.statistics import Estimate
+from jaxsaerl.settings.fields import short_count
 from jaxsaerl.settings.meta import AdaptSettings
 
 _INTERVALS = " The 95% intervals are over training seeds, or over tasks where there is one seed."
@@ -67,7 +67,11 @@ def _steps_table(env: str, groups: Groups) -> Table:
                 rows.append([label, kind, *returns, *padding, seeds(tests), *costs])
     columns = [Column("Method"), Column("Return")]
     columns += [Column(f"Step {step}", number) for step in range(width)]
-    columns += [Column("Seeds", str), Column("Gradient steps", count), Column("Frames", count)]
+    columns += [
+        Column("Seeds", str),
+        Column("Gradient steps", short_count),
+        Column("Frames", short_count),
+    ]
     caption = f"Mean return on held-out {env} tasks after each step, and the cost for one task."
     return Table(f"adaptation-{env}", caption + _INTERVALS + _SELECTION, columns, rows)
 

@@ -23,15 +23,6 @@ def number(value: float) -> str:
     return f"{value:,.{max(decimals, 0 if abs(value) >= 1000 else 1)}f}"
 
 
-def count(value: float) -> str:
-    """Such as 950, 62.2k or 1B."""
-    value = float(f"{value:.3g}")
-    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= size:
-            return f"{value / size:g}{suffix}"
-    return f"{value:g}"
-
-
 def fraction(value: float) -> str:
     return f"{round(value, 2) + 0.0:.2f}"
 

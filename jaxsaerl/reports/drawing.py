@@ -21,7 +21,8 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from PIL import Image
 
-from jaxsaerl.reports.document import Bars, Figure, Plot, count, one_line
+from jaxsaerl.reports.document import Bars, Figure, Plot, one_line
+from jaxsaerl.settings.fields import short_count
 
 # Okabe and Ito's colours and three of Tol's, which colour-blind readers can tell apart.
 _COLOURS = (
@@ -165,7 +166,7 @@ def _scale(axes: Axes, scale: str) -> None:
     locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=scale == "steps")
     axes.xaxis.set_major_locator(locator)
     if scale == "count":
-        axes.xaxis.set_major_formatter(lambda value, _: count(value))
+        axes.xaxis.set_major_formatter(lambda value, _: short_count(value))
     if scale == "probability":
         axes.set_xlim(-0.02, 1.02)
     elif scale != "steps" and axes.dataLim.x0 >= 0:

@@ -12,8 +12,8 @@ from jaxsaerl.errors import InputError
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.statistics import Estimate, mean
 from jaxsaerl.runs import files
+from jaxsaerl.runs.folder import RunFolder
 
-_FILE = "floors.json"
 RANDOM, CONSTANT = "Random play", "Best constant action"
 
 
@@ -42,15 +42,15 @@ def find_floors(results: Results, measure: bool) -> Floors:
         found = next(_readable(folders[:1]), None)
     if found:
         return Floors(found)
-    damaged = any((folder / _FILE).exists() for folder in folders)
-    cause = f"are in a {_FILE} that cannot be read" if damaged else "were not measured"
+    damaged = any(RunFolder(folder).floors.exists() for folder in folders)
+    cause = "are in a floors.json that cannot be read" if damaged else "were not measured"
     return Floors({}, f"Random play and the best constant action {cause}. {mend}.")
 
 
 def _readable(folders: list[Path]) -> Iterator[dict[str, Floor]]:
     for folder in folders:
         try:
-            yield _read(folder / _FILE)
+            yield _read(RunFolder(folder).floors)
         except (OSError, ValueError, TypeError, KeyError, files.DamagedFileError):
             continue
 

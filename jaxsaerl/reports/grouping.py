@@ -15,7 +15,7 @@ from jaxsaerl.reports.reading import Run
 # These do not change what is learnt.
 _BOOKKEEPING = {
     *("seed", "threads", "chunk", "workers", "step_timeout", "max_seconds", "checkpoint_seconds"),
-    *("test_every", "test_episodes", "schedule_frames"),
+    *("test_every", "test_episodes"),
 }
 _MOST_NAMED = 4
 
@@ -78,6 +78,9 @@ def _learning_settings(run: Run) -> dict[str, Any]:
     settings = {key: value for key, value in run.settings.items() if key not in _BOOKKEEPING}
     # Each seed starts from a folder of its own.
     pretrained = bool(settings.get("start_from"))
+    # A schedule says something of its own only in a run that was extended.
+    if settings.get("schedule_frames") == settings.get("frames"):
+        settings.pop("schedule_frames", None)
     return {"algorithm": run.config["algorithm"], **settings, "start_from": pretrained}
 
 

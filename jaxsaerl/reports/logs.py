@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsaerl.meta.estimates import mean_of_known
+from jaxsaerl.estimates import mean_of_known
 
 # A generation's correlation is over a few members, so it needs more smoothing than its return.
 _RETURN_POINTS, _CORRELATION_POINTS = 100, 25

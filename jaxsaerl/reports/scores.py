@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxsaerl.meta.estimates import mean_of_known
+from jaxsaerl.estimates import mean_of_known
 from jaxsaerl.reports import statistics
-from jaxsaerl.reports.document import Block, Cell, Column, Table, count, number
+from jaxsaerl.reports.document import Block, Cell, Column, Table, number
 from jaxsaerl.reports.floors import Floors
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.published import PROTOCOL, published
 from jaxsaerl.reports.reading import Run
+from jaxsaerl.settings.fields import short_count
 
 
 def final_scores(results: Results, floors: Floors) -> Iterator[Block]:
@@ -26,7 +27,7 @@ def final_scores(results: Results, floors: Floors) -> Iterator[Block]:
     )
     caption += " The intervals of random and constant play are over episodes." * bool(floors.found)
     columns = [Column("Method"), Column("Mean", number), Column("IQM", number)]
-    columns += [Column("Seeds", str), Column("Frames", count), Column("Seconds", number)]
+    columns += [Column("Seeds", str), Column("Frames", short_count), Column("Seconds", number)]
     yield Table(f"scores-{results.env}", caption, [*columns, Column("Note")], rows)
     yield from filter(None, [floors.note, PROTOCOL if others else ""])
 

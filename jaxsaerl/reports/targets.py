@@ -19,7 +19,6 @@ from jaxsaerl.reports.document import (
     Figure,
     Heading,
     Table,
-    count,
     number,
     only_leaders,
     styles,
@@ -28,6 +27,7 @@ from jaxsaerl.reports.floors import Floors, baseline
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.reading import Run
 from jaxsaerl.reports.scores import shortfall
+from jaxsaerl.settings.fields import short_count
 
 _DEFAULT_SHARE = 0.9
 
@@ -113,7 +113,7 @@ def time_to_target(
         if (both := costs.get(label)) is not None
     ]
     columns = [Column("Method"), Column("Target", number), Column("Arrived", str)]
-    columns += [Column("Seeds", str), Column("Frames", count), Column("Seconds", number)]
+    columns += [Column("Seeds", str), Column("Frames", short_count), Column("Seconds", number)]
     name, score = f"target-{results.env}", number(target).replace("-", "−")
     caption = (
         f"Training frames and seconds on {results.env} until the first test from which a run "

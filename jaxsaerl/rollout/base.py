@@ -138,11 +138,6 @@ def is_sound(actions: Any) -> Any:
     return actions >= 0 if actions.ndim == 1 else (abs(actions) < float("inf")).all(axis=1)
 
 
-def where(mask: jax.Array, chosen: Any, other: Any) -> jax.Array:
-    """By leading axis. It selects rather than multiplies, because an ended game may hold NaN."""
-    return jnp.where(jnp.expand_dims(mask, range(1, jnp.ndim(chosen))), chosen, other)
-
-
 def strong(tree: Any) -> Any:
     """With no weak types, which would change in a loop."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl import compilation, hardware
+from jaxsaerl.arrays import where
 from jaxsaerl.envs.base import CompiledEnvironment
 from jaxsaerl.rollout.base import (
     Actor,
@@ -22,7 +23,6 @@ from jaxsaerl.rollout.base import (
     stream_key,
     strong,
     welford,
-    where,
 )
 
 

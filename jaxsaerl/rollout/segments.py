@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.arrays import where
 from jaxsaerl.envs.base import CompiledEnvironment, GameError, PooledEnvironment
 from jaxsaerl.errors import RunError
-from jaxsaerl.rollout.base import is_sound, like, strong, where
+from jaxsaerl.rollout.base import is_sound, like, strong
 
 
 class Acting(NamedTuple):

@@ -8,6 +8,7 @@ from jaxsaerl.errors import InputError, unknown
 from jaxsaerl.runs.files import plain
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
+from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import check, flatten, names
 from jaxsaerl.settings.launch import DeviceSettings
@@ -29,8 +30,8 @@ def played_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, An
     if not same and not own.is_own(given["env"]):
         same = EnvSettings(env=given["env"]).canonical().env == saved["env"]
     base = {name: saved.get(name) for name in names(EnvSettings) if same}
-    if "env" in given:
-        base.pop("sticky_actions", None)  # A name may imply them.
+    if "env" in given and not own.is_own(given["env"]) and parse_env(given["env"]).sticky_actions:
+        base.pop("sticky_actions", None)  # The name implies its own.
     return settings | flatten(EnvSettings.pick(base | given).canonical())
 
 

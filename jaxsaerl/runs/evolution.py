@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxsaerl.envs.load import load
-from jaxsaerl.errors import InputError
 from jaxsaerl.evolution.assembly import actor_for, assemble
 from jaxsaerl.evolution.footprint import fit_in_memory, kept_steps
 from jaxsaerl.evolution.steps import Steps
@@ -17,17 +16,12 @@ from jaxsaerl.runs.setting_up import make_job, with_policy
 from jaxsaerl.settings.algorithms import checked
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings, RolloutSettings
 from jaxsaerl.settings.fields import flatten
-from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
 
 
 def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
     """Resolve every setting against the environment and the machine, and build the trainer."""
     values = checked(algorithm, settings)
-    if values["rank"] and is_own(values["network"]):
-        raise InputError(
-            "--rank must know a network's layers. Use a built-in one, or leave it out."
-        )
     env = load(EnvSettings.pick(values))
     if env.screen and values["surrogate"] == "critic":
         values["network"] = values["network"] or "patch-cnn"

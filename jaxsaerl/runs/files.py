@@ -61,7 +61,7 @@ def check_format(content: Any, path: Path) -> None:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once all of it is on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
@@ -81,13 +81,13 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.write(json.dumps(plain(content), indent=2).encode() + b"\n")
 
 
 def write_arrays(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     """Write an .npz archive with a JSON header. Equal content gives equal bytes."""
-    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         text = json.dumps(plain({"format_version": FORMAT_VERSION, **header}), indent=2)
         archive.writestr(zipfile.ZipInfo(_HEADER), text)
         for name, array in arrays.items():

@@ -14,8 +14,6 @@ from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.saved import opened
 from jaxsaerl.settings import own
 
-FILE = "floors.json"
-
 
 def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Play them from the starts of a run's test, and write floors.json in its folder."""
@@ -32,5 +30,5 @@ def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None
         held = run.play(ConstantActor(), actions, episodes)
     constant = [{"action": a, "returns": x.returns[0]} for a, x in zip(actions, held, strict=True)]
     floors = {"episodes": episodes, "random": random.returns[0], "constant": constant}
-    files.write_json(folder.path / FILE, {"format_version": files.FORMAT_VERSION, **floors})
+    files.write_json(folder.floors, {"format_version": files.FORMAT_VERSION, **floors})
     return files.plain(floors)

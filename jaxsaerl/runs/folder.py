@@ -29,6 +29,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.policy = self.path / "policy.npz"
+        self.floors = self.path / "floors.json"
         self.checkpoints = self.path / "checkpoints"
 
     def holds_run(self) -> bool:

@@ -7,8 +7,6 @@ from typing import Any
 from jaxsaerl import memory
 from jaxsaerl.envs.base import Discrete
 from jaxsaerl.envs.load import load
-from jaxsaerl.errors import InputError
-from jaxsaerl.evolution.footprint import episode_bytes
 from jaxsaerl.gradient.a3c import A3c
 from jaxsaerl.gradient.agent import Agent
 from jaxsaerl.gradient.ppo import Ppo
@@ -35,8 +33,8 @@ def _memory_share(algorithm: str, values: Mapping[str, Any], policy: Policy) -> 
     needs: dict[str, float] = {
         "the weights: lower --hidden or --games": 4 * copies * policy.size,
         "a segment: lower --games or --segment": 12 * seen * games * values["segment"],
-        "the games: lower --games": games * episode_bytes(policy),
-        "a test: lower --test-episodes": values["test_episodes"] * episode_bytes(policy),
+        "the games: lower --games": games * policy.episode_bytes,
+        "a test: lower --test-episodes": values["test_episodes"] * policy.episode_bytes,
     }
     memory.require(needs, memory.device_bytes())
     return sum(needs.values()) / memory.device_bytes()
@@ -44,11 +42,6 @@ def _memory_share(algorithm: str, values: Mapping[str, Any], policy: Policy) -> 
 
 def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
     values = checked(algorithm, settings)
-    if values["virtual_batch_norm"] or values["precision"] != "float32":
-        raise InputError(
-            f"{algorithm} takes neither --virtual-batch-norm nor --precision. Leave them out, and "
-            "start from no run that has them."
-        )
     env = load(EnvSettings.pick(values))
     if values["sample_actions"] is None:
         values["sample_actions"] = env.screen

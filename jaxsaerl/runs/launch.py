@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from jaxsaerl.errors import InputError
 from jaxsaerl.runs import files, job
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings import own
+from jaxsaerl.settings import own, unread
 from jaxsaerl.settings.algorithms import KINDS
 from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
 from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
@@ -22,6 +23,8 @@ class Launch(NamedTuple):
 
     settings: LaunchSettings
     callback: Callback | None = None
+    given: Mapping[str, Any] = MappingProxyType({})
+    """The settings that the user named."""
 
     @classmethod
     def take(cls, given: dict[str, Any], callback: Callback | None) -> "Launch":
@@ -31,7 +34,15 @@ class Launch(NamedTuple):
                 f"callback must be a function of one line of the log, not {callback!r}."
             )
         options = {name: given.pop(name) for name in names(LaunchSettings) if name in given}
-        return cls(LaunchSettings(**options), callback)
+        return cls(LaunchSettings(**options), callback, dict(given))
+
+    def check(self, algorithm: str) -> None:
+        if KINDS.get(algorithm) != "gradient":
+            return
+        if self.settings.distributed or (self.settings.devices or 1) > 1:
+            raise InputError(
+                f"{algorithm} runs on one device. Leave out --distributed and --devices."
+            )
 
 
 class _Seed(NamedTuple):
@@ -99,6 +110,7 @@ def _train(
     with closing(job.prepare(algorithm, {**settings, **carried})) as made:
         if not all(saved.values()):
             made.check_source()
+        unread.warn(made.settings, launch.given)
         seeds = []
         for seed, folder in folders.items():
             values, old = made.settings | {"seed": seed}, saved[seed]
@@ -152,8 +164,7 @@ def start(
     launch: Launch,
 ) -> dict[str, Any]:
     """Check a run, and only then make its folder and train it. `name` is that of its task."""
-    if launch.settings.distributed and KINDS[algorithm] == "gradient":
-        raise InputError(f"{algorithm} runs on one device. Leave out --distributed.")
+    launch.check(algorithm)
     stem = f"runs/{algorithm}-{files.safe_name(name.removeprefix(own.CUSTOM))}"
     if seeds is None:
         seed = settings["seed"]
@@ -198,7 +209,9 @@ def resume(
     callback: Callback | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Continue a run from its newest usable checkpoint, exactly as if it had never stopped.
+    """Continue a run from its newest usable checkpoint, as if it had never stopped.
+
+    Only PPO and A3C on EnvPool or Gymnasium differ, by starting new episodes.
 
     Args:
         folder: The run's folder.
@@ -219,8 +232,7 @@ def resume(
 
     def read() -> tuple[str, dict[str, Any]]:
         saved = run.read_config()
-        if launch.settings.distributed and saved["kind"] == "gradient":
-            raise InputError(f"{saved['algorithm']} runs on one device. Leave out --distributed.")
+        launch.check(saved["algorithm"])
         settings = own.supply(saved["settings"], parts) | free | {"max_seconds": max_seconds}
         budgets = {"frames": frames, "iterations": iterations}
         return saved["algorithm"], _extended(run, settings, budgets)

@@ -79,9 +79,13 @@ def adapt(
         tasks: The family again, if the run was trained on your own.
         **settings: Any option of `jaxsaerl meta-test` but `test_tasks`.
     """
-    refuse_unknown(settings, AdaptSettings)
-    how = AdaptSettings.pick(settings)
-    return open_tester(folder, tasks, how, 1).adapt(goal, how)
+    refuse_unknown(settings, AdaptSettings, DeviceSettings)
+    how, devices = AdaptSettings.pick(settings), DeviceSettings.pick(settings)
+
+    from jaxsaerl import hardware
+
+    with hardware.using(devices):
+        return open_tester(folder, tasks, how, 1).adapt(goal, how)
 
 
 def open_tester(

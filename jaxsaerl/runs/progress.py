@@ -12,19 +12,12 @@ from rich.live import Live
 from rich.text import Text
 
 from jaxsaerl.runs.files import plain
+from jaxsaerl.settings.fields import short_count
 
 _BAR_WIDTH = 12
 _BAR_SECONDS, _LOG_SECONDS = 0.2, 5.0
 # The metrics worth a glance, where an algorithm has them.
 _SHOWN = {"return_mean": "mean", "best_return": "best", "test_return": "test"}
-
-
-def short(count: float) -> str:
-    """A count in three or four figures, such as 12.3k."""
-    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if count >= size * 0.9995:
-            return f"{count / size:.3g}{suffix}"
-    return f"{count:.0f}"
 
 
 class Progress:
@@ -69,8 +62,8 @@ class Progress:
         parts = [
             bar if self._bar else f"{share:4.0%}",
             f"step {line['step']}",
-            f"{short(line['frames'])} frames",
-            f"{short(line['frames'] / seconds)}/s",
+            f"{short_count(line['frames'])} frames",
+            f"{short_count(line['frames'] / seconds)}/s",
             f"{timedelta(seconds=round(max(left, 0)))} left",
         ]
         self._pending = "  ".join([*parts, *self._returns.values()])

@@ -8,7 +8,6 @@ import jax
 
 from jaxsaerl import compilation, memory
 from jaxsaerl.envs.load import load
-from jaxsaerl.evolution.footprint import episode_bytes
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Actor, Episodes
@@ -26,7 +25,7 @@ class Opened(NamedTuple):
 
     def play(self, actor: Actor, members: Any, episodes: int) -> list[Episodes]:
         """What each member does from the starts of the run's test."""
-        needs = {"the games: lower --episodes": float(episodes * episode_bytes(self.policy))}
+        needs = {"the games: lower --episodes": float(episodes * self.policy.episode_bytes)}
         memory.require(needs, memory.host_bytes())
         seed, threads = self.settings["seed"], self.settings.get("threads")
         tester = make_tester(self.policy.env, actor, seed, episodes, threads)

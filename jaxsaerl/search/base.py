@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl.arrays import where
+
 
 class Draw(NamedTuple):
     """One population that the search proposed."""
@@ -40,7 +42,7 @@ class Search(Protocol):
     def focus(self, state: Any) -> jax.Array:
         """The centre, or the best point so far."""
 
-    def parents(self, state: Any) -> jax.Array:
+    def kept(self, state: Any) -> jax.Array:
         """The kept population of a search that is not centred."""
 
     def move(self, state: Any, point: jax.Array) -> Any:
@@ -54,12 +56,7 @@ def beats(new: jax.Array, held: jax.Array) -> jax.Array:
     return (new > held) | jnp.isnan(held)
 
 
-def rows(taken: jax.Array, new: jax.Array, held: jax.Array) -> jax.Array:
-    """`new` in the rows that are `taken`, and `held` in the others."""
-    return jnp.where(jnp.expand_dims(taken, range(1, new.ndim)), new, held)
-
-
 def mix(taken: jax.Array, new: Draw, held: Draw) -> Draw:
     """`new`'s members where `taken` [population], with `held`'s state."""
-    points, codes, scores = (rows(taken, *pair) for pair in zip(new[:3], held[:3], strict=True))
+    points, codes, scores = (where(taken, *pair) for pair in zip(new[:3], held[:3], strict=True))
     return Draw(points, codes, scores, held.search)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl.arrays import where
 from jaxsaerl.search import recipes
-from jaxsaerl.search.base import Draw, beats, mix, rows
+from jaxsaerl.search.base import Draw, beats, mix
 from jaxsaerl.settings.strategies import STEIN_GROUPS, STRATEGIES
 
 # Fields in which `ask` leaves something for each member.
@@ -100,7 +101,7 @@ class Bridge:
         names = [name for name in _MEMBER_FIELDS if hasattr(strategy, name)]
         names += ["std"] * (self._name == "samr-ga")
         kept = {
-            n: rows(taken, getattr(new.search.strategy, n), getattr(strategy, n)) for n in names
+            n: where(taken, getattr(new.search.strategy, n), getattr(strategy, n)) for n in names
         }
         search = held.search._replace(strategy=strategy.replace(**kept))
         return mix(taken, new, held)._replace(search=search)
@@ -138,7 +139,7 @@ class Bridge:
             return state.strategy.mean.reshape(-1, self._size)[0]
         return state.strategy.best_solution
 
-    def parents(self, state: State) -> jax.Array:
+    def kept(self, state: State) -> jax.Array:
         return state.strategy.population
 
     def move(self, state: State, point: jax.Array) -> State:

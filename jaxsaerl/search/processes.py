@@ -39,7 +39,7 @@ class Processes:
     def focus(self, state: ncs.State) -> jax.Array:
         return state.best_solution
 
-    def parents(self, state: ncs.State) -> jax.Array:
+    def kept(self, state: ncs.State) -> jax.Array:
         return state.population
 
     def move(self, state: ncs.State, point: jax.Array) -> ncs.State:

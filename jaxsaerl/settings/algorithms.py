@@ -8,6 +8,7 @@ from jaxsaerl.errors import InputError, unknown
 from jaxsaerl.settings import evolution, gradient, meta
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import Settings, flag, flatten, names, refuse_unknown
+from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
 
 DESCRIPTIONS = evolution.DESCRIPTIONS | gradient.DESCRIPTIONS
@@ -44,4 +45,13 @@ def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     values = flatten(*(group.pick(values) for group in own))
     if KINDS[algorithm] == "evolution":
         Parts.pick(values)
+        if values["rank"] and is_own(values["network"]):
+            raise InputError(
+                "--rank must know a network's layers. Use a built-in one, or leave it out."
+            )
+    elif values["virtual_batch_norm"] or values["precision"] != "float32":
+        raise InputError(
+            f"{algorithm} takes neither --virtual-batch-norm nor --precision. Leave them out, and "
+            "start from no run that has them."
+        )
     return values | flatten(EnvSettings.pick(values).canonical())

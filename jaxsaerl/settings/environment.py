@@ -11,6 +11,7 @@ from jaxsaerl.settings.own import is_own
 ATARI_FRAME_SKIP = 4
 ATARI_EPISODE_FRAMES = 100_000
 NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp"]
+Pipeline = Literal["generalized", "mjx", "positional", "spring"]
 _READERS = {
     "sticky_actions": "atari",
     "pipeline": "brax",
@@ -30,7 +31,7 @@ class EnvSettings(Settings):
     """Cut episodes here. By default 100,000 on Atari, and elsewhere the environment's limit."""
     sticky_actions: Annotated[float, Range(0, 1)] | None = None
     """Atari: the chance that a frame repeats the last action. 0, or 0.25 for ALE/ names."""
-    pipeline: Literal["generalized", "mjx", "positional", "spring"] | None = None
+    pipeline: Pipeline | None = None
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
     threads: int | None = None
     """EnvPool's cores. By default those that this job was given."""

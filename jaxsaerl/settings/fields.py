@@ -51,6 +51,15 @@ def parse_count(text: str) -> int | None:
     return int(value) if value == value.to_integral_value() else None
 
 
+def short_count(value: float) -> str:
+    """Such as 950, 62.2k or 1B."""
+    value = float(f"{value:.3g}")
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
+
+
 def _number(kind: type, value: Any) -> Any:
     """`value` as an int or float, or None if it is no such number."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):

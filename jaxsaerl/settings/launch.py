@@ -53,6 +53,8 @@ class LaunchSettings(LocalSettings):
             raise InputError(
                 "--coordinator, --processes and --process go together, with --distributed."
             )
+        if self.distributed and (self.seeds_at_once or 1) > 1:
+            raise InputError("--distributed trains seeds in turn. Leave out --seeds-at-once.")
         if self.coordinator is not None:
             port = re.fullmatch(r".+:(\d{1,5})", self.coordinator)
             if not port or not 0 < int(port[1]) < 2**16:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.settings.environment import Pipeline
 from jaxsaerl.settings.fields import Range, Seed, Settings, check, flag, refuse_unknown
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.run import RunSettings
@@ -13,7 +14,6 @@ MetaAlgorithm = Literal["maml", "esnps"]
 Method = Literal["maml", "psne", "esnps", "esnps-simple", "best-specialist", "maml-long"]
 NEED_SPECIALISTS = ("esnps", "esnps-simple", "best-specialist")
 Physics = Literal["brax", "mujoco"]
-Pipeline = Literal["generalized", "mjx", "spring", "positional"]
 Goal = Annotated[float, Range(-1e6, 1e6)]
 Share = Annotated[float, Range(0, 1)]
 Steps = Annotated[int, Range(0, 2**31 - 1)]
@@ -108,7 +108,7 @@ class MamlSettings(Settings):
     """Policy-gradient steps that a meta-update differentiates through. 0 is plain TRPO on the
     mix of tasks, at half the frames: a way to pretrain a model for --start-from."""
     inner_rate: float | None = None
-    """Their step size. By default 0.1, and 0.5 for navigation."""
+    """Their learning rate. By default 0.1, and 0.5 for navigation."""
     first_order: bool = False
     """Leave out the second derivatives of the inner steps."""
     discount: Share = 0.99
@@ -200,7 +200,7 @@ class AdaptSettings(Settings):
     rollouts: int | None = None
     """Episodes in one gradient step or score. By default as in training (navigation: twice)."""
     later_rate: float | None = None
-    """Step size after the first step. By default half the inner rate (navigation: a fifth;
+    """The learning rate after the first step. By default half the inner rate (navigation: a fifth;
     ant-direction: a hundredth); maml-long tunes it on tasks that are not the test's."""
     alpha: float | None = None
     """A fixed scale for the noise of ESNPS. By default each task finds its own from --delta."""

@@ -148,7 +148,9 @@ def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) 
             raise unknown("meta-training algorithm", algorithm, meta.ALGORITHMS)
         values = flatten(*meta.checked(algorithm, given))
         frames, tests = _meta_frames(algorithm, given), _tests(variant.tests, algorithm)
-        changed = _changed({name: values[name] for name in given}, {})
+        named = {name: given[name] for name in ("tasks", "iterations")}
+        usual = flatten(*meta.checked(algorithm, named))
+        changed = _changed(values, usual | dict.fromkeys(named))
     else:
         values = algorithms.checked(algorithm, given)
         frames, tests = values["frames"], []

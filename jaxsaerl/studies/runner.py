@@ -122,7 +122,7 @@ class Runner:
         for runs in filter(None, by_protocol.values()):
             folders = [self._out / cell.folder(seed) for cell, seed in runs]
             try:
-                if not any((folder / floors.FILE).exists() for folder in folders):
+                if not any(RunFolder(folder).floors.exists() for folder in folders):
                     floors.measure(folders[0], _parts(runs[0][0]))
             except Exception as error:
                 self._fail(runs[0][0], runs[0][1:], error)

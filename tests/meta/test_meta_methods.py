@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxsaerl
-from jaxsaerl.meta.estimates import interval
+from jaxsaerl.estimates import interval
 from jaxsaerl.meta.maml import Learner
 from jaxsaerl.meta.methods import Trial
 from jaxsaerl.meta.sampler import Sampler

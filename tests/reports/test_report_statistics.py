@@ -10,9 +10,10 @@ from scipy import stats
 
 from jaxsaerl.reports import statistics
 from jaxsaerl.reports.curves import pooled
-from jaxsaerl.reports.document import count, number
+from jaxsaerl.reports.document import number
 from jaxsaerl.reports.logs import Trace, parse_log
 from jaxsaerl.reports.statistics import bootstrap, improvement, interquartile_mean, median
+from jaxsaerl.settings.fields import short_count
 
 # Quarters make ties common.
 scores = st.lists(st.integers(-40, 40).map(lambda n: n / 4), min_size=1, max_size=12)
@@ -139,4 +140,4 @@ def test_a_log_cut_anywhere_reads_as_json_reads_its_whole_lines(tests, data):
 def test_numbers_are_short_and_keep_three_digits():
     shown = [number(x) for x in (0, 0.04567, 9.996, 825.68, 16926.5, 3e12)]
     assert shown == ["0", "0.0457", "10.0", "825.7", "16,926", "3e+12"]
-    assert [count(x) for x in (950, 62210, 999_900, 1e9)] == ["950", "62.2k", "1M", "1B"]
+    assert [short_count(x) for x in (950, 62210, 999_900, 1e9)] == ["950", "62.2k", "1M", "1B"]

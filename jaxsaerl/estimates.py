@@ -1,4 +1,4 @@
-"""Means over tasks. A task whose every episode blew up has no value (NaN), and is left out."""
+"""Means and their intervals. A value of NaN, such as a failed seed's, is left out."""
 
 from typing import Any
 

@@ -1,0 +1,57 @@
+"""Options that were given, and that nothing in this run reads.
+
+They get a warning and not an error, so that an ablation or a grid can still change one argument.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxsaerl.settings.evolution import CriticSettings
+from jaxsaerl.settings.fields import flag, names
+from jaxsaerl.settings.own import is_own
+from jaxsaerl.settings.parts import Parts
+
+_logger = logging.getLogger("jaxsaerl")
+
+
+def _unread_by_parts(parts: Parts) -> Iterable[str]:
+    search, surrogate = parts.search.search, parts.surrogate.surrogate
+    embedding, subspace = parts.embedding.embedding, parts.embedding.decoding == "subspace"
+    ncs, critic = search == "ncs", surrogate == "critic"
+    refreshed = parts.reads_codes and embedding not in ("random", "none")
+    learned = embedding if parts.reads_codes or critic else None
+    read = {
+        ("acceptance", "epoch", "diversity_weight", "step_size_rate"): ncs,
+        ("learning_rate",): search not in ("ncs", "ces"),
+        ("step_size_range",): search != "ces",
+        ("embedding",): learned or embedding in ("random", "none"),
+        ("code_size",): parts.uses_matrix or learned == "autoencoder",
+        ("code_bound",): ncs and subspace,
+        ("phase",): subspace,
+        ("probes",): critic or learned == "behaviour",
+        ("refresh",): refreshed,
+        ("candidates",): surrogate != "none",
+        ("archive_size",): refreshed or (parts.reads_codes and not is_own(surrogate)),
+        ("neighbours", "fuzziness"): surrogate == "fuzzy",
+        ("optimism",): surrogate == "gaussian-process",
+        tuple({*names(CriticSettings)} - {"scout_rate"}): critic,
+        ("scout_rate",): parts.has_scout,
+    }
+    return (name for group, used in read.items() if not used for name in group)
+
+
+def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
+    """Those of `given` that a run with these resolved `settings` ignores."""
+    ignored = {*_unread_by_parts(Parts.pick(settings))} if "search" in settings else set()
+    if str(settings.get("env")).startswith(("gymnax:", "brax:")):
+        ignored.add("threads")
+    # These two resolve to nothing where they do not apply.
+    ignored |= {name for name in ("physics", "compress_observations") if not settings.get(name)}
+    return [name for name in given if name in ignored]
+
+
+def warn(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    asked = (name for name, value in given.items() if value is not None and value is not False)
+    if found := unread(settings, asked):
+        _logger.warning("Nothing in this run reads %s.", ", ".join(map(flag, found)))
