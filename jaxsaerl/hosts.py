@@ -86,10 +86,11 @@ def announce(message: bytes | None) -> bytes:
 def gather(share: Any, rows: int, witness: Any) -> Any:
     """All `rows` of a tree of which each process has its `own_rows`, in one exchange.
 
-    `witness` is an array that all should have computed alike. If not, their states have parted.
+    `witness` holds arrays that all should have computed alike. If not, their states have parted.
     """
     leaves, structure = jax.tree.flatten(jax.device_get(share))
-    digest = np.array([zlib.crc32(np.asarray(witness).tobytes())], np.uint32)
+    seen = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(witness))
+    digest = np.array([zlib.crc32(seen)], np.uint32)
     parts = [np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in (digest, *leaves)]
     everyone = _exchange(multihost_utils.process_allgather, np.concatenate(parts))
     digests, *parts = np.split(everyone, np.cumsum([len(part) for part in parts])[:-1], axis=1)

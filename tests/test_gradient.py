@@ -21,6 +21,7 @@ from jaxsaerl.gradient.agent import Agent, Decision
 from jaxsaerl.gradient.ppo import clipped_objective
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout import segments
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.gradient import GradientSettings
@@ -137,7 +138,9 @@ def test_a_lost_life_ends_what_is_learnt_from_but_not_the_episode():
 
 def test_sampled_actions_follow_the_softmax():
     policy = Policy(PolicySettings(sample_actions=True), spaces((1,), Discrete(2)))
-    actions = policy.choose(jnp.tile(jnp.log(jnp.array([[0.2, 0.8]])), (4000, 1)), 7)
+    actions = policy.choose(
+        jnp.tile(jnp.log(jnp.array([[0.2, 0.8]])), (4000, 1)), Turn(7, jnp.arange(4000))
+    )
     assert actions.mean() == pytest.approx(0.8, abs=0.02)
 
 

@@ -119,6 +119,7 @@ def test_a_run_resumes_exactly_after_a_fault_and_its_policy_takes_raw_observatio
         (with_spaces(action_space=spaces.Box(-np.inf, np.inf, (1,))), "no finite bounds"),
         (with_spaces(observation_space=spaces.Text(5)), "has Text observations"),
         (lambda: 1 / 0, "could not be made: ZeroDivisionError"),
+        (partial(gymnasium.make, "CartPole-v1", max_episode_steps=5), "cuts its own episodes"),
         (lambda: "Pong", "no Gymnasium, gymnax or Brax environment"),
         ("gymnasium:CartPol-v1", "Did you mean 'CartPole-v1'"),
         ("gymnasium:this:Env-v0", "names a module"),
@@ -126,7 +127,7 @@ def test_a_run_resumes_exactly_after_a_fault_and_its_policy_takes_raw_observatio
 )
 def test_what_cannot_be_played_is_refused_before_training(env, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
-        jaxsaerl.train("ces", env=env, **RUN, out=tmp_path / "run")
+        jaxsaerl.train("ces", env=env, **RUN, max_episode_frames=9, out=tmp_path / "run")
     assert not list(tmp_path.iterdir())
 
 
@@ -158,3 +159,18 @@ pool.step(np.zeros(1, int), np.zeros(1, int))
         while worker.status() != psutil.STATUS_ZOMBIE:
             assert time.monotonic() < deadline, "the worker outlived its parent"
             time.sleep(0.05)
+
+
+def test_workers_import_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "numpy.py").write_text("raise SystemExit")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    assert play([0], env=Dial).steps.tolist() == [[10, 10]]
+
+
+def test_a_factory_that_gives_one_object_twice_is_named(tmp_path):
+    (tmp_path / "one.py").write_text(
+        "import own_parts\nDIAL = own_parts.Dial()\nget = lambda: DIAL"
+    )
+    with pytest.raises(RunError, match="one object for two games"):
+        play([0], env=f"{tmp_path}/one.py:get", workers=1)

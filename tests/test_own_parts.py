@@ -16,6 +16,7 @@ from jaxsaerl import InputError
 from jaxsaerl.cli.main import main
 from jaxsaerl.runs.evaluation import played_settings
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.settings import own
 
 SMALL = {"frames": 2000, "max_episode_frames": 20, "test_episodes": 2}
 PARTS = ["--env", "gymnax.environments:CartPole", "--network", "own_parts:Linear(outputs=2)"]
@@ -167,3 +168,31 @@ def test_the_optimiser_climbs_a_pytree_under_scan(algorithm, settings):
 def test_the_optimiser_refuses_parts_that_need_episodes():
     with pytest.raises(InputError, match="need policies that play"):
         jaxsaerl.Optimiser("saerl", jnp.zeros(3), surrogate="critic")
+
+
+def test_two_files_of_one_name_stay_apart_and_an_instance_is_copied(tmp_path, caplog):
+    for place in "ab":
+        (tmp_path / place).mkdir()
+        (tmp_path / place / "json.py").write_text(
+            f"import own_parts\nenv = own_parts.Dial({place!r})"
+        )
+    a, b = (own.adopt({"env": f"{tmp_path / place}/json.py:env"})["env"] for place in "ab")
+    assert (str(a.make().flag), str(b.make().flag)) == ("a", "b") and a.make() is not a.make()
+    own.supply({"env": str(a)}, {"env": b})
+    assert "and now has" in caplog.text
+    with pytest.raises(InputError, match="there is no module"):
+        own.adopt({"env": f"{tmp_path}/json.py:env"})
+
+
+def test_families_of_one_name_get_folders_of_their_own_and_defaults_share_one(tmp_path):
+    (tmp_path / "family.py").write_text(
+        "import types\ndef make(drag): return types.SimpleNamespace(name='x', simulator=drag)"
+    )
+    tables = [f"tasks = '{tmp_path}/family.py:make({drag})'" for drag in (1, 2)]
+    tables += ["tasks = 'navigation'", "tasks = 'navigation'\nsettings = { meta_batch = 40 }"]
+    (tmp_path / "s.toml").write_text(
+        "algorithms = 'maml'\nsettings = { iterations = 1 }\n"
+        + "".join(f"[[variants]]\nlabel = '{n}'\n{text}\n" for n, text in enumerate(tables))
+    )
+    a, b, c, d = (x["folder"] for x in jaxsaerl.study(tmp_path / "s.toml", dry_run=True)["runs"])
+    assert a != b and c == d

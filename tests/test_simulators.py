@@ -24,6 +24,10 @@ REQUEST = Request(seed=3, stream=Stream.TRAIN, members=2, episodes=2)
 slow = pytest.mark.slow
 
 
+def seeds_of(round_):
+    return episode_seeds(REQUEST.seed, REQUEST.stream, round_, REQUEST.episodes)
+
+
 def population(name, **protocol):
     env = load(EnvSettings(env=name, **protocol))
     policy = Policy(PolicySettings(normalise_observations=False), env)
@@ -76,7 +80,7 @@ def test_atari_members_score_as_they_do_alone(game, steps, sticky):
     parts = population(f"atari:{game}", max_episode_frames=4 * steps, sticky_actions=sticky)
     played = play(*parts, round_=1)
     # Round 1 is the second reset of round 0's games, or with sticky actions a new game's first.
-    seeds, resets = (episode_seeds(REQUEST, 1), 1) if sticky else (episode_seeds(REQUEST, 0), 2)
+    seeds, resets = (seeds_of(1), 1) if sticky else (seeds_of(0), 2)
     options = {"max_episode_steps": steps, "repeat_action_probability": sticky}
     actors = [plain_actor(*parts[:3], vector) for vector in parts[3]]
     alone = [
@@ -104,7 +108,7 @@ def test_mujoco_members_score_as_they_do_alone():
     parts = population("mujoco:Hopper-v4")
     played = play(*parts, round_=2)
     alone = [
-        [alone_in_envpool("Hopper-v4", act, seed, 3) for seed in episode_seeds(REQUEST, 0)]
+        [alone_in_envpool("Hopper-v4", act, seed, 3) for seed in seeds_of(0)]
         for act in (plain_actor(*parts[:3], vector) for vector in parts[3])
     ]
     np.testing.assert_allclose(np.stack([played.returns, played.steps], axis=-1), alone, rtol=1e-3)
@@ -188,3 +192,17 @@ def test_every_brax_environment_loads_silently_and_traces(name, tmp_path, monkey
         player.play_traced, 0, np.zeros((2, policy.size)), policy.blank_context(), 0
     )
     assert shapes.returns.shape == (2, 2)
+
+
+@pytest.mark.parametrize("name", ["atari:Pong", "Acrobot-v1"])
+def test_sampled_actions_are_drawn_afresh_for_every_episode_and_seed(name):
+    env = replace(load(EnvSettings(env=name)), max_steps=20)
+    network = "patch-cnn" if env.screen else "mlp"
+    policy = Policy(PolicySettings(network=network, hidden=(), sample_actions=True), env)
+    request = Request(seed=0, stream=Stream.TEST, members=1, episodes=5, transitions=True)
+    taken = []
+    with closing(make_player(env, policy, request)) as first, closing(first.for_seed(1)) as second:
+        for player in (first, second):
+            played = player.play(np.zeros((1, policy.size), "f"), policy.blank_context(), 0)
+            taken += np.asarray(played.transitions.actions[0]).tolist()
+    assert len(set(map(tuple, taken))) == 10

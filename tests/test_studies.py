@@ -78,6 +78,7 @@ def test_a_file_from_windows_reads_as_a_clean_one(encoding, tmp_path):
         ('"0-2"', '"0-4000000000"', "more than 100,000"),
         ('"0-2"', '"2-0"', "backward"),
         ("hidden = []", 'network = "nature-cnn"', "Use mlp"),
+        ("hidden = []", 'search = "cma-es"\nembedding = "none"\nhidden = [99, 99]', "holds a"),
         ("hidden = []", 'network = "nowhere:Net"', "no module 'nowhere'"),
         ("[settings]", "variants = 3\n[settings]", "'variants' must be a list of tables"),
         ("[settings]", "[[variants]]\nlable = 1\n[settings]", r"line 7, in variants\[1\].*'label'"),
@@ -152,14 +153,12 @@ def test_a_study_skips_what_is_done_resumes_what_is_not_and_outlives_a_failure(t
 
     def crash(line):
         if line["seed"] == 1:
-            raise ZeroDivisionError("the tracker is down")
+            raise ConnectionError("the tracker is down")
 
     result = jaxsaerl.study("s.toml", out="out", callback=crash)
     folders = [tmp_path / run["folder"] for run in result["runs"]]
     assert [run["finished"] for run in result["runs"]] == [True, False, True]
-    assert [failure["error"] for failure in result["failures"]] == [
-        "ZeroDivisionError: the tracker is down"
-    ]
+    assert [failure["error"] for failure in result["failures"]] == ["the tracker is down"]
     floors = json.loads((folders[0] / "floors.json").read_text())
     assert all(7 <= x <= 12 for held in floors["constant"] for x in held["returns"])
 

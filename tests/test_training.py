@@ -125,7 +125,7 @@ def test_members_that_blow_up_are_counted_and_harm_nothing(tmp_path, monkeypatch
         outcome = walk.step(key, state, action)
         return *(jnp.where(action[0] > 0.5, jnp.inf, part) for part in outcome[:3]), outcome[3]
 
-    monkeypatch.setattr("jaxsaerl.envs.load.load", lambda _: replace(walk, step=step))
+    monkeypatch.setattr("jaxsaerl.runs.evolution.load", lambda _: replace(walk, step=step))
     summary = jaxsaerl.train("ncs", env="Pendulum-v1", frames=3000, hidden=[], out=tmp_path)
     lines, saved = metrics(tmp_path), np.load(tmp_path / "policy.npz")
     assert [line["failed_members"] for line in lines] == [

@@ -75,6 +75,11 @@ def from_gymnasium(env: Any, make: Callable[[], Any], settings: EnvSettings) -> 
     actions, form = _actions(getattr(env, "action_space", None), name)
     form["observations"], shape = layout, raw.shape_of(layout)
     limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+    if limit and (settings.max_episode_frames or 0) > limit:
+        raise InputError(
+            f"{name} cuts its own episodes at {limit:,} steps. Lower --max-episode-frames, or "
+            "raise its max_episode_steps."
+        )
     try:
         recipe = cloudpickle.dumps((make, form))
     except Exception as error:

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -74,6 +75,13 @@ def _fault(error: Exception) -> str:
     return f"raised {error!r} at {Path(last.filename).name}, line {last.lineno}"
 
 
+def _new(env: Any, others: Iterable[Any]) -> Any:
+    first, *cores = (getattr(each, "unwrapped", each) for each in (env, *others))
+    if any(core is first for core in cores):
+        raise _WrongError("one object for two games. Its factory must make a new one each time")
+    return env
+
+
 def serve(line: Connection) -> None:
     # The recipe is the parent's own object, sent over a private socket, never a run's file.
     recipe, envs = line.recv_bytes(), {}
@@ -82,7 +90,7 @@ def serve(line: Connection) -> None:
             try:
                 if slot not in envs:
                     make, form = pickle.loads(recipe)
-                    envs[slot] = make()
+                    envs[slot] = _new(make(), envs.values())
                 reply = None, _answer(envs[slot], form, verb, value)
             except Exception as error:
                 reply = _fault(error), None  # type: ignore[assignment]

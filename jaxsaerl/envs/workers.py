@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +34,11 @@ def _start(recipe: bytes) -> _Worker:
     ours, theirs = socket.socketpair()
     # A simulator that uses JAX or a BLAS must take neither the accelerator nor all the cores.
     variables = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", **os.environ}
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    variables["PYTHONPATH"] = os.pathsep.join(place or str(Path.cwd()) for place in sys.path)
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-m", "jaxsaerl.envs.worker", str(theirs.fileno())],
+            # Without -P it would import from the working folder, which may be a run's.
+            [sys.executable, "-P", "-m", "jaxsaerl.envs.worker", str(theirs.fileno())],
             stdin=subprocess.PIPE,  # Never written: its end tells the worker that we have gone.
             stdout=2,  # Results alone go to stdout.
             pass_fds=[theirs.fileno()],

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.envs.base import Box, Discrete
+from jaxsaerl.policies.turn import Turn
 
 
 class _Blind:
@@ -25,8 +26,8 @@ class RandomActor(_Blind):
 
     actions: Discrete | Box
 
-    def act(self, weights: jax.Array, observations: jax.Array, step: jax.Array) -> jax.Array:
-        key, space, count = jax.random.fold_in(weights, step), self.actions, len(observations)
+    def act(self, weights: jax.Array, observations: jax.Array, turn: Turn) -> jax.Array:
+        key, space, count = jax.random.fold_in(weights, turn.step), self.actions, len(observations)
         if isinstance(space, Discrete):
             return jax.random.randint(key, (count,), 0, space.size)
         low, high = jnp.array([space.low]), jnp.array([space.high])
@@ -36,5 +37,5 @@ class RandomActor(_Blind):
 class ConstantActor(_Blind):
     """One action, held. A member is that action."""
 
-    def act(self, weights: jax.Array, observations: jax.Array, step: jax.Array) -> jax.Array:
+    def act(self, weights: jax.Array, observations: jax.Array, turn: Turn) -> jax.Array:
         return jnp.broadcast_to(weights, (len(observations), *weights.shape))

@@ -10,6 +10,7 @@ from jaxsaerl.policies import folded
 from jaxsaerl.policies.network import NORM_EPSILON, SCREEN_SCALE
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Context, Policy
+from jaxsaerl.policies.turn import Turn
 
 Around = tuple[Context, jax.Array]
 
@@ -33,8 +34,8 @@ class Perturbed:
         shared, centre = context
         return self.policy.prepare(centre + self.step_size * self.noise.vector(member), shared)
 
-    def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
-        return self.policy.act(weights, observations, step)
+    def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
+        return self.policy.act(weights, observations, turn)
 
 
 class _Layer(NamedTuple):
@@ -127,8 +128,8 @@ class LowRank:
             x = _finish(layer, self._product(index, kernel, layer, x))
         return x
 
-    def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
-        return self.policy.choose(self.forward(weights, observations), step)
+    def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
+        return self.policy.choose(self.forward(weights, observations), turn)
 
 
 def _finish(layer: _Layer, z: jax.Array) -> jax.Array:

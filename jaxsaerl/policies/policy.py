@@ -16,6 +16,7 @@ from jaxsaerl.errors import InputError
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.network import Network, resolve
 from jaxsaerl.policies.normaliser import Moments
+from jaxsaerl.policies.turn import Turn
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.trainer import SavedPolicy
@@ -139,16 +140,19 @@ class Policy:
         """`outputs`, from what `prepare` gave."""
         return folded.forward(self.network, weights, self.view(observations), self.alone)
 
-    def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
-        return self.choose(self.forward(weights, observations), step)
+    def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
+        return self.choose(self.forward(weights, observations), turn)
 
-    def choose(self, outputs: jax.Array, step: jax.Array) -> jax.Array:
+    def choose(self, outputs: jax.Array, turn: Turn) -> jax.Array:
         # argmax and tanh would both turn a broken output into an action that looks sound.
         sound, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
         if not isinstance(space, Discrete):
             return jnp.where(sound[:, None], space.from_unit(jnp.tanh(outputs)), jnp.nan)
-        if self.settings.sample_actions:  # The same luck for every member, as with the starts.
-            outputs += jax.random.gumbel(jax.random.key(step), outputs.shape)
+        if self.settings.sample_actions:
+            keys = jax.vmap(lambda x: jax.random.fold_in(jax.random.key(x), turn.step))(
+                turn.episodes
+            )
+            outputs += jax.vmap(lambda key: jax.random.gumbel(key, (space.size,)))(keys)
         return jnp.where(sound, outputs.argmax(axis=1), -1)
 
     def save(self, vector: jax.Array, context: Context) -> SavedPolicy:

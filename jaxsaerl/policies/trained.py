@@ -9,6 +9,7 @@ from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.errors import InputError
 from jaxsaerl.policies.module import make_policy
+from jaxsaerl.policies.turn import Turn
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.trainer import SavedPolicy
 
@@ -33,7 +34,8 @@ class TrainedPolicy:
         except ValueError as error:
             raise InputError(f"this policy was given {error}.") from None
         self._calls += 1  # Only a policy that samples its actions reads it.
-        action = np.asarray(self._act(self._weights, seen[None], self._calls % 2**31))[0]
+        turn = Turn(self._calls % 2**31, np.zeros(1, np.uint32))
+        action = np.asarray(self._act(self._weights, seen[None], turn))[0]
         if not np.isfinite(action).all() or (action.ndim == 0 and action < 0):
             raise InputError("this policy has no action for an observation with NaN or infinity.")
         return raw.action(env.raw, action)
@@ -43,4 +45,6 @@ class TrainedPolicy:
 
         A policy that samples its actions draws them from `step`.
         """
-        return self._policy.act(self._weights, observations, step)
+        return self._policy.act(
+            self._weights, observations, Turn(step, np.arange(len(observations)))
+        )

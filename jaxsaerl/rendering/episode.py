@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxsaerl import memory
 from jaxsaerl.envs.base import CompiledEnvironment, Environment
+from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rendering.film import Clip, Episode, Film
 from jaxsaerl.rendering.settings import FilmSettings
 from jaxsaerl.rendering.views import view_of
@@ -36,8 +37,8 @@ class _Blinkered:
     def prepare(self, member: Any, context: Any) -> Any:
         return self.actor.prepare(member, context)
 
-    def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
-        return self.actor.act(weights, observations[:, : self.size], step)
+    def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
+        return self.actor.act(weights, observations[:, : self.size], turn)
 
 
 def _revealing(env: Environment, read: Callable[[Any], jax.Array]) -> CompiledEnvironment:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.envs.base import Environment
+from jaxsaerl.policies.turn import Turn
 
 
 class Stream(IntEnum):
@@ -37,7 +38,7 @@ class Actor(Protocol):
     def prepare(self, member: Any, context: Any) -> Any:
         """Work that is done once for all of a member's steps. Returns its weights."""
 
-    def act(self, weights: Any, observations: jax.Array, step: jax.Array) -> jax.Array:
+    def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
         """Actions for observations [n, ...]; -1 or NaN where the member has no sound one."""
 
 
@@ -51,11 +52,11 @@ class Team(NamedTuple):
     def of(cls, actor: Actor, members: Any, context: Any) -> "Team":
         return cls(jax.vmap(actor.prepare, (0, None))(members, context), actor.share(context))
 
-    def act(self, actor: Actor, observations: jax.Array, step: jax.Array) -> jax.Array:
+    def act(self, actor: Actor, observations: jax.Array, turn: Turn) -> jax.Array:
         """Observations and actions are flat: [members * episodes, ...]."""
 
         def act_one(own: Any, seen: jax.Array) -> jax.Array:
-            return actor.act(own if self.shared is None else (own, self.shared), seen, step)
+            return actor.act(own if self.shared is None else (own, self.shared), seen, turn)
 
         members = len(jax.tree.leaves(self.own)[0])
         by_member = observations.reshape(members, -1, *observations.shape[1:])

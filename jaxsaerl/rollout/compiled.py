@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from jaxsaerl import compilation, hardware
 from jaxsaerl.arrays import where
 from jaxsaerl.envs.base import CompiledEnvironment
+from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import (
     Actor,
     Episodes,
@@ -71,7 +71,13 @@ class CompiledPlayer:
 
     def _play_chunk(self, members: Any, context: Any, episode_keys: jax.Array) -> Episodes:
         shape = (len(members), len(episode_keys))
-        act = partial(Team.of(self._actor, members, context).act, self._actor)
+        team, seeds = (
+            Team.of(self._actor, members, context),
+            jax.random.key_data(episode_keys)[:, 0],
+        )
+
+        def act(observations: jax.Array, step: Any) -> jax.Array:
+            return team.act(self._actor, observations, Turn(step, seeds))
 
         def for_each_member(leaf: jax.Array) -> jax.Array:
             return jnp.broadcast_to(leaf, (shape[0], *leaf.shape)).reshape(-1, *leaf.shape[1:])

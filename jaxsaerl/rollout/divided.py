@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxsaerl import hosts
@@ -27,7 +28,9 @@ class DividedPlayer:
 
     def play(self, members: Any, context: Any, round_: int) -> Episodes:
         played = self.share.play(members[self.rows], context, round_)
-        return hosts.gather(played, len(members), witness=members[:, :_WITNESSED])
+        # Where members are only keys, the context holds their centre.
+        shared = (leaf.ravel()[:_WITNESSED] for leaf in jax.tree.leaves(context))
+        return hosts.gather(played, len(members), witness=[members[:, :_WITNESSED], *shared])
 
     def for_seed(self, seed: int) -> "DividedPlayer":
         return replace(self, share=self.share.for_seed(seed))

@@ -17,9 +17,10 @@ import numpy as np
 from jaxsaerl import compilation, hardware
 from jaxsaerl.envs.base import GameError, Pool, PooledEnvironment
 from jaxsaerl.memory import usable_cores
+from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, Team, is_sound
 from jaxsaerl.rollout.sprint import compile_sprint
-from jaxsaerl.rollout.starts import Starts
+from jaxsaerl.rollout.starts import Starts, episode_seeds
 from jaxsaerl.rollout.tally import Tally
 
 # A member that plays alone is compiled for each count of live games, up to this many.
@@ -109,7 +110,9 @@ class PooledPlayer:
             sizes = range(1, len(lane.games) + 1) if self._actor.alone else [len(lane.games)]
             for size, device in {(size, lane.device) for size in sizes} - self._compiled_sizes:
                 shape = (size, *self._env.observation_shape)
-                self._act(weights_of(lane), np.zeros(shape, self._env.observation_dtype), 0)
+                seeds = np.zeros(size if self._actor.alone else self._request.episodes, np.uint32)
+                seen = np.zeros(shape, self._env.observation_dtype)
+                self._act(weights_of(lane), seen, Turn(0, seeds))
                 self._compiled_sizes.add((size, device))
 
     def play(self, members: Any, context: Any, round_: int) -> Episodes:
@@ -140,7 +143,13 @@ class PooledPlayer:
         return tally.result()
 
     def _sprint(
-        self, lane: _Lane, pool: Pool, weights: Any, observations: np.ndarray, tally: Tally
+        self,
+        lane: _Lane,
+        pool: Pool,
+        weights: Any,
+        observations: np.ndarray,
+        seeds: np.ndarray,
+        tally: Tally,
     ) -> tuple[int, np.ndarray, np.ndarray]:
         """Play until a game ends. Returns the step, the observations and the games that go on."""
         if lane.sprint is None or lane.sprint[0] is not pool:
@@ -148,7 +157,9 @@ class PooledPlayer:
             lane.sprint = pool, traced and compile_sprint(self._actor, traced, _ALONE_OPTIONS)
         sprint, t, going = lane.sprint[1], 0, np.ones(len(observations), bool)
         while sprint and t < self._env.max_steps and not self._stop.is_set():
-            done = jax.device_get(sprint(weights, observations, t, self._env.max_steps))
+            done = jax.device_get(
+                sprint(weights, observations, Turn(t, seeds), self._env.max_steps)
+            )
             t, observations = t + int(done.steps), done.observations
             tally.returns[lane.games] += done.rewards.sum(axis=0, dtype=float)
             tally.steps[lane.games] = t
@@ -160,16 +171,19 @@ class PooledPlayer:
     def _play_lane(self, lane: _Lane, weights: Any, round_: int, tally: Tally) -> None:
         pool, observations = lane.starts.begin(round_, self._stop)
         live, start = np.arange(len(lane.games), dtype=np.int32), 0
+        request = self._request
+        seeds = episode_seeds(request.seed, request.stream, round_, request.episodes)
+        own = seeds[lane.games % request.episodes]
         if self._sprinting:
-            start, observations, going = self._sprint(lane, pool, weights, observations, tally)
+            start, observations, going = self._sprint(lane, pool, weights, observations, own, tally)
             live, observations = live[going], observations[going]
         games, everyone = lane.games[live], observations.copy()
         for t in range(start, self._env.max_steps if len(live) else 0):
             if self._actor.alone:
-                actions = np.asarray(self._act(weights, observations, t))
+                actions = np.asarray(self._act(weights, observations, Turn(t, own[live])))
             else:  # One shape for the whole episode: a batched product hardly gains from less.
                 everyone[live] = observations
-                actions = np.asarray(self._act(weights, everyone, t))[live]
+                actions = np.asarray(self._act(weights, everyone, Turn(t, seeds)))[live]
             if not (sound := is_sound(actions)).all():
                 tally.returns[games[~sound]] = np.nan
                 live, games = live[sound], games[sound]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxsaerl import compilation
 from jaxsaerl.envs.base import TracedStep
+from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import Actor, is_sound
 
 # The host regains control this often, so that a signal is answered.
@@ -29,17 +30,19 @@ class Sprinted(NamedTuple):
 
 
 def compile_sprint(actor: Actor, pool: TracedStep, options: Mapping[str, Any]) -> Any:
-    """(weights, observations, step, max_steps) -> Sprinted. It is valid for this pool alone."""
+    """(weights, observations, turn, max_steps) -> Sprinted. It is valid for this pool alone."""
 
-    def sprint(weights: Any, observations: jax.Array, start: Any, max_steps: Any) -> Sprinted:
+    def sprint(weights: Any, observations: jax.Array, turn: Turn, max_steps: Any) -> Sprinted:
         def going(carry: tuple[Any, ...]) -> jax.Array:
             done = carry[2]
-            return done.unbroken & (done.steps < jnp.minimum(_MOST_STEPS, max_steps - start))
+            return done.unbroken & (done.steps < jnp.minimum(_MOST_STEPS, max_steps - turn.step))
 
         def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             handle, actions, done = carry
             handle, observations, rewards, terminated = pool.step(handle, actions)
-            actions = actor.act(weights, observations, start + done.steps + 1)
+            actions = actor.act(
+                weights, observations, turn._replace(step=turn.step + done.steps + 1)
+            )
             unbroken = (is_sound(actions) & jnp.isfinite(rewards) & ~terminated).all()
             rewards = done.rewards.at[done.steps].set(rewards)
             return (
@@ -48,7 +51,7 @@ def compile_sprint(actor: Actor, pool: TracedStep, options: Mapping[str, Any]) -
                 Sprinted(done.steps + 1, observations, rewards, terminated, unbroken),
             )
 
-        actions = actor.act(weights, observations, start)
+        actions = actor.act(weights, observations, turn)
         rewards = jnp.zeros((_MOST_STEPS, len(actions)))
         none_ended = jnp.zeros(len(actions), bool)
         done = Sprinted(0, observations, rewards, none_ended, is_sound(actions).all())

@@ -15,7 +15,7 @@ def episode_seeds(seed: int, stream: Stream, round_: int, count: int) -> np.ndar
     """One positive int32 an episode, from a range that only this stream uses."""
     sequence = np.random.SeedSequence([seed, stream, round_])
     drawn = sequence.generate_state(count) % _SEEDS_A_STREAM
-    return 1 + stream * _SEEDS_A_STREAM + drawn
+    return (1 + stream * _SEEDS_A_STREAM + drawn).astype(np.uint32)
 
 
 class Starts:

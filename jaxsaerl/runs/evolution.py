@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.envs.load import load
 from jaxsaerl.evolution.assembly import actor_for, assemble
 from jaxsaerl.evolution.footprint import fit_in_memory, kept_steps
@@ -10,6 +11,7 @@ from jaxsaerl.evolution.steps import Steps
 from jaxsaerl.evolution.trainer import EvolutionTrainer
 from jaxsaerl.evolution.trial import try_own_parts
 from jaxsaerl.policies.module import make_policy
+from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout.base import Request, Stream
 from jaxsaerl.runs.job import Job
 from jaxsaerl.runs.setting_up import make_job, with_policy
@@ -19,17 +21,19 @@ from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.parts import Parts
 
 
+def resolve(algorithm: str, values: Mapping[str, Any], env: Environment) -> tuple[Policy, Parts]:
+    """The policy, and the parts that search for its weights."""
+    if env.screen and values["surrogate"] == "critic":
+        values = {**values, "network": values["network"] or "patch-cnn"}
+    policy = make_policy(PolicySettings.pick(values), env)
+    return policy, Parts.pick(values).resolved(policy.settings, policy.size)
+
+
 def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
     """Resolve every setting against the environment and the machine, and build the trainer."""
     values = checked(algorithm, settings)
-    env = load(EnvSettings.pick(values))
-    if env.screen and values["surrogate"] == "critic":
-        values["network"] = values["network"] or "patch-cnn"
-    policy = make_policy(PolicySettings.pick(values), env)
-    parts, tests = (
-        Parts.pick(values).resolved(policy.settings, policy.size),
-        values["test_episodes"],
-    )
+    env, tests = load(EnvSettings.pick(values)), values["test_episodes"]
+    policy, parts = resolve(algorithm, values, env)
     rollout, memory_share = fit_in_memory(parts, RolloutSettings.pick(values), policy, tests)
     values = with_policy(values, policy) | flatten(*parts, rollout)
     request = Request(

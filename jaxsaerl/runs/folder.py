@@ -136,4 +136,8 @@ class RunFolder:
             header, arrays = files.read_arrays(self.policy)
         except files.DamagedFileError as error:
             raise InputError(f"{error}. {mend}") from None
+        if not isinstance(header.get("policy"), dict):
+            raise InputError(
+                f"{self.policy} holds no policy. Give a run's folder or its policy.npz."
+            )
         return SavedPolicy(header["policy"], arrays)

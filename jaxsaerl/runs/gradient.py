@@ -1,11 +1,12 @@
 """From the settings of PPO or A3C to a trainer."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from jaxsaerl import memory
-from jaxsaerl.envs.base import Discrete
+from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.envs.load import load
 from jaxsaerl.gradient.a3c import A3c
 from jaxsaerl.gradient.agent import Agent
@@ -19,6 +20,8 @@ from jaxsaerl.settings.algorithms import checked
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.gradient import LEARNERS
+
+_logger = logging.getLogger("jaxsaerl")
 
 
 def _kind(policy: Policy) -> str:
@@ -40,14 +43,24 @@ def _memory_share(algorithm: str, values: Mapping[str, Any], policy: Policy) -> 
     return sum(needs.values()) / memory.device_bytes()
 
 
+def resolve(algorithm: str, values: Mapping[str, Any], env: Environment) -> tuple[Policy, Any]:
+    """The policy, and the learner's settings for it."""
+    sampled = env.screen if values["sample_actions"] is None else values["sample_actions"]
+    chosen = {"sample_actions": sampled, "virtual_batch_norm": False}
+    policy = make_policy(PolicySettings.pick({**values, **chosen}), env)
+    return policy, LEARNERS[algorithm].pick(values).resolved(algorithm, _kind(policy))
+
+
 def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
     values = checked(algorithm, settings)
-    env = load(EnvSettings.pick(values))
-    if values["sample_actions"] is None:
-        values["sample_actions"] = env.screen
-    policy = make_policy(PolicySettings.pick(values | {"virtual_batch_norm": False}), env)
-    own = LEARNERS[algorithm].pick(values).resolved(algorithm, _kind(policy))
+    policy, own = resolve(algorithm, values, load(EnvSettings.pick(values)))
     values = with_policy(values, policy) | flatten(own)
+    if values["frames"] > values["schedule_frames"]:
+        _logger.warning(
+            "After %s frames the learning rate stays at a hundredth. To learn on at a full rate, "
+            "train a new run with --start-from.",
+            f"{values['schedule_frames']:,}",
+        )
     memory_share = _memory_share(algorithm, values, policy)
     trainer = GradientTrainer(
         (Ppo if algorithm == "ppo" else A3c)(Agent(policy), own),

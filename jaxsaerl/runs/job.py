@@ -43,11 +43,15 @@ class Job(NamedTuple):
         self.close_env()
 
 
-def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
+def module_of(algorithm: str) -> Any:
     """Each kind of run has a module with a `prepare`. A config.json can name no other code."""
     if algorithm not in KINDS:
         raise unknown("algorithm", algorithm, KINDS)
-    return import_module(f"jaxsaerl.runs.{KINDS[algorithm]}").prepare(algorithm, settings)
+    return import_module(f"jaxsaerl.runs.{KINDS[algorithm]}")
+
+
+def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
+    return module_of(algorithm).prepare(algorithm, settings)
 
 
 @cache

@@ -1,5 +1,6 @@
 """The one training loop: budget, tests, log, checkpoints and signals for any trainer."""
 
+import errno
 import logging
 import math
 import sys
@@ -25,6 +26,7 @@ from jaxsaerl.trainer import Limit, Record, Trainer
 _CHECKPOINT_SECONDS = 60.0
 _CHECKPOINT_SHARE = 0.02
 _MOST_IDLE_STEPS = 100
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES)
 _logger = logging.getLogger("jaxsaerl")
 
 
@@ -205,9 +207,9 @@ def run(*runs: Run) -> list[dict[str, Any]]:
             for track in tracks:
                 track.save()
             summaries = [files.plain(track.summarise()) for track in tracks]
-        except OSError:
-            raise
         except (Signalled, Exception) as error:  # Neither need cost the whole steps.
+            if getattr(error, "errno", None) in _DISK_FAULTS:
+                raise
             for track in tracks:
                 track.save()
             if isinstance(error, Signalled):

@@ -5,11 +5,15 @@ plain text, so opening a run can never import or call anything.
 """
 
 import ast
+import copy
 import inspect
+import logging
+import os
 import re
 import sys
+import zlib
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from importlib import import_module, util
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +24,7 @@ from jaxsaerl.settings.catalogue import SIMULATORS
 CUSTOM = "custom:"
 OWN_SETTINGS = ("env", "network", "embedding", "surrogate", "tasks")
 _REFERENCE = re.compile(r"([^:()]+):([\w.]+)(\(.*\))?", re.DOTALL)
+_logger = logging.getLogger("jaxsaerl")
 
 
 class Own(str):
@@ -53,22 +58,35 @@ def _arguments(text: str, call: str) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _locate(module: str) -> str | None:
-    """The importable name of a module or a .py file, or None if there is none."""
-    file = Path(module)
-    folder = file.parent if file.suffix == ".py" else Path()
-    name = file.stem if file.suffix == ".py" else module
-    if not all(map(str.isidentifier, name.split("."))):
+    """The name of an importable module or the whole path of a .py file, if there is one."""
+    file = Path(module).absolute() if module.endswith(".py") else None
+    if not (file.is_file() if file else all(map(str.isidentifier, module.split(".")))):
         return None
     # The installed command, unlike `python`, does not look in the working folder.
-    if (place := str(folder.absolute())) not in sys.path:
+    if (place := str(file.parent if file else Path.cwd())) not in sys.path:
         sys.path.append(place)
-    top = name.partition(".")[0]
-    return name if top in sys.modules or util.find_spec(top) else None
+    if file:
+        return str(file)
+    top = module.partition(".")[0]
+    return module if top in sys.modules or util.find_spec(top) else None
+
+
+@cache
+def _load(file: str) -> Any:
+    """Under a name of its own, since two files may share theirs with each other or a library."""
+    spec: Any = util.spec_from_file_location(f"own_{zlib.crc32(os.fsencode(file))}", file)
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _call(module: str, path: str, values: list[Any], named: dict[str, Any]) -> Any:
-    found: Any = reduce(getattr, path.split("."), import_module(module))
-    return found(*values, **named) if values or named or _makes(found) else found
+    loaded = _load(module) if module.endswith(".py") else import_module(module)
+    found: Any = reduce(getattr, path.split("."), loaded)
+    if values or named or _makes(found):
+        return found(*values, **named)
+    # Games must not share one environment.
+    return copy.deepcopy(found) if hasattr(found, "observation_space") else found
 
 
 def _makes(value: Any) -> bool:
@@ -118,6 +136,9 @@ def supply(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]
             had = f"was trained with --{setting} {before}" if before else f"has no --{setting}"
             mend = "Give that part again" if is_own(before) else "Leave it out"
             raise InputError(f"this run {had}, not {value}. {mend}.")
+        pair = [str(name).removeprefix(CUSTOM) for name in (before, value)]
+        if len({*pair}) > 1 and all(map(_REFERENCE.fullmatch, pair)):
+            _logger.warning("This run was trained with --%s %s, and now has %s.", setting, *pair)
         values[setting] = Own.of(str(before), value.make)
     return values
 

@@ -1,6 +1,7 @@
 """A study's TOML file: its text, its form, and the places of its mistakes."""
 
 import codecs
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -45,7 +46,7 @@ class Document(NamedTuple):
     @classmethod
     def find(cls, study: Any) -> "Document":
         """A built-in study by its name, or a file."""
-        path = built_in().get(study) or Path(study).expanduser()
+        path = built_in().get(study) or Path(os.path.expanduser(study))  # noqa: PTH111
         if not path.exists() and not path.suffix and len(path.parts) <= 1:
             raise unknown("study", str(study), built_in())
         try:

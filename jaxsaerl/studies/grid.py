@@ -142,7 +142,7 @@ def _meta_frames(algorithm: str, values: Mapping[str, Any]) -> int:
 
 
 def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) -> Cell:
-    given = own.adopt(given)
+    typed, given = given[variant.key], own.adopt(given)
     if variant.key == "tasks":
         if algorithm not in meta.ALGORITHMS:
             raise unknown("meta-training algorithm", algorithm, meta.ALGORITHMS)
@@ -151,6 +151,8 @@ def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) 
         named = {name: given[name] for name in ("tasks", "iterations")}
         usual = flatten(*meta.checked(algorithm, named))
         changed = _changed(values, usual | dict.fromkeys(named))
+        if own.is_own(values["tasks"]):  # A family's name leaves out its arguments.
+            changed["tasks"] = typed
     else:
         values = algorithms.checked(algorithm, given)
         frames, tests = values["frames"], []

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxsaerl.errors import InputError, RunError
-from jaxsaerl.runs import files, launch
+from jaxsaerl.runs import files, job, launch
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import held_out, open_tester, shared_by
 from jaxsaerl.runs.training import with_source
 from jaxsaerl.settings import algorithms, own
-from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.studies.grid import Cell
 
@@ -40,10 +40,9 @@ def _parts(cell: Cell) -> dict[str, Any]:
     return {name: value for name, value in cell.settings.items() if isinstance(value, own.Own)}
 
 
-def try_policies(cells: Iterable[Cell]) -> None:
-    """Raise for an environment that cannot be loaded, or a network that does not fit it."""
+def try_cells(cells: Iterable[Cell]) -> None:
+    """Raise for a part that cannot be made, or settings that do not fit their environment."""
     from jaxsaerl.envs.load import load
-    from jaxsaerl.policies.module import make_policy
 
     envs, tried = {}, set()
     for cell in cells:
@@ -52,13 +51,10 @@ def try_policies(cells: Iterable[Cell]) -> None:
                 own.part(name, part)
                 tried.add(part)
         if "env" in cell.settings:
-            settings = with_source(cell.algorithm, cell.settings)
-            pair = EnvSettings.pick(settings), PolicySettings.pick(settings)
-            if pair not in tried:
-                if pair[0] not in envs:
-                    envs[pair[0]] = load(pair[0])
-                make_policy(pair[1], envs[pair[0]])
-                tried.add(pair)
+            values = algorithms.checked(cell.algorithm, with_source(cell.algorithm, cell.settings))
+            if (env := EnvSettings.pick(values)) not in envs:
+                envs[env] = load(env)
+            job.module_of(cell.algorithm).resolve(cell.algorithm, values, envs[env])
 
 
 class Runner:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -119,11 +119,11 @@ def study(
         if not runner.is_finished(folder, cells[index], seed):
             left.setdefault(index, []).append(seed)
     result: dict[str, Any] = {"folder": str(folder), "scale": scale, "failures": [], "report": None}
+    with nullcontext() if dry_run else launch.machine(how.settings), document.at(""):
+        runner.try_cells(cells[index] for index in left)
     if not dry_run:
         if RunFolder(folder).holds_run():
             raise InputError(f"{folder} holds a single run. Choose another --out.")
-        with launch.machine(how.settings), document.at(""):
-            runner.try_policies(cells[index] for index in left)
         title = "-".join(filter(None, [document.name, scale]))
         manifest, reporting = folder / f"study-{title}.json", table.get("report", {})
         about = {"name": title, "title": table.get("title", document.name), "scale": scale}

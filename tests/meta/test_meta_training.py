@@ -111,7 +111,7 @@ def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
     assert not train("broken", max_seconds=1e-9)["finished"]
     with pytest.raises(jaxsaerl.InputError, match=r"not yet trained them all.*resume"):
         jaxsaerl.meta_test(tmp_path / "broken", tasks=dial, method="esnps")
-    with pytest.raises(jaxsaerl.InputError, match="made by your own code"):
+    with pytest.raises(jaxsaerl.InputError, match="is your own code"):
         jaxsaerl.resume(tmp_path / "broken")
     train("broken", resume_if_exists=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
