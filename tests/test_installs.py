@@ -12,7 +12,9 @@ import pytest
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 TRAIN = "train pe-fcps-ncs --frames 1 --max-episode-frames 4 --test-episodes 1 --hidden 8"
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+ENVIRONMENT = {
+    name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "XLA_FLAGS")
+}
 
 
 def run(*command, cwd):

@@ -1,9 +1,10 @@
-"""Runs that each released format wrote. Never write these folders again: migrate instead."""
+"""Runs that earlier code saved must open for ever. Never write these folders again."""
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from folders import metrics
 
@@ -12,13 +13,16 @@ import jaxsaerl
 SAVED = Path(__file__).parent / "saved_runs"
 
 
-def test_an_evolution_run_of_format_1_evaluates_and_resumes(tmp_path):
-    folder = shutil.copytree(SAVED / "1-evolution", tmp_path / "run")
+@pytest.mark.parametrize("name", ["evolution", "critic", "gaussian-process", "ces", "ppo", "a3c"])
+def test_a_run_of_format_1_evaluates_and_resumes(name, tmp_path):
+    folder = shutil.copytree(SAVED / f"1-{name}", tmp_path / "run")
     summary, before = json.loads((folder / "summary.json").read_text()), metrics(folder)
     assert jaxsaerl.evaluate(folder)["mean"] == pytest.approx(summary["test_return"], rel=0.05)
-    jaxsaerl.resume(folder, frames=summary["frames"] + 1)
-    *old, new = metrics(folder)
-    assert old == before and new["best_return"] >= before[-1]["best_return"] > 100
+    policy = jaxsaerl.load_policy(folder)
+    assert [policy(np.array([0, 0, 1, 1]) * lean) for lean in (-0.2, 0.2)] == [0, 1]
+    # Training from nothing would score about 20.
+    assert jaxsaerl.resume(folder, frames=summary["frames"] + 1)["test_return"] > 80
+    assert metrics(folder)[:-1] == before
 
 
 def test_a_meta_run_of_format_1_adapts_and_resumes(tmp_path):

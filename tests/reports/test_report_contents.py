@@ -29,7 +29,7 @@ def cells(result, name, *headings):
 
 def test_real_runs_are_read(tmp_path):
     result = report(Path(__file__).parent.parent / "saved_runs", out=tmp_path)
-    assert ["pe-fcps-ncs", "500", "62210"] in cells(result, SCORES, "Method", "Mean", "Frames")
+    assert ["ppo", "500", "30720"] in cells(result, SCORES, "Method", "Mean", "Frames")
     assert float(column(result, "scores-navigation", "Mean")[0]) == pytest.approx(-147.3663)
     assert "Training return on gymnax:CartPole-v1" in page(result)
     assert "No meta-tests were found" in page(result)
