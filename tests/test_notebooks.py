@@ -19,7 +19,9 @@ def tagged(notebook, tag):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_from_top_to_bottom_and_shows_a_plot_and_an_animation(path, tmp_path):
+def test_a_notebook_runs_through_and_shows_a_plot_and_an_animation(path, tmp_path, monkeypatch):
+    # Importing EnvPool sets this, and a kernel that inherits it shows no plots.
+    monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, 4)
     tagged(notebook, "parameters").source += "\nQUICK = True"
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
