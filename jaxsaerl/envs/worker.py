@@ -84,7 +84,8 @@ def _new(env: Any, others: Iterable[Any]) -> Any:
 
 def serve(line: Connection) -> None:
     # The recipe is the parent's own object, sent over a private socket, never a run's file.
-    recipe, envs = line.recv_bytes(), {}
+    recipe = line.recv_bytes()
+    envs: dict[int, Any] = {}
     while (orders := line.recv()) is not None:
         for verb, slot, value in orders:
             try:

@@ -111,7 +111,7 @@ class PooledPlayer:
             for size, device in {(size, lane.device) for size in sizes} - self._compiled_sizes:
                 shape = (size, *self._env.observation_shape)
                 seeds = np.zeros(size if self._actor.alone else self._request.episodes, np.uint32)
-                seen = np.zeros(shape, self._env.observation_dtype)
+                seen: np.ndarray = np.zeros(shape, self._env.observation_dtype)
                 self._act(weights_of(lane), seen, Turn(0, seeds))
                 self._compiled_sizes.add((size, device))
 
