@@ -21,9 +21,9 @@ STEP_SIZE, LEARNING_RATE, ROUNDS = 0.1, 0.02, 3
 # The population, and frames for a few seconds of the plain loop. CartPole's are its first five or
 # so generations, since later episodes all last to the limit.
 CASES = {
-    "Pendulum-v1": (256, 3_000_000),
+    "Pendulum-v1": (256, 15_000_000),
     "CartPole-v1": (2048, 400_000),
-    "Breakout-MinAtar": (64, 6_000),
+    "Breakout-MinAtar": (64, 2_000),
 }
 
 

@@ -8,7 +8,8 @@ import pytest
 from toys import compiled_walk, pooled_walk
 
 from jaxsaerl.policies.blind import ConstantActor
-from jaxsaerl.rollout.base import Request, Stream
+from jaxsaerl.rollout import heats
+from jaxsaerl.rollout.base import Request, Stream, Team
 from jaxsaerl.rollout.play import make_player, reference_batch
 
 NAN = np.nan
@@ -31,6 +32,31 @@ def test_returns_and_steps_stop_with_the_episode_and_failures_stay_apart(walk, c
     played = play(walk(), [1, 0.25, NAN, -1, 0.75, np.inf], chunk=chunk)
     np.testing.assert_array_equal(played.returns.T, [[3, 1.5, NAN, NAN, 3, NAN]] * 2)
     np.testing.assert_array_equal(played.steps.T, [[3, 6, 0, 1, 4, 0]] * 2)
+
+
+@pytest.mark.parametrize("spread", [0.0, 1.0])
+def test_heats_play_the_same_episodes_as_one_batch(monkeypatch, spread):
+    speeds, keep = [0.25, 1, NAN, 3, 0.75, 0.5, 0.25], {"transitions": True, "moments": True}
+    whole, sizes = play(compiled_walk(spread=spread), speeds, **keep), []
+    monkeypatch.setattr(heats, "_FIRST_LAP", 1)
+    monkeypatch.setattr(heats, "_heat_size", lambda team, members: sizes.append(members) or 3)
+    regrouped = play(compiled_walk(spread=spread), speeds, **keep)
+    assert sizes == [7]
+    jax.tree.map(np.testing.assert_array_equal, regrouped, whole)
+    if not spread:
+        np.testing.assert_array_equal(regrouped.steps.T, [[6, 3, 0, 1, 4, 6, 6]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("members", "weights", "size"),
+    [(6, 2**20, 6), (15, 2**20, 15), (17, 2**20, 9), (2048, 1024, 128), (200, 1024, 200)],
+)
+def test_a_heat_fits_the_cache_but_is_never_tiny(monkeypatch, members, weights, size):
+    team = Team(np.broadcast_to(np.float32(0), (members, weights)), None)
+    monkeypatch.setattr(heats.hardware, "on_cpu", lambda: True)
+    assert heats._heat_size(team, members) == size
+    monkeypatch.setattr(heats.hardware, "on_cpu", lambda: False)
+    assert heats._heat_size(team, members) == members
 
 
 @both_kinds

@@ -12,6 +12,7 @@ from jaxsaerl import compilation, hardware
 from jaxsaerl.arrays import where
 from jaxsaerl.envs.base import CompiledEnvironment
 from jaxsaerl.policies.turn import Turn
+from jaxsaerl.rollout import heats
 from jaxsaerl.rollout.base import (
     Actor,
     Episodes,
@@ -29,7 +30,6 @@ from jaxsaerl.rollout.base import (
 class _Games(NamedTuple):
     """Games in play, flat: [members * episodes, ...]."""
 
-    step: jax.Array
     live: jax.Array
     observations: jax.Array
     states: Any
@@ -76,23 +76,31 @@ class CompiledPlayer:
             jax.random.key_data(episode_keys)[:, 0],
         )
 
-        def act(observations: jax.Array, step: Any) -> jax.Array:
+        def act(team: Team, observations: jax.Array, step: Any) -> jax.Array:
             return team.act(self._actor, observations, Turn(step, seeds))
 
-        def for_each_member(leaf: jax.Array) -> jax.Array:
-            return jnp.broadcast_to(leaf, (shape[0], *leaf.shape)).reshape(-1, *leaf.shape[1:])
+        def repeated(leaf: jax.Array, games: int) -> jax.Array:
+            each = jnp.broadcast_to(leaf, (games // shape[1], *leaf.shape))
+            return each.reshape(-1, *leaf.shape[1:])
 
         def keys_at(index: Any) -> jax.Array:
             return jax.vmap(jax.random.fold_in, (0, None))(episode_keys, index)
 
-        def advance(games: _Games) -> _Games:
-            actions = act(games.observations, games.step)
-            return self._step(games, actions, for_each_member(keys_at(games.step + 1)))
+        def play(team: Team, games: _Games, first: Any, end: Any) -> _Games:
+            def advance(carry: tuple[Any, _Games]) -> tuple[Any, _Games]:
+                step, games = carry
+                keys = repeated(keys_at(step + 1), len(games.live))
+                return step + 1, self._step(step, games, act(team, games.observations, step), keys)
+
+            def going(carry: tuple[Any, _Games]) -> jax.Array:
+                return (carry[0] < end) & carry[1].live.any()
+
+            return jax.lax.while_loop(going, advance, (jnp.int32(first), games))[1]
 
         start = strong(jax.vmap(self._env.reset)(keys_at(0)))
-        observations, states = jax.tree.map(for_each_member, start)
-        games = self._start(observations, states, jax.eval_shape(act, observations, 0))
-        games = jax.lax.while_loop(lambda games: games.live.any(), advance, games)
+        observations, states = jax.tree.map(lambda x: repeated(x, shape[0] * shape[1]), start)
+        games = self._start(observations, states, jax.eval_shape(act, team, observations, 0))
+        games = heats.play_all(play, team, games, self._env.max_steps)
         return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), games.result)
 
     def _start(self, observations: jax.Array, states: Any, actions: Any) -> _Games:
@@ -109,10 +117,10 @@ class CompiledPlayer:
                 *(flags,) * 3,
             )
         result = Episodes(jnp.zeros(count), jnp.zeros(count, int), moments, moments, transitions)
-        return _Games(jnp.int32(0), jnp.ones(count, bool), observations, states, result)
+        return _Games(jnp.ones(count, bool), observations, states, result)
 
-    def _step(self, games: _Games, actions: jax.Array, keys: jax.Array) -> _Games:
-        t, result = games.step, games.result
+    def _step(self, t: Any, games: _Games, actions: jax.Array, keys: jax.Array) -> _Games:
+        result = games.result
         played = games.live & is_sound(actions)
         actions = where(played, actions, 0)
         observations, states, rewards, ended = jax.vmap(self._env.step)(keys, games.states, actions)
@@ -140,4 +148,4 @@ class CompiledPlayer:
             )
             result = result._replace(transitions=transitions)
         live = played & ~terminated & ~truncated & ~jnp.isnan(returns)
-        return _Games(t + 1, live, observations, states, result)
+        return _Games(live, observations, states, result)
