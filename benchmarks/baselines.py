@@ -17,12 +17,15 @@ from saving_report import column, estimate, final, row
 
 SEEDS, TEST_EPISODES = range(5), 100
 _OPEN_ES = {"surrogate": "none", "population": 64, "step_size": 0.1}
+_CES = {"algorithm": "ces", "population": 256, "step_size": 0.1, "episodes": 2}
 RUNS: list[tuple[str, int, dict[str, Any]]] = [
     ("CartPole-v1", 200_000, {"algorithm": "ppo"}),
     ("CartPole-v1", 500_000, {"algorithm": "a3c"}),
     ("Pendulum-v1", 500_000, {"algorithm": "ppo"}),
-    ("Breakout-MinAtar", 200_000, _OPEN_ES | {"rank": 1}),
+    ("Breakout-MinAtar", 500_000, _CES),
+    ("Breakout-MinAtar", 500_000, _CES | {"rank": 1}),
     ("Breakout-MinAtar", 200_000, _OPEN_ES),
+    ("Breakout-MinAtar", 200_000, _OPEN_ES | {"rank": 1}),
 ]
 
 
