@@ -3,6 +3,7 @@
 import json
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,15 @@ from common import timed_run
 import jaxsaerl
 from jaxsaerl import compilation, hardware
 from jaxsaerl.envs.load import load
+from jaxsaerl.memory import usable_cores
 from jaxsaerl.policies.perturbed import LowRank, Perturbed
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.rollout import pooled
 from jaxsaerl.rollout.base import Team
 from jaxsaerl.search import noise
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
-MEMBERS, ROUNDS = 256, 5
+MEMBERS, ROUNDS, STEPS = 256, 9, 8
 # Pendulum's episodes all last 200 steps, so that frames fix the work.
 PLAIN = {"env": "Pendulum-v1", "surrogate": "none"}
 POPULATION, FRAMES = 64, 64 * 200 * 100
@@ -41,21 +44,23 @@ def low_rank() -> dict[str, Any]:
         return partial(compilation.jit(lambda team, x: team.act(actor, x, 0)), team, screens)
 
     def one_by_one() -> Any:
-        prepare, act = jax.jit(full.prepare), compilation.jit(full.act)
+        prepare, act = jax.jit(full.prepare), compilation.jit(full.act, pooled.ALONE_OPTIONS)
+        threads = ThreadPoolExecutor(usable_cores())
         pairs = [(prepare(m, context), x[None]) for m, x in zip(members, screens, strict=True)]
-        return lambda: [act(*pair, 0) for pair in pairs]
+        return lambda: list(threads.map(lambda pair: np.asarray(act(*pair, 0)), pairs))
 
     sides = {
         "low_rank": as_a_team(LowRank(policy, noise.LowRankNoise(policy.shapes, 1), 0.01)),
-        # As training plays them: on a CPU one by one, which is faster there.
+        # As training plays them: on a CPU one by one, a thread a core, which is faster there.
         "separate": one_by_one() if policy.alone else as_a_team(full),
     }
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(ROUNDS + 1):
         for name, step in sides.items():
             started = time.perf_counter()
-            jax.block_until_ready(step())
-            times[name].append(time.perf_counter() - started)
+            for _ in range(STEPS):  # One after another, as in an episode.
+                jax.block_until_ready(step())
+            times[name].append((time.perf_counter() - started) / STEPS)
     result = {f"{name}_seconds": np.median(spans[1:]) for name, spans in times.items()}
     return result | {"speedup": result["separate_seconds"] / result["low_rank_seconds"]}
 

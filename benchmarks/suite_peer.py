@@ -17,7 +17,7 @@ from jaxsaerl.envs.load import load
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
-STEP_SIZE, LEARNING_RATE, ROUNDS = 0.1, 0.02, 3
+STEP_SIZE, LEARNING_RATE, ROUNDS = 0.1, 0.02, 5
 # The population, and frames for a few seconds of the plain loop. CartPole's are its first five or
 # so generations, since later episodes all last to the limit.
 CASES = {

@@ -13,6 +13,7 @@ from jaxsaerl.evolution.footprint import fit_in_memory
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.perturbed import LowRank
 from jaxsaerl.policies.policy import Context, Policy
+from jaxsaerl.rollout.base import Team
 from jaxsaerl.search import noise
 from jaxsaerl.search.keyed import KeyedSearch, log_weights
 from jaxsaerl.settings.algorithms import checked
@@ -125,3 +126,15 @@ def test_798_atari_offspring_need_no_more_memory_than_those_in_play(monkeypatch)
 def test_they_learn_cartpole(settings, tmp_path):
     summary = jaxsaerl.train(**settings, env="CartPole-v1", frames="200k", out=tmp_path)
     assert metrics(tmp_path)[0]["return_mean"] < 100 and summary["test_return"] > 400
+
+
+def test_low_rank_members_act_in_groups_as_they_do_alone(monkeypatch):
+    monkeypatch.setattr("jaxsaerl.rollout.base._IMAGES_AT_ONCE", 2)
+    policy = Policy(PolicySettings(hidden=8), spaces((10, 10, 4), Discrete(16)))
+    actor = LowRank(policy, noise.LowRankNoise(policy.shapes, 1), 1.0)
+    context = policy.blank_context(), policy.initial(KEY, 0)
+    members, seen = noise.members(KEY, 5, mirrored=False), jax.random.normal(KEY, (5, 2, 10, 10, 4))
+    act = jax.jit(lambda some, x: Team.of(actor, some, context).act(actor, x, 0))
+    alone = np.concatenate([act(member[None], x) for member, x in zip(members, seen, strict=True)])
+    assert len(np.unique(alone)) > 2
+    np.testing.assert_array_equal(act(members, seen.reshape(10, 10, 10, 4)), alone)

@@ -49,7 +49,7 @@ def test_heats_play_the_same_episodes_as_one_batch(monkeypatch, spread):
 
 @pytest.mark.parametrize(
     ("members", "weights", "size"),
-    [(6, 2**20, 6), (15, 2**20, 15), (17, 2**20, 9), (2048, 1024, 128), (200, 1024, 200)],
+    [(6, 2**20, 6), (15, 2**20, 15), (17, 2**20, 9), (2048, 1024, 64), (100, 1024, 100)],
 )
 def test_a_heat_fits_the_cache_but_is_never_tiny(monkeypatch, members, weights, size):
     team = Team(np.broadcast_to(np.float32(0), (members, weights)), None)

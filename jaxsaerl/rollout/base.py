@@ -8,8 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl import hardware
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.turn import Turn
+
+# Members that share weights. With more, a convolution's activations would leave a CPU's cache.
+_IMAGES_AT_ONCE = 64
 
 
 class Stream(IntEnum):
@@ -60,7 +64,12 @@ class Team(NamedTuple):
 
         members = len(jax.tree.leaves(self.own)[0])
         by_member = observations.reshape(members, -1, *observations.shape[1:])
-        actions = jax.vmap(act_one)(self.own, by_member)
+        large = members > _IMAGES_AT_ONCE and observations.ndim > 2
+        if large and self.shared is not None and hardware.on_cpu():
+            pairs = (self.own, by_member)
+            actions = jax.lax.map(lambda pair: act_one(*pair), pairs, batch_size=_IMAGES_AT_ONCE)
+        else:
+            actions = jax.vmap(act_one)(self.own, by_member)
         return actions.reshape(-1, *actions.shape[2:])
 
 

@@ -13,7 +13,7 @@ from jaxsaerl import hardware
 from jaxsaerl.rollout.base import Team
 
 # A heat's weights about fit a core's own cache.
-_HEAT_BYTES = 2**19
+_HEAT_BYTES = 2**18
 _FEWEST_MEMBERS = 8
 # Each lap doubles the steps played, so that there are few regroupings.
 _FIRST_LAP = 16

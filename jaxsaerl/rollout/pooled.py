@@ -29,7 +29,7 @@ _GAMES_ALONE = 4
 _LANES_A_CORE = 3
 _SPRINT_STEPS, _SPRINT_LANES = 250, 32
 # The lanes already fill the cores, so splitting one network's step among them only costs.
-_ALONE_OPTIONS = {
+ALONE_OPTIONS = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     compilation.CPU_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -85,7 +85,7 @@ class PooledPlayer:
         self._compiled_sizes: set[tuple[int, Any]] = set()
         self._prepare = compilation.jit(self._prepare_lane)
         if actor.alone:
-            self._act = compilation.jit(actor.act, _ALONE_OPTIONS)
+            self._act = compilation.jit(actor.act, ALONE_OPTIONS)
         else:
             self._act = compilation.jit(lambda team, *seen: team.act(actor, *seen))
 
@@ -154,7 +154,7 @@ class PooledPlayer:
         """Play until a game ends. Returns the step, the observations and the games that go on."""
         if lane.sprint is None or lane.sprint[0] is not pool:
             traced = pool.traced()
-            lane.sprint = pool, traced and compile_sprint(self._actor, traced, _ALONE_OPTIONS)
+            lane.sprint = pool, traced and compile_sprint(self._actor, traced, ALONE_OPTIONS)
         sprint, t, going = lane.sprint[1], 0, np.ones(len(observations), bool)
         while sprint and t < self._env.max_steps and not self._stop.is_set():
             done = jax.device_get(
