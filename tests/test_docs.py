@@ -74,7 +74,7 @@ def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch)
     Path("mine.toml").write_text(blocks("toml", ROOT / "docs/studies.md")[0])
     assert len(jaxsaerl.study("mine.toml", dry_run=True)["runs"]) == 4 * 2 * 5
     text = "\n".join(code for page in PAGES for code in blocks("sh", page)).replace("\\\n", "")
-    commands = [shlex.split(x) for x in re.findall(r'jaxsaerl (train [^"\n]*)', text)]
+    commands = [shlex.split(x) for x in re.findall(r'jaxsaerl (train [^"#\n]*)', text)]
     assert len(commands) >= 6
     monkeypatch.setattr(launch, "start", Mock(side_effect=KeyboardInterrupt))
     Path("tank.py").write_text("def Tank(leak): ...")
