@@ -142,6 +142,13 @@ def screen() -> None:
                 row(name, label, estimate(np.array([np.mean(run["returns"][1:]) for run in runs])))
 
 
+def polish() -> None:
+    curves, task = recorded("MountainCar")
+    target = target_of(saving.peer(curves, task))
+    for settings, runs in zip(parts.POLISH, parts.polish(curves, task), strict=True):
+        row(settings, final(runs), reached(runs, target))
+
+
 def table() -> None:
     rows = parts.table(*recorded("Pendulum"))
     target = target_of(rows[0])
@@ -180,6 +187,7 @@ def main() -> None:
             ratios[name] = np.fmin(ratios[name], savings(name, other, results[name][1], other))
     print(f"with peers on other inputs: {np.nanmedian(list(ratios.values())):.1f}")
     screen()
+    polish()
     table()
     spoiled()
 
