@@ -86,7 +86,7 @@ def fit_in_memory(
 ) -> tuple[RolloutSettings, float]:
     """`rollout` with its open choices made, and the share of a device's memory that the run then
     takes. An InputError if no chunk makes it fit."""
-    env, members, episodes = policy.env, parts.members, rollout.episodes or parts.episodes
+    env, members, episodes = policy.env, parts.members, rollout.episodes or 1
     on_cpu = hardware.on_cpu()
     needs = _search_bytes(parts, policy.size) | _surrogate_bytes(parts, policy, episodes)
     hosted: dict[str, float] = {
@@ -114,4 +114,4 @@ def fit_in_memory(
     chunk = min(rollout.chunk or roomy, members)
     needs["the members in play: lower --chunk or --episodes"] = chunk * member
     memory.require(needs, available)
-    return replace(rollout, episodes=episodes, chunk=chunk), sum(needs.values()) / available
+    return replace(rollout, chunk=chunk), sum(needs.values()) / available

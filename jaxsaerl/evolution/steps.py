@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.evolution import generation
-from jaxsaerl.evolution.champion import Champion, Entrant, challenge
+from jaxsaerl.evolution.elite import Elite, Entrant, challenge
 from jaxsaerl.policies import normaliser
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Episodes, Stream, stream_key
@@ -19,7 +19,7 @@ _INIT, _BASIS, _ASK, _TELL, _REBASE = range(5)
 class State(NamedTuple):
     saerl: generation.State
     context: Context
-    champion: Champion | None
+    elite: Elite | None
     """What a search that keeps a population reports."""
     progress: jax.Array
     """The share of the schedule that is gone. Frames themselves would overflow an int32."""
@@ -27,13 +27,13 @@ class State(NamedTuple):
     """What a centred search reports."""
 
     def reported(self) -> tuple[Any, Context]:
-        if self.champion is None:
+        if self.elite is None:
             return self.centre, self.context
-        vector, moments = self.champion.holder
+        vector, moments = self.elite.holder
         return vector, self.context._replace(moments=moments)
 
-    def owes_play_off(self) -> Any:
-        return jnp.array(False) if self.champion is None else self.champion.tied
+    def is_contested(self) -> Any:
+        return jnp.array(False) if self.elite is None else self.elite.contested
 
 
 class Calls(NamedTuple):
@@ -70,12 +70,16 @@ class Steps:
     saerl: generation.Saerl
     initial_range: float
     schedule_frames: int
+    validates: bool = False
+    unit_gains: bool = False
 
     def first_vectors(self, seed: Any) -> jax.Array:
         """Apart from `start`, because it is slow to compile and most runs can share it."""
         search = self.saerl.search
         return jax.lax.map(
-            lambda i: self.policy.initial(_key(seed, _INIT, i), self.initial_range),
+            lambda i: self.policy.initial(
+                _key(seed, _INIT, i), self.initial_range, self.unit_gains
+            ),
             jnp.arange(1 if search.centred else search.population),
         )
 
@@ -84,8 +88,8 @@ class Steps:
         saerl = self.saerl.init(_key(seed, _TELL, 0), vectors)
         if search.centred:
             return State(saerl, context, None, jnp.zeros(()), vectors[0])
-        champion = Champion.none_yet(Entrant(vectors[0], context.moments))
-        return State(saerl, context, champion, jnp.zeros(()))
+        elite = Elite.none_yet(Entrant(vectors[0], context.moments), self.validates)
+        return State(saerl, context, elite, jnp.zeros(()))
 
     def draw(self, seed: Any, number: Any) -> Any:
         return self.saerl.decoding.draw(_key(seed, _BASIS, number))
@@ -134,11 +138,11 @@ class Steps:
             metrics["oracle_frames"] = foreseen.steps.sum() * per_step
             frames += metrics["oracle_frames"]
         after = State(saerl, context, None, state.progress + frames / float(self.schedule_frames))
-        if state.champion is None:
+        if state.elite is None:
             return after._replace(centre=self.saerl.centre(saerl, basis)), metrics
         moments = state.context.moments
-        champion = challenge(state.champion, proposal.vectors, moments, episodes.returns)
-        return after._replace(champion=champion), metrics | {"best_return": champion.best_return}
+        elite = challenge(state.elite, proposal.vectors, moments, episodes.returns)
+        return after._replace(elite=elite), metrics | {"best_return": elite.best_return}
 
 
 def _with_observations(context: Context, episodes: Episodes, sound: jax.Array) -> Context:

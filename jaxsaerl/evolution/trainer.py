@@ -12,10 +12,10 @@ import numpy as np
 
 from jaxsaerl import compilation, hardware
 from jaxsaerl.blocks import Blocks, Call, run_block
-from jaxsaerl.evolution.champion import settle
+from jaxsaerl.evolution.elite import VALIDATION_ROUND, break_tie, validate
 from jaxsaerl.evolution.steps import Calls, State, Steps, run_generation
 from jaxsaerl.policies.policy import REFERENCE_STATES, Context
-from jaxsaerl.rollout.base import Actor, Player, Request
+from jaxsaerl.rollout.base import Actor, Player, Request, Stream
 from jaxsaerl.rollout.compiled import CompiledPlayer
 from jaxsaerl.rollout.play import make_player, make_tester, mean_return, reference_batch
 from jaxsaerl.trainer import Limit, Record, SavedPolicy
@@ -32,7 +32,14 @@ class EvolutionTrainer:
     """Called before the first step only, so that resuming does not need its source."""
 
     def __init__(
-        self, steps: Steps, actor: Actor, request: Request, *, test_episodes: int, oracle: bool
+        self,
+        steps: Steps,
+        actor: Actor,
+        request: Request,
+        *,
+        test_episodes: int,
+        oracle: bool,
+        validation_episodes: int,
     ) -> None:
         self._steps, self._policy, self._seed = steps, steps.policy, np.uint32(request.seed)
         self._env, self._keyed = steps.policy.env, actor is not steps.policy
@@ -42,6 +49,10 @@ class EvolutionTrainer:
             "play-off": make_player(env, self._policy, replace(bare, members=1)),
             "test": make_tester(env, self._policy, request.seed, test_episodes, request.threads),
         }
+        self._rounds = -(-validation_episodes // VALIDATION_ROUND)
+        if self._rounds:
+            own = replace(bare, members=1, episodes=VALIDATION_ROUND, stream=Stream.VALIDATION)
+            self.players["play-off"] = make_player(env, self._policy, own)
         if oracle:
             everyone = replace(bare, members=request.members * steps.saerl.candidates)
             self.players["oracle"] = make_player(env, self._policy, everyone)
@@ -49,7 +60,7 @@ class EvolutionTrainer:
         self._first_vectors, self._start = jax.jit(steps.first_vectors), jax.jit(steps.start)
         self._draw, self._rebase = jax.jit(steps.draw), jax.jit(steps.rebase)
         self._candidates, self._ask = jax.jit(steps.candidates), jax.jit(steps.ask)
-        self._tell, self._settle = compilation.jit(steps.tell), jax.jit(settle)
+        self._tell, self._settle = compilation.jit(steps.tell), jax.jit(break_tie)
         compiled = isinstance(self.players["train"], CompiledPlayer)
         self.blocks = Blocks(self._block) if compiled else None
 
@@ -68,7 +79,7 @@ class EvolutionTrainer:
         ask, tell, candidates = self._steps.ask, self._steps.tell, self._steps.candidates
         calls = Calls(candidates, play.get("oracle"), ask, play["train"], tell, self._keyed)
         step = partial(run_generation, calls, seed, basis)
-        return run_block(step, state, limit, _frames, needs_host=State.owes_play_off)
+        return run_block(step, state, limit, _frames, needs_host=State.is_contested)
 
     def _basis(self, number: int) -> Any:
         if number not in self._bases:
@@ -115,17 +126,32 @@ class EvolutionTrainer:
     ) -> tuple[State, list[Record]]:
         frames = [sum(row["member_frames"]) + row.get("oracle_frames", 0) for row in rows]
         frames[0] += spent
-        if state.champion is not None and state.champion.tied:
+        if state.elite is not None and state.elite.contested:
             state, spent = self._play_off(state, step + len(rows) - 1)
             frames[-1] += spent
+        if self._rounds:
+            rows[-1]["validation_return"] = float(state.elite.validation_return)
         return state, [Record(*record) for record in zip(frames, rows, strict=True)]
 
     def _play_off(self, state: State, round_: int) -> tuple[State, int]:
-        """The champion plays the starts of its rival's round. Returns the frames too."""
+        """The elite plays the starts of its rival's round. Returns the frames too."""
+        if self._rounds:
+            (vector, moments), spent = state.elite.rival, []
+
+            def play_round(index):
+                played = self.players["play-off"].play(
+                    vector[None],
+                    state.context._replace(moments=moments),
+                    round_ * self._rounds + index,
+                )
+                spent.append(int(played.steps.sum()) * self._env.frames_per_step)
+                return played.returns[0]
+
+            return state._replace(elite=validate(state.elite, play_round, self._rounds)), sum(spent)
         vector, context = state.reported()
         played = self.players["play-off"].play(vector[None], context, round_)
         frames = int(np.asarray(played.steps, np.int64).sum()) * self._env.frames_per_step
-        return state._replace(champion=self._settle(state.champion, played.returns)), frames
+        return state._replace(elite=self._settle(state.elite, played.returns[0])), frames
 
     def test(self, state: State) -> float:
         return mean_return(self.players["test"], *state.reported())

@@ -72,11 +72,18 @@ class Policy:
         """Roughly the memory of one episode in play."""
         return self.env.game_bytes + self.activation_bytes
 
-    def initial(self, key: jax.Array, bound: float) -> jax.Array:
-        """A vector that is uniform within `bound` of 0, or as Flax starts it if that is 0."""
-        if bound:
-            return jax.random.uniform(key, (self.size,), minval=-bound, maxval=bound)
-        return self.join(self._flax_params(key))
+    def initial(self, key: jax.Array, bound: float, unit_gains: bool = False) -> jax.Array:
+        """A vector that is uniform within `bound` of 0, or as Flax starts it if that is 0.
+
+        With `unit_gains`, batch normalisation starts with gains of 1 and shifts of 0 either way.
+        """
+        if not bound:
+            return self.join(self._flax_params(key))
+        vector = jax.random.uniform(key, (self.size,), minval=-bound, maxval=bound)
+        if not (unit_gains and self.settings.virtual_batch_norm):
+            return vector
+        norms = {name: x for name, x in self._flax_params(key).items() if name.startswith("norm")}
+        return self.join(self.split(vector) | norms)
 
     def blank_context(self) -> Context:
         shape, dtype = self.env.observation_shape, self.env.observation_dtype

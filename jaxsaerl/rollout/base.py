@@ -23,6 +23,7 @@ class Stream(IntEnum):
     TEST = 1
     REFERENCE = 2
     SEARCH = 3
+    VALIDATION = 4
 
 
 def stream_key(seed: Any, stream: Stream, index: Any) -> jax.Array:
@@ -85,6 +86,8 @@ class Request:
     chunk: int | None = None
     """Members in play at once; all of them by default."""
     threads: int | None = None
+    stall_steps: int | None = None
+    """Cut an episode after this many steps in a row without a reward."""
     moments: bool = False
     view: Callable[[Any], Any] = lambda observations: observations
     """What the moments are taken of, for NumPy and JAX."""

@@ -63,7 +63,8 @@ class PooledPlayer:
         # Two halves overlap inference with physics, unless there is to be only one thread.
         halves = 2 if env.splits and request.threads != 1 else 1
         width = 1 if actor.alone else max(1, chunk // halves)
-        episode_runs = _runs(request.episodes, _GAMES_ALONE if actor.alone else request.episodes)
+        together = min(_GAMES_ALONE, -(-request.members * request.episodes // cores))
+        episode_runs = _runs(request.episodes, together if actor.alone else request.episodes)
         in_play = len(devices) * (chunk // width) * len(episode_runs)
         workers = min(in_play, _LANES_A_CORE * cores)
         self._lanes = []
@@ -78,7 +79,7 @@ class PooledPlayer:
         self._places = threading.Semaphore(_LANES_A_CORE * cores)
         self._stop = threading.Event()
         # A sprint is compiled for each pool, which pays only for a few that last and play long.
-        lasting = env.replayable and request.stream == Stream.TRAIN
+        lasting = env.replayable and request.stream in (Stream.TRAIN, Stream.VALIDATION)
         keeps_more = request.moments or request.transitions
         pays = lasting and env.max_steps >= _SPRINT_STEPS and len(self._lanes) <= _SPRINT_LANES
         self._sprinting = actor.alone and pays and not keeps_more
@@ -156,14 +157,13 @@ class PooledPlayer:
             traced = pool.traced()
             lane.sprint = pool, traced and compile_sprint(self._actor, traced, ALONE_OPTIONS)
         sprint, t, going = lane.sprint[1], 0, np.ones(len(observations), bool)
-        while sprint and t < self._env.max_steps and not self._stop.is_set():
-            done = jax.device_get(
-                sprint(weights, observations, Turn(t, seeds), self._env.max_steps)
-            )
+        while sprint and going.all() and not self._stop.is_set():
+            end = int(tally.deadlines(lane.games).min())
+            done = jax.device_get(sprint(weights, observations, Turn(t, seeds), end))
+            tally.add_rewards(lane.games, t, done.rewards[: done.steps])
             t, observations = t + int(done.steps), done.observations
-            tally.returns[lane.games] += done.rewards.sum(axis=0, dtype=float)
-            tally.steps[lane.games] = t
             going = np.isfinite(tally.returns[lane.games]) & ~done.terminated
+            going &= t < tally.deadlines(lane.games)
             if not done.unbroken:
                 break
         return t, observations, going
@@ -191,9 +191,9 @@ class PooledPlayer:
             if not len(live) or self._stop.is_set():
                 return
             outcome = pool.step(actions, live)
-            tally.add(games, t, observations, actions, outcome)
-            observations, ended = outcome.observations, outcome.terminated | outcome.truncated
-            if not (going := np.isfinite(outcome.rewards) & ~ended).all():
+            going = tally.add(games, t, observations, actions, outcome)
+            observations = outcome.observations
+            if not going.all():
                 live, games, observations = live[going], games[going], observations[going]
                 if not len(live):
                     return

@@ -8,14 +8,16 @@ import numpy as np
 from jaxsaerl.envs.base import Pool, PooledEnvironment
 from jaxsaerl.rollout.base import Request, Stream
 
-_SEEDS_A_STREAM = 2**31 // len(Stream) - 1
+# Saved runs' tests depend on these. Validation, which is part of training, shares its range.
+_RANGES = 4
+_SEEDS_A_STREAM = 2**31 // _RANGES - 1
 
 
 def episode_seeds(seed: int, stream: Stream, round_: int, count: int) -> np.ndarray:
-    """One positive int32 an episode, from a range that only this stream uses."""
+    """One positive int32 an episode, from a range that tests and training never share."""
     sequence = np.random.SeedSequence([seed, stream, round_])
     drawn = sequence.generate_state(count) % _SEEDS_A_STREAM
-    return (1 + stream * _SEEDS_A_STREAM + drawn).astype(np.uint32)
+    return (1 + stream % _RANGES * _SEEDS_A_STREAM + drawn).astype(np.uint32)
 
 
 class Starts:

@@ -16,16 +16,35 @@ class Tally:
         count = request.members * request.episodes
         self.returns = np.zeros(count)
         self.steps = np.zeros(count, np.int32)
+        self._rewarded = np.zeros(count, np.int32)  # `steps`, as it was at the last reward.
         self._moments = np.zeros((2, count, *env.observation_shape)) if request.moments else None
         self._kept = np.s_[:, -1] if env.screen and request.kept_steps else np.s_[:]
         self._played: list[tuple[Any, ...]] = []
 
+    def deadlines(self, games: np.ndarray) -> np.ndarray:
+        """The steps after which `games` are cut, unless a reward comes first."""
+        patience = self._request.stall_steps or self._env.max_steps
+        return np.minimum(self._rewarded[games] + np.int64(patience), self._env.max_steps)
+
+    def add_rewards(self, games: np.ndarray, first: int, rewards: np.ndarray) -> None:
+        """Count the steps from `first` on, whose `rewards` are [steps, games]."""
+        end, paid = first + len(rewards), rewards != 0
+        self.returns[games] += rewards.sum(axis=0, dtype=float)
+        self.steps[games] = end
+        if paid.any():
+            last = end - paid[::-1].argmax(axis=0)
+            self._rewarded[games] = np.where(paid.any(axis=0), last, self._rewarded[games])
+
     def add(
         self, games: np.ndarray, t: int, before: np.ndarray, actions: np.ndarray, outcome: Stepped
-    ) -> None:
-        """Count step `t` of `games`."""
+    ) -> np.ndarray:
+        """Count step `t` of `games`, and return which of them go on."""
         self.returns[games] += outcome.rewards
         self.steps[games] = t + 1
+        if self._request.stall_steps:
+            self._rewarded[games[outcome.rewards != 0]] = t + 1
+            stalled = self._rewarded[games] <= t + 1 - self._request.stall_steps
+            outcome = outcome._replace(truncated=outcome.truncated | stalled)
         if self._moments is not None:
             with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
                 mean, variance = self._moments[:, games]
@@ -35,6 +54,7 @@ class Tally:
             first = before[self._kept].copy() if t == 0 else None
             kept = (part.copy() for part in (outcome.observations[self._kept], *outcome[1:4]))
             self._played.append((games, t, first, actions, *kept))
+        return np.isfinite(outcome.rewards) & ~(outcome.terminated | outcome.truncated)
 
     def _transitions(self) -> Transitions:
         env, shape = self._env, (len(self.steps), self._request.kept_steps or self.steps.max())

@@ -34,7 +34,8 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
     values = checked(algorithm, settings)
     env, tests = load(EnvSettings.pick(values)), values["test_episodes"]
     policy, parts = resolve(algorithm, values, env)
-    rollout, memory_share = fit_in_memory(parts, RolloutSettings.pick(values), policy, tests)
+    rollout = parts.rollouts(RolloutSettings.pick(values), env.screen)
+    rollout, memory_share = fit_in_memory(parts, rollout, policy, tests)
     values = with_policy(values, policy) | flatten(*parts, rollout)
     request = Request(
         seed=values["seed"],
@@ -45,15 +46,25 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
         view=policy.view,
         transitions=parts.needs_transitions,
         kept_steps=kept_steps(env),
-        **flatten(rollout),
+        episodes=rollout.episodes,
+        chunk=rollout.chunk,
+        stall_steps=-(-rollout.stall_frames // env.frames_per_step),
     )
     saerl = assemble(parts, policy.size, policy)
     try_own_parts(parts, saerl, policy.size, policy, request.episodes)
     trainer = EvolutionTrainer(
-        Steps(policy, saerl, values["initial_range"], values["schedule_frames"]),
+        Steps(
+            policy,
+            saerl,
+            values["initial_range"],
+            values["schedule_frames"],
+            bool(rollout.validation_episodes),
+            parts.search.search != "ncs",
+        ),
         actor_for(parts, saerl, policy),
         request,
         test_episodes=tests,
+        validation_episodes=rollout.validation_episodes,
         oracle=values["surrogate"] == "oracle",
     )
     return make_job(values, policy, trainer, memory_share)

@@ -11,6 +11,7 @@ from jaxsaerl.settings.own import is_own
 ATARI_FRAME_SKIP = 4
 ATARI_EPISODE_FRAMES = 100_000
 NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp"]
+Count = Annotated[int, Range(0, 2**31 - 1)]
 Pipeline = Literal["generalized", "mjx", "positional", "spring"]
 _READERS = {
     "sticky_actions": "atari",
@@ -99,6 +100,13 @@ class RolloutSettings(Settings):
 
     episodes: int | None = None
     """Episodes in a fitness, from starts that a generation shares. By default 1 for a
-    distribution-based search, and 3 for the others."""
+    distribution-based search and on Atari, and otherwise 3."""
+    validation_episodes: Count | None = None
+    """A search that keeps a population: a generation's best member becomes the reported policy
+    only if it scores higher over this many more episodes, which are counted. By default 10 on
+    Atari. Elsewhere 0: the highest fitness wins."""
+    stall_frames: Count | None = None
+    """End a training episode after this many frames without a reward. Tests never do. By default
+    3,000 on Atari, and elsewhere 0: never."""
     chunk: int | None = None
     """Members in play at once on each device. By default as many as memory allows."""

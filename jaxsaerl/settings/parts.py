@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxsaerl.errors import InputError
 from jaxsaerl.settings import strategies
-from jaxsaerl.settings.environment import PolicySettings
+from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.evolution import (
     CriticSettings,
     EmbeddingSettings,
@@ -21,7 +21,8 @@ from jaxsaerl.settings.own import is_own
 # subspace unless told otherwise, and above the second it is refused.
 _MATRIX_DIMENSIONS, _MOST_MATRIX_DIMENSIONS = 256, 4096
 _POPULATION = 16
-_NORMALISED_RANGES = {"ncs": 5.0, "ces": round(0.05 * math.sqrt(3), 4)}
+_ATARI_VALIDATION, _ATARI_STALL_FRAMES = 10, 3000
+_NORMALISED_RANGES = {"ncs": 0.5, "ces": round(0.05 * math.sqrt(3), 4)}
 _EMBEDDING_FOR = {"critic": "behaviour", "gaussian-process": "behaviour", "fuzzy": "random"}
 
 
@@ -201,10 +202,17 @@ class Parts(NamedTuple):
             return self.reads_codes and self.embedding.embedding == "random"
         return self.embedding.decoding is not None
 
-    @property
-    def episodes(self) -> int:
-        """By default. A search that compares across generations must average over the starts."""
-        return 1 if strategies.is_centred(self.search.search) else 3
+    def rollouts(self, given: RolloutSettings, atari: bool) -> RolloutSettings:
+        """`given` with its defaults. A search that compares across generations must average over
+        the starts, but Atari's episodes are too long for that: only the elite gets more."""
+        centred = strategies.is_centred(self.search.search)
+        validation = _first(given.validation_episodes, _ATARI_VALIDATION * atari)
+        return replace(
+            given,
+            episodes=given.episodes or (1 if centred or atari else 3),
+            validation_episodes=0 if centred else validation,
+            stall_frames=_first(given.stall_frames, _ATARI_STALL_FRAMES * atari),
+        )
 
     def resolved(self, policy: PolicySettings, size: int) -> "Parts":
         """These settings with every open choice made, for policies of `size` weights."""
