@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 from common import save
+from jaxsaerl.rollout.play import make_tester
 
 import jaxsaerl
-from jaxsaerl import estimates
+from jaxsaerl.base import estimates
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import ConstantActor, RandomActor
-from jaxsaerl.rollout.play import make_tester
 from jaxsaerl.settings.environment import EnvSettings
 
 TEST_EPISODES = 30

@@ -19,13 +19,13 @@ import envpool
 import jax
 import numpy as np
 from common import save
+from jaxsaerl.runs.evolution import prepare
 
 from jaxsaerl.envs.load import load
-from jaxsaerl.memory import usable_cores
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.runs import loop
-from jaxsaerl.runs.evolution import prepare
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.runtime.memory import usable_cores
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
 

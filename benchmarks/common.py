@@ -12,9 +12,9 @@ from typing import Any
 import jax
 
 import jaxsaerl
-from jaxsaerl.compilation import compile_timer
-from jaxsaerl.memory import usable_cores
 from jaxsaerl.runs.files import write_json
+from jaxsaerl.runtime.compilation import compile_timer
+from jaxsaerl.runtime.memory import usable_cores
 
 RESULTS = Path(__file__).parent / "results"
 

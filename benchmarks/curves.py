@@ -9,10 +9,10 @@ from typing import Any
 
 import filelock
 import jax
+from jaxsaerl.trainer import Limit
 
 from jaxsaerl.runs.files import plain
 from jaxsaerl.runs.job import prepare
-from jaxsaerl.trainer import Limit
 
 
 def marks(budget: int, octaves: int = 8, each: int = 2) -> list[int]:

@@ -8,8 +8,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from common import RESULTS
 
+from jaxsaerl.base.estimates import interval
 from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
-from jaxsaerl.estimates import interval
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
 BRAX = ("cheetah-velocity", "cheetah-direction", "ant-velocity", "ant-direction")

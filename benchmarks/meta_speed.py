@@ -18,13 +18,13 @@ import numpy as np
 from common import save
 
 import jaxsaerl
-from jaxsaerl.compilation import enable_cache, jit
 from jaxsaerl.envs.tasks import built_in_family
 from jaxsaerl.envs.tasks.brax_body import brax_environment, physics
 from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
 from jaxsaerl.meta.sampler import repeat, take
 from jaxsaerl.policies.gaussian import GaussianPolicy
-from jaxsaerl.rollout.tasks import TaskRollouts
+from jaxsaerl.rollout.tasks import TaskCollector
+from jaxsaerl.runtime.compilation import enable_cache, jit
 from jaxsaerl.settings.meta import TaskSettings
 
 TASKS, ROLLOUTS = 10, 20  # what a CPU plays at once by default
@@ -68,7 +68,7 @@ def with_policy(body: str) -> Callable[[], int]:
     params = network.initial(jax.random.key(0), family.simulator.observation_size)
     params["mean"] = jax.tree.map(partial(jnp.multiply, 0.01), params["mean"])
     params["log_std"] += jnp.log(ACTION_STD)
-    play = TaskRollouts(family, network.distribution, ROLLOUTS, TASKS)
+    play = TaskCollector(family, network.distribution, ROLLOUTS, TASKS)
     batch = repeat(take(params, None), TASKS), jnp.zeros(TASKS)
     return lambda: int(play(*batch, jax.random.split(jax.random.key(1), TASKS))[1].frames.sum())
 

@@ -9,7 +9,7 @@ import parts
 import saving
 from common import RESULTS
 
-from jaxsaerl.estimates import interval
+from jaxsaerl.base.estimates import interval
 
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 Runs = Sequence[dict[str, Any]]

@@ -16,7 +16,7 @@ import jax
 from common import RESULTS, save
 
 import jaxsaerl
-from jaxsaerl.compilation import compile_timer
+from jaxsaerl.runtime.compilation import compile_timer
 
 FILE = RESULTS / "slow-simulator.json"
 STEP_SECONDS, TARGET, MOST_SECONDS, SEEDS = 0.005, -600, 400, range(3)

@@ -31,7 +31,7 @@ def measure(part: str) -> dict[str, Any]:
     import jax
     from common import machine
 
-    from jaxsaerl.compilation import compile_timer
+    from jaxsaerl.runtime.compilation import compile_timer
 
     module, _, function = PARTS[part].partition(":")
     started = time.perf_counter()

@@ -15,13 +15,13 @@ import psutil
 from common import timed_run
 
 import jaxsaerl
-from jaxsaerl import compilation, hardware
 from jaxsaerl.envs.load import load
-from jaxsaerl.memory import usable_cores
 from jaxsaerl.policies.perturbed import LowRank, Perturbed
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout import pooled
 from jaxsaerl.rollout.base import Team
+from jaxsaerl.runtime import compilation, hardware
+from jaxsaerl.runtime.memory import usable_cores
 from jaxsaerl.search import noise
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 

@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxsaerl.algorithms.optimiser import Optimiser
+    from jaxsaerl.base.errors import InputError, RunError
     from jaxsaerl.envs.tasks.family import Simulator, TaskFamily
-    from jaxsaerl.errors import InputError, RunError
-    from jaxsaerl.evolution.optimiser import Optimiser
     from jaxsaerl.policies.trained import TrainedPolicy
     from jaxsaerl.rendering.render import render
     from jaxsaerl.reports.report import report
@@ -51,11 +51,11 @@ __all__ = [
 # Imported on first use, because JAX takes seconds and `--help` does not need it.
 _HOMES = {
     "Embedding": "surrogate.embedded",
-    "InputError": "errors",
+    "InputError": "base.errors",
     "NCS": "search.ncs",
-    "Optimiser": "evolution.optimiser",
+    "Optimiser": "algorithms.optimiser",
     "Played": "surrogate.base",
-    "RunError": "errors",
+    "RunError": "base.errors",
     "Simulator": "envs.tasks.family",
     "Surrogate": "surrogate.base",
     "TaskFamily": "envs.tasks.family",

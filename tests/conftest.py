@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxsaerl import compilation
+from jaxsaerl.runtime import compilation
 
 # Compiling takes most of the tests' time, and these cut it to a third. XLA reads them on first use.
 QUICK_XLA = "--xla_backend_optimization_level=0"

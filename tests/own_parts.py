@@ -1,4 +1,4 @@
-"""Parts that a user might write, sound and broken."""
+"""Parts that a user might write, finite and broken."""
 
 import ctypes
 import os

@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-
 from jaxsaerl.evolution.assembly import assemble
-from jaxsaerl.evolution.generation import Outcome
+
+from jaxsaerl.algorithms.pe_saerl import Outcome
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.parts import Parts
 

@@ -6,12 +6,12 @@ import sys
 from dataclasses import fields
 
 import pytest
+from jaxsaerl.settings.evolution import GROUPS
 
 import jaxsaerl
-from jaxsaerl import memory
 from jaxsaerl.cli.main import main
 from jaxsaerl.runs.progress import Progress
-from jaxsaerl.settings.evolution import GROUPS
+from jaxsaerl.runtime import memory
 from jaxsaerl.settings.fields import flag
 
 TRAIN = "train pe-fcps-ncs --env CartPole-v1 --frames 1k"
@@ -103,7 +103,7 @@ def test_help_and_typing_errors_import_no_jax(command):
     )
     arguments = [sys.executable, "-c", script, *command.split()]
     modules = subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.split()
-    assert "jaxsaerl.errors" in modules and not {"jax", "envpool"} & {*modules}
+    assert "jaxsaerl.base.errors" in modules and not {"jax", "envpool"} & {*modules}
 
 
 @pytest.mark.parametrize("place", ["log", "terminal", "notebook"])

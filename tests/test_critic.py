@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jaxsaerl.settings.evolution import CriticSettings
 from scipy.special import softmax
 from toys import spaces
 
 from jaxsaerl.embedding.autoencoder import Autoencoder
 from jaxsaerl.embedding.behaviour import Behaviour
 from jaxsaerl.envs.base import Box, Discrete
+from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.policy import Policy
-from jaxsaerl.rollout.base import Transitions
+from jaxsaerl.rollout.base import Transition
 from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.settings.evolution import CriticSettings
 from jaxsaerl.surrogate.base import History, Played
 from jaxsaerl.surrogate.controls import Spoiled
 from jaxsaerl.surrogate.critic import Critic
-from jaxsaerl.surrogate.replay import Replay
 
 KEY, HORIZON = jax.random.key(0), 6
 LINEAR = PolicySettings(hidden=(), normalise_observations=False)
@@ -32,7 +32,7 @@ def counting(lengths, terminal, first=0):
     live, last = t[:-1] < lengths, t[:-1] + 1 == lengths
     ends = np.array(terminal)[:, None, None]
     rewards = np.float32(seen[..., :-1])
-    return Transitions(
+    return Transition(
         np.float32(seen[..., None]),
         np.int32(seen[..., :-1] % 2),
         rewards,
@@ -51,8 +51,8 @@ EPISODE = st.tuples(st.integers(1, HORIZON), st.booleans(), st.booleans())
 def test_a_batch_holds_the_latest_sound_steps_with_their_n_step_returns(generations):
     store, rows = RING.init(), []
     for number, episodes in enumerate(generations):
-        lengths, terminal, sound = zip(*episodes, strict=True)
-        store = add(store, counting(lengths, terminal, 3 * number), np.array(sound))
+        lengths, terminal, finite = zip(*episodes, strict=True)
+        store = add(store, counting(lengths, terminal, 3 * number), np.array(finite))
         for e, (length, ends, kept) in enumerate(episodes, 3 * number):
             for t in range(kept * (length + 1)):
                 seen, n = 10 * e + t, min(3, length - t)
@@ -81,7 +81,7 @@ def one_step_episodes(actions, rewards, terminal):
     """From the state [1] back to it."""
     flags = np.ones((len(rewards), 1, 1), bool)
     seen = np.ones((len(rewards), 1, 2, 1), np.float32)
-    steps = Transitions(
+    steps = Transition(
         seen,
         actions[:, None, None],
         rewards[:, None, None],
@@ -116,13 +116,13 @@ def test_values_bootstrap_after_a_time_limit_but_not_after_a_termination():
     for terminal, values in ((True, [1, 7]), (False, [1 + 7, 7 + 7])):
         state = fit(one_step_episodes(actions, rewards, np.array(terminal)))
         np.testing.assert_allclose(50 * critic.score(state, always), values, atol=0.3)
-    toward_second = critic.slope(KEY, state, jnp.zeros(4))
+    toward_second = critic.gradient(KEY, state, jnp.zeros(4))
     assert toward_second[1] > 0 > toward_second[0]
     flipped, noise = (
-        Spoiled(critic, flip).slope(KEY, state, jnp.zeros(4)) for flip in (True, False)
+        Spoiled(critic, flip).gradient(KEY, state, jnp.zeros(4)) for flip in (True, False)
     )
     assert flipped[0] > 0 > flipped[1]
-    np.testing.assert_array_equal(noise, Spoiled(None, flip=False).slope(KEY, None, jnp.ones(4)))
+    np.testing.assert_array_equal(noise, Spoiled(None, flip=False).gradient(KEY, None, jnp.ones(4)))
 
 
 def test_a_continuous_critic_finds_the_best_action_and_ignores_failed_members():
@@ -135,7 +135,11 @@ def test_a_continuous_critic_finds_the_best_action_and_ignores_failed_members():
     tried = np.linspace(0.1, 3.9, 39)
     vectors = jnp.stack([np.arctanh(tried / 2 - 1), 0 * tried], axis=1)
     assert tried[critic.score(state, vectors).argmax()] == pytest.approx(3, abs=0.25)
-    assert critic.slope(KEY, state, vectors[10])[0] > 0 > critic.slope(KEY, state, vectors[-1])[0]
+    assert (
+        critic.gradient(KEY, state, vectors[10])[0]
+        > 0
+        > critic.gradient(KEY, state, vectors[-1])[0]
+    )
 
 
 def test_behaviour_is_read_on_states_that_sound_members_visited():

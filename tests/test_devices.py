@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from folders import metrics
+from jaxsaerl.trainer import Limit
 
 import jaxsaerl
-from jaxsaerl import hardware, hosts
 from jaxsaerl.cli.main import main
 from jaxsaerl.meta.maml import meta_update
 from jaxsaerl.meta.sampler import repeat
 from jaxsaerl.runs.job import prepare
+from jaxsaerl.runtime import hardware, hosts
 from jaxsaerl.settings.launch import DeviceSettings
-from jaxsaerl.trainer import Limit
 
 slow = pytest.mark.slow
 PATIENCE = 600

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from searches import build as build_any
 
+from jaxsaerl.algorithms.pe_saerl import Outcome
 from jaxsaerl.embedding.random import RandomEmbedding
-from jaxsaerl.evolution.champion import MOST_DEFENCES, Champion, Entrant, challenge, settle
-from jaxsaerl.evolution.generation import Outcome
+from jaxsaerl.evolution.elite import MOST_DEFENCES, Elite, Entrant, challenge, settle
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY, SIZE, CODE = jax.random.key(0), 203, 8
@@ -123,13 +123,13 @@ def test_a_process_whose_children_all_fail_keeps_its_parent_and_harms_no_other(d
     assert -state.search.best_fitness > closeness(START[others]).max()
 
 
-def contest(*rounds, champion=None):
+def contest(*rounds, elite=None):
     """Member i of round r is the vector [10 r + i]."""
-    champion = champion or Champion.none_yet(Entrant(jnp.array([-1.0]), None))
+    elite = elite or Elite.none_yet(Entrant(jnp.array([-1.0]), None))
     for number, returns in enumerate(rounds):
         vectors = 10.0 * number + jnp.arange(len(returns))[:, None]
-        champion = challenge(champion, vectors, None, jnp.array(returns, float))
-    return champion
+        elite = challenge(elite, vectors, None, jnp.array(returns, float))
+    return elite
 
 
 @pytest.mark.parametrize(
@@ -144,20 +144,20 @@ def contest(*rounds, champion=None):
     ],
 )
 def test_the_champion_is_the_best_so_far(rounds, holder, best, tied):
-    champion = contest(*rounds)
-    assert (champion.holder.vector[0], champion.best_return, champion.tied) == (holder, best, tied)
+    elite = contest(*rounds)
+    assert (elite.holder.vector[0], elite.best_return, elite.tied) == (holder, best, tied)
 
 
 @pytest.mark.parametrize(("replay", "holder"), [([5, 5], 1), ([5, 4], 10), ([5, np.nan], 10)])
 def test_a_holder_keeps_its_place_only_by_matching_its_rival(replay, holder):
-    champion = settle(contest([[1, 1], [5, 5]], [[5, 5], [0, 5]]), jnp.array([replay], float))
-    assert (champion.holder.vector[0], champion.tied) == (holder, False)
+    elite = settle(contest([[1, 1], [5, 5]], [[5, 5], [0, 5]]), jnp.array([replay], float))
+    assert (elite.holder.vector[0], elite.tied) == (holder, False)
 
 
 def test_play_offs_end_once_the_holder_is_proven():
-    champion, played = contest([[5, 5], [0, 0]]), 0
+    elite, played = contest([[5, 5], [0, 0]]), 0
     for _ in range(2 * MOST_DEFENCES):
-        champion = contest([[0, 0], [5, 5]], champion=champion)
-        if champion.tied:
-            champion, played = settle(champion, jnp.full((1, 2), 5.0)), played + 1
-    assert (played, champion.holder.vector[0]) == (MOST_DEFENCES, 0)
+        elite = contest([[0, 0], [5, 5]], elite=elite)
+        if elite.tied:
+            elite, played = settle(elite, jnp.full((1, 2), 5.0)), played + 1
+    assert (played, elite.holder.vector[0]) == (MOST_DEFENCES, 0)

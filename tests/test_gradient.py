@@ -14,11 +14,11 @@ from scipy import stats
 from toys import WalkPool, compiled_walk, pooled_walk, spaces
 
 import jaxsaerl
+from jaxsaerl.algorithms.a3c import A3c
+from jaxsaerl.algorithms.ppo import clipped_objective
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.gradient import targets
-from jaxsaerl.gradient.a3c import A3c
 from jaxsaerl.gradient.agent import Agent, Decision
-from jaxsaerl.gradient.ppo import clipped_objective
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.turn import Turn
@@ -45,9 +45,9 @@ def test_advantages_are_discounted_sums_of_errors_within_an_episode(seed, discou
 
 def test_clipping_takes_away_gains_but_never_losses():
     ratios, gains = jnp.array([1.5, 0.5, 1.5, 0.5]), jnp.array([1.0, 1.0, -1.0, -1.0])
-    value, slope = jax.value_and_grad(clipped_objective)(ratios, gains, 0.2)
+    value, gradient = jax.value_and_grad(clipped_objective)(ratios, gains, 0.2)
     assert value == pytest.approx((1.2 + 0.5 - 1.5 - 0.8) / 4)
-    assert slope.tolist() == [0, 0.25, -0.25, 0]
+    assert gradient.tolist() == [0, 0.25, -0.25, 0]
 
 
 def test_rewards_are_scaled_by_the_spread_of_their_discounted_sums():
@@ -71,9 +71,9 @@ def test_an_actor_learner_differentiates_its_stale_copy_and_then_takes_a_new_one
     shared, square, copies = 2.0, 0.0, [2.0] * 3
     for _ in range(2):
         state, _ = learner.update(KEY, state, None, batch, 0.1)
-        for game, slope in enumerate(copies):
-            square = 0.99 * square + 0.01 * slope**2
-            copies[game] = shared = shared - 0.1 * slope / np.sqrt(square + 0.1)
+        for game, gradient in enumerate(copies):
+            square = 0.99 * square + 0.01 * gradient**2
+            copies[game] = shared = shared - 0.1 * gradient / np.sqrt(square + 0.1)
     np.testing.assert_allclose(state.copies[:, 0], copies, rtol=1e-5)
     assert state.params[0] == pytest.approx(shared, rel=1e-5)
 

@@ -14,6 +14,7 @@ from folders import metrics, results
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from jaxsaerl.rollout.play import make_player
 from own_parts import Dial, with_spaces
 
 import jaxsaerl
@@ -23,7 +24,6 @@ from jaxsaerl.envs.gymnasium import _layout
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.rollout.base import Request, Stream
-from jaxsaerl.rollout.play import make_player
 from jaxsaerl.rollout.starts import episode_seeds
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings

@@ -101,7 +101,7 @@ def test_bfloat16_acts_nearly_as_float32():
 
 
 def test_798_atari_offspring_need_no_more_memory_than_those_in_play(monkeypatch):
-    monkeypatch.setattr("jaxsaerl.memory.host_bytes", lambda: int(4e9))
+    monkeypatch.setattr("jaxsaerl.runtime.memory.host_bytes", lambda: int(4e9))
     policy = Policy(PolicySettings(), SCREEN)
 
     def fit(**more):

@@ -58,7 +58,7 @@ def test_the_network_follows_the_environment(env, expected):
 
 
 @pytest.mark.parametrize(
-    ("env", "settings", "mend"),
+    ("env", "settings", "fix"),
     [
         (VECTORS, {"network": "nature-cnn"}, "Use mlp"),
         (MINATAR, {"network": "nature-cnn"}, "Use small-cnn"),
@@ -66,8 +66,8 @@ def test_the_network_follows_the_environment(env, expected):
         (ATARI, {"normalise_observations": True}, "--virtual-batch-norm"),
     ],
 )
-def test_a_network_that_does_not_fit_is_refused(env, settings, mend):
-    with pytest.raises(InputError, match=mend):
+def test_a_network_that_does_not_fit_is_refused(env, settings, fix):
+    with pytest.raises(InputError, match=fix):
         Policy(PolicySettings(**settings), env)
 
 

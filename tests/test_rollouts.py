@@ -5,12 +5,12 @@ from contextlib import closing
 import jax
 import numpy as np
 import pytest
+from jaxsaerl.rollout.play import make_player, reference_batch
 from toys import compiled_walk, pooled_walk
 
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.rollout import heats
 from jaxsaerl.rollout.base import Request, Stream, Team
-from jaxsaerl.rollout.play import make_player, reference_batch
 
 NAN = np.nan
 both_kinds = pytest.mark.parametrize("walk", [compiled_walk, pooled_walk])

@@ -12,12 +12,12 @@ from contextlib import suppress
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxsaerl.trainer import Record, SavedPolicy
 
 from jaxsaerl import InputError
-from jaxsaerl.errors import RunError
+from jaxsaerl.base.errors import RunError
 from jaxsaerl.runs import files, loop
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.trainer import Record, SavedPolicy
 
 EVERY_STEP = {"checkpoint_seconds": 1e-9}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from searches import build, nearness, search
 
-from jaxsaerl.evolution.scout import Scout, sampled_slope
+from jaxsaerl.evolution.rl_actor import Scout, sampled_gradient
 
 SIZE = 20
 PROCESS = {"surrogate": "gaussian-process", "embedding": "none", "archive_size": 48}
@@ -83,6 +83,6 @@ def test_a_scout_that_is_not_trusted_must_make_up_its_losses(trust, duels, adopt
 
 def test_sampled_slopes_average_to_the_gradients_direction():
     gradient = np.array([3.0, -4.0, 0.0])
-    slope = jax.vmap(lambda key: sampled_slope(key, lambda x: x @ gradient, jnp.ones(3), 0.1))
-    mean = slope(jax.random.split(jax.random.key(0), 500)).mean(axis=0)
+    gradient = jax.vmap(lambda key: sampled_gradient(key, lambda x: x @ gradient, jnp.ones(3), 0.1))
+    mean = gradient(jax.random.split(jax.random.key(0), 500)).mean(axis=0)
     np.testing.assert_allclose(mean / np.linalg.norm(mean), gradient / 5, atol=0.03)

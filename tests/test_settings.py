@@ -3,12 +3,12 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jaxsaerl.settings.evolution import SearchSettings
 
 from jaxsaerl import InputError
 from jaxsaerl.settings import algorithms, unread
 from jaxsaerl.settings.catalogue import ENVIRONMENTS, parse_env
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
-from jaxsaerl.settings.evolution import SearchSettings
 from jaxsaerl.settings.fields import flatten, parse_count
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.run import BudgetSettings

@@ -8,6 +8,7 @@ import gymnax
 import jax
 import numpy as np
 import pytest
+from jaxsaerl.rollout.play import make_player, reference_batch
 
 from jaxsaerl.envs.base import Discrete
 from jaxsaerl.envs.brax import quietly
@@ -15,7 +16,6 @@ from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import RandomActor
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Request, Stream, stream_key
-from jaxsaerl.rollout.play import make_player, reference_batch
 from jaxsaerl.rollout.starts import episode_seeds
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings

@@ -12,7 +12,7 @@ from evosax.algorithms import algorithms
 from searches import build, nearness, search
 
 from jaxsaerl import InputError
-from jaxsaerl.evolution.generation import Outcome
+from jaxsaerl.algorithms.pe_saerl import Outcome
 from jaxsaerl.settings import evolution
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten

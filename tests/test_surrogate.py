@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jaxsaerl.search.preselection import preselect
 from scipy import stats
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist, pdist
 
 from jaxsaerl.search.base import Draw, beats, mix
-from jaxsaerl.search.preselection import preselect
 from jaxsaerl.surrogate import gaussian_process
 from jaxsaerl.surrogate.base import Played, rank_correlation
 from jaxsaerl.surrogate.controls import RandomScores

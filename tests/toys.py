@@ -13,7 +13,7 @@ def spaces(shape, actions, screen=False):
         screen=screen,
         actions=actions,
         max_steps=1,
-        game_bytes=0,
+        env_bytes=0,
         protocol={},
     )
 
@@ -25,7 +25,7 @@ def walk(position, action, xp):
     return position, reward, position[..., 0] >= 3
 
 
-_WALK = {"observation_shape": (1,), "actions": Box((-1.0,), (1.0,)), "game_bytes": 0}
+_WALK = {"observation_shape": (1,), "actions": Box((-1.0,), (1.0,)), "env_bytes": 0}
 
 
 def compiled_walk(max_steps=6, spread=0.0):

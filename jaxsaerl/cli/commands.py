@@ -9,9 +9,9 @@ from typing import Any
 import jaxsaerl
 from jaxsaerl.cli.options import Parser
 from jaxsaerl.runs.job import FREE
-from jaxsaerl.settings import algorithms, gradient
+from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.environment import EnvSettings
-from jaxsaerl.settings.fields import names
+from jaxsaerl.settings.fields import RENAMED, flag, names
 from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings
 from jaxsaerl.settings.own import OWN_SETTINGS
 from jaxsaerl.settings.run import RunSettings
@@ -36,7 +36,7 @@ def print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def train(arguments: Sequence[str]) -> None:
-    rows = "".join(f"\n  {name:<13}{text}" for name, text in algorithms.DESCRIPTIONS.items())
+    rows = "".join(f"\n  {name:<13}{x.description}" for name, x in ALGORITHMS.items())
     parser = Parser(
         "train",
         f"Train a policy. ALGORITHM is one of:{rows}",
@@ -45,11 +45,12 @@ def train(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("algorithm", metavar="ALGORITHM", help=argparse.SUPPRESS)
     parser.add_run_folder()
-    named = [word for word in arguments[:1] if word in algorithms.DESCRIPTIONS]
     # Help shows a named algorithm's own options. Parsing takes all, to say whose a stray one is.
-    shown = named if named and {"-h", "--help"} & {*arguments} else ["saerl", *gradient.LEARNERS]
-    groups = dict.fromkeys(group for name in shown for group in algorithms.groups(name))
-    parser.add_settings((*groups, LaunchSettings))
+    own = ALGORITHMS.get(arguments[0]) if {"-h", "--help"} & {*arguments} else None
+    groups = (group for entry in ([own] if own else ALGORITHMS.values()) for group in entry.groups)
+    parser.add_settings((*dict.fromkeys(groups), LaunchSettings), preset=own.preset if own else {})
+    for name in RENAMED:
+        parser.add_argument(flag(name), help=argparse.SUPPRESS)
     values = parser.read(arguments)
     print_summary(jaxsaerl.train(**values))
 

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from jaxsaerl import __version__
-from jaxsaerl.errors import InputError, RunError, unknown
+from jaxsaerl.base.errors import InputError, RunError, unknown
 
 # command: (module in this package, function of the remaining arguments, summary)
 _COMMANDS = {
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     except OSError as error:
         print(
-            f"jaxsaerl: error: {error}. A run keeps its last checkpoint: mend the cause, then "
+            f"jaxsaerl: error: {error}. A run keeps its last checkpoint: fix the cause, then "
             "repeat the command or use `jaxsaerl resume`.",
             file=sys.stderr,
         )

@@ -4,12 +4,12 @@ import argparse
 import ast
 import inspect
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import MISSING, fields
 from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.settings.fields import Settings, flag
 
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
@@ -50,7 +50,10 @@ class Parser(argparse.ArgumentParser):
         return vars(self.parse_args(words))
 
     def add_settings(
-        self, groups: Iterable[type[Settings]], only: Container[str] | None = None
+        self,
+        groups: Iterable[type[Settings]],
+        only: Container[str] | None = None,
+        preset: Mapping[str, Any] | None = None,
     ) -> None:
         """A setting that an earlier group has added is passed over."""
         for group in groups:
@@ -62,7 +65,10 @@ class Parser(argparse.ArgumentParser):
                     only and field.name not in only
                 ):
                     continue
-                text, default = docs.get(field.name, ""), field.default
+                text, default = (
+                    docs.get(field.name, ""),
+                    (preset or {}).get(field.name, field.default),
+                )
                 if default not in (None, MISSING):
                     shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
                     text += f" Default: {shown}."

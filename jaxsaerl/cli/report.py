@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.cli.options import Parser
-from jaxsaerl.errors import InputError
 
 
 def report(arguments: Sequence[str]) -> None:

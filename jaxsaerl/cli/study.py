@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jaxsaerl
+from jaxsaerl.base.errors import RunError
 from jaxsaerl.cli.options import Parser
-from jaxsaerl.errors import RunError
 from jaxsaerl.settings.launch import LocalSettings
 from jaxsaerl.settings.studies import built_in
 

@@ -30,9 +30,9 @@ class Network(nn.Module):
         return self.decoder(self.encoder(vectors))
 
 
-class State(NamedTuple):
-    params: Any
-    optimiser: Any
+class AutoencoderState(NamedTuple):
+    params: optax.Params
+    optimiser: optax.OptState
     centre: jax.Array
     scale: jax.Array
     """A search's policies differ little beside their size, so only the differences are encoded."""
@@ -47,17 +47,19 @@ class Autoencoder:
     def _network(self) -> Network:
         return Network(self.size, self.code_size)
 
-    def init(self, key: jax.Array, size: int) -> State:
+    def init(self, key: jax.Array, size: int) -> AutoencoderState:
         params = self._network.init(key, jnp.zeros((1, self.size)))
-        return State(params, _OPTIMISER.init(params), jnp.zeros(self.size), jnp.ones(()))
+        return AutoencoderState(params, _OPTIMISER.init(params), jnp.zeros(self.size), jnp.ones(()))
 
-    def error(self, state: State, vectors: jax.Array) -> jax.Array:
+    def error(self, state: AutoencoderState, vectors: jax.Array) -> jax.Array:
         """The mean squared error of reconstruction, where giving back the centre scores about 1."""
         inputs = (vectors - state.centre[None]) / state.scale
         rebuilt: Any = self._network.apply(state.params, inputs)
         return jnp.mean((rebuilt - inputs) ** 2)
 
-    def refresh(self, key: jax.Array, state: State, remembered: History, latest: Played) -> State:
+    def refresh(
+        self, key: jax.Array, state: AutoencoderState, remembered: History, latest: Played
+    ) -> AutoencoderState:
         """Train on, with the remembered policies."""
         filled = ~jnp.isnan(remembered.returns)
         vectors = jnp.where(filled[:, None], remembered.codes, 0)
@@ -65,16 +67,16 @@ class Autoencoder:
         centre = shares @ vectors
         scale = jnp.sqrt(shares @ jnp.mean((vectors - centre[None]) ** 2, axis=1))
 
-        def update(state: State, key: jax.Array) -> tuple[State, None]:
+        def update(state: AutoencoderState, key: jax.Array) -> tuple[AutoencoderState, None]:
             batch = vectors[jax.random.choice(key, len(shares), (_BATCH,), p=shares)]
-            slope = jax.grad(lambda p: self.error(state._replace(params=p), batch))(state.params)
-            changes, optimiser = _OPTIMISER.update(slope, state.optimiser)
+            gradient = jax.grad(lambda p: self.error(state._replace(params=p), batch))(state.params)
+            changes, optimiser = _OPTIMISER.update(gradient, state.optimiser)
             params = optax.apply_updates(state.params, changes)
             return state._replace(params=params, optimiser=optimiser), None
 
         state = state._replace(centre=centre, scale=jnp.where(scale > 0, scale, 1))
         return jax.lax.scan(update, state, jax.random.split(key, _UPDATES))[0]
 
-    def encode(self, state: State, vectors: jax.Array) -> jax.Array:
+    def encode(self, state: AutoencoderState, vectors: jax.Array) -> jax.Array:
         inputs = (vectors - state.centre[None]) / state.scale
         return jnp.asarray(self._network.apply(state.params, inputs, method="encode"))

@@ -2,7 +2,9 @@
 scores, and the policy vectors that play. All lead with [processes].
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +13,27 @@ import jax.numpy as jnp
 from jaxsaerl.embedding.random import Basis, RandomEmbedding
 
 
+class Anchors(NamedTuple):
+    anchors: jax.Array
+    best_vectors: jax.Array
+    """Each process's best so far, and its next anchor."""
+    best_returns: jax.Array
+
+
+DecodingState = Anchors | jax.Array | None
+
+
+class Space(NamedTuple):
+    """What the search's points [n, dimensions] mean in one generation."""
+
+    vectors: Callable[[jax.Array], jax.Array]
+    """The policies that they stand for."""
+    codes: Callable[[jax.Array], jax.Array]
+    """What the surrogate reads of them."""
+
+
 class Restart(NamedTuple):
-    decoding: Any
+    decoding: DecodingState
     points: jax.Array
     returns: jax.Array
     """-inf where they are not known."""
@@ -23,8 +44,16 @@ class Decoding:
 
     phase: int | None = None
     """Generations for which a basis lasts, or None for the whole run."""
-    overwrites = False
-    """Whether the decoded vector takes the place of the point that the search proposed."""
+
+    def space(self, basis: Any, state: DecodingState) -> Space:
+        codes = partial(self.encode, basis)
+        return Space(lambda points: self.decode(basis, state, points, codes(points)), codes)
+
+    def play(
+        self, points: jax.Array, vectors: jax.Array, first: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The points that the search is told of, and the policies that play."""
+        return points, vectors
 
     def draw(self, key: jax.Array) -> Basis | None:
         return None
@@ -69,17 +98,16 @@ class Literal(Candidate):
     """Algorithm 1 as printed: play A A⁺ x for a fresh A, which keeps d / D of x's energy."""
 
     phase = 1
-    overwrites = True
+
+    def play(
+        self, points: jax.Array, vectors: jax.Array, first: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """A decoded policy takes its point's place, except that line 2 plays the initial ones."""
+        vectors = jnp.where(first, points, vectors)
+        return vectors, vectors
 
     def decode(self, basis: Basis, state: None, points: jax.Array, codes: jax.Array) -> jax.Array:
         return self.embedding.decode(basis, codes)
-
-
-class Anchors(NamedTuple):
-    anchors: jax.Array
-    best_vectors: jax.Array
-    """Each process's best so far, and its next anchor."""
-    best_returns: jax.Array
 
 
 @dataclass(frozen=True)

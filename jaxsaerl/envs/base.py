@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxsaerl.errors import InputError, RunError
+from jaxsaerl.base.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Environment:
     actions: Discrete | Box
     max_steps: int
     frames_per_step: int = 1
-    game_bytes: int
-    """Roughly the memory of one game in play."""
+    env_bytes: int
+    """Roughly the memory of one environment in play."""
     protocol: dict[str, Any]
     """Facts for config.json that the settings leave unsaid."""
     raw: dict[str, Any] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class Environment:
             else Box(*map(tuple, actions.values())),
             raw=spaces["raw"],
             max_steps=0,
-            game_bytes=0,
+            env_bytes=0,
             protocol={},
         )
 
@@ -94,7 +94,7 @@ class Environment:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CompiledEnvironment(Environment):
-    """Pure functions of one game, with no time limit and no automatic reset."""
+    """Pure functions of one environment, with no time limit and no automatic reset."""
 
     reset: Callable[[jax.Array], tuple[jax.Array, Any]]
     """key -> observation, state"""
@@ -103,7 +103,7 @@ class CompiledEnvironment(Environment):
 
 
 class TracedStep(NamedTuple):
-    """A step of all of a pool's games that can be called inside `jit`."""
+    """A step of all of a pool's envs that can be called inside `jit`."""
 
     handle: Any
     step: Callable[[Any, jax.Array], tuple[Any, jax.Array, jax.Array, jax.Array]]
@@ -111,7 +111,7 @@ class TracedStep(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    """What a step did to some of a pool's games."""
+    """What a step did to some of a pool's envs."""
 
     observations: np.ndarray
     rewards: np.ndarray
@@ -121,28 +121,31 @@ class Stepped(NamedTuple):
     lives: np.ndarray | None = None
 
 
-class GameError(Exception):
-    """One of a pool's games failed. Whoever plays it knows whose it is."""
+class EnvError(Exception):
+    """One of a pool's envs failed. Whoever plays it knows whose it is."""
 
-    def __init__(self, env: str, game: int, fault: str) -> None:
-        super().__init__(env, game, fault)
-        self.env, self.game, self.fault = env, game, fault
+    def __init__(self, env: str, index: int, fault: str) -> None:
+        super().__init__(env, index, fault)
+        self.env, self.index, self.fault = env, index, fault
 
     def blaming(self, player: str) -> RunError:
         return RunError(
             f"the environment {self.env} failed for {player}: it {self.fault}. The run keeps its "
-            "last whole step: mend the environment, then resume."
+            "last whole step: fix the environment, then resume."
         )
 
 
 class Pool(Protocol):
-    """Games that run on the host."""
+    """Environments that run on the host."""
 
-    def reset(self, games: np.ndarray | None = None) -> np.ndarray:
-        """Start the next episode of `games`, or of all, and return their observations."""
+    def reset(self, envs: np.ndarray | None = None) -> np.ndarray:
+        """Start the next episode of `envs`, or of all, and return their observations."""
 
-    def step(self, actions: np.ndarray, games: np.ndarray) -> Stepped:
-        """Step only `games`. The results are in their order."""
+    def skip(self, episodes: np.ndarray) -> None:
+        """Pass over so many [envs] episodes, as if they had been played."""
+
+    def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
+        """Step only `envs`. The results are in their order."""
 
     def traced(self) -> TracedStep | None:
         """None where the simulator or the system has no such step."""
@@ -151,7 +154,7 @@ class Pool(Protocol):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PooledEnvironment(Environment):
     make_pool: Callable[[Sequence[int], int], Pool]
-    """one seed a game, threads -> pool"""
+    """one seed an environment, threads -> pool"""
     replayable: bool
     """Whether a start depends only on the seed and the count of resets, not on earlier play."""
     splits: bool = True

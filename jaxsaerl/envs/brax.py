@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import mujoco
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Box, CompiledEnvironment
-from jaxsaerl.errors import InputError
 from jaxsaerl.settings.environment import EnvSettings
 
 _EPISODE_STEPS = 1000
@@ -63,7 +63,7 @@ def from_brax(env: Any, settings: EnvSettings) -> CompiledEnvironment:
         # Brax's environments scale this range to their actuators' own.
         actions=Box.of(-1.0, 1.0, (env.action_size,)),
         max_steps=settings.max_episode_frames or _EPISODE_STEPS,
-        game_bytes=80 * sum(leaf.size for leaf in jax.tree.leaves(state)),
+        env_bytes=80 * sum(leaf.size for leaf in jax.tree.leaves(state)),
         protocol={"step_duration": round(float(env.dt), 6)} if hasattr(env, "dt") else {},
         reset=reset,
         step=step,

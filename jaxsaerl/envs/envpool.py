@@ -41,11 +41,15 @@ class _Pool:
         )
         self._dtype = np.uint8 if self._pool.observation_space.dtype == np.uint8 else np.float32
 
-    def reset(self, games: np.ndarray | None = None) -> np.ndarray:
-        return np.asarray(self._pool.reset(games)[0], self._dtype)
+    def reset(self, envs: np.ndarray | None = None) -> np.ndarray:
+        return np.asarray(self._pool.reset(envs)[0], self._dtype)
 
-    def step(self, actions: np.ndarray, games: np.ndarray) -> Stepped:
-        seen, rewards, terminated, _, info = self._pool.step(actions, games)
+    def skip(self, episodes: np.ndarray) -> None:
+        for done in range(episodes.max()):
+            self._pool.reset(np.flatnonzero(episodes > done).astype(np.int32))
+
+    def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
+        seen, rewards, terminated, _, info = self._pool.step(actions, envs)
         seen, truncated = np.asarray(seen, self._dtype), np.zeros_like(terminated)
         return Stepped(seen, rewards, terminated, truncated, info.get("lives"))
 
@@ -71,7 +75,7 @@ def load_atari(name: str, settings: EnvSettings) -> PooledEnvironment:
         actions=Discrete(int(spec.gymnasium_action_space.n)),
         max_steps=(settings.max_episode_frames or ATARI_EPISODE_FRAMES) // ATARI_FRAME_SKIP,
         frames_per_step=ATARI_FRAME_SKIP,
-        game_bytes=2_000_000,
+        env_bytes=2_000_000,
         protocol={"task": task, **options},
         make_pool=partial(_Pool, task, options),
         replayable=sticky == 0 and name not in REMEMBERING,
@@ -85,7 +89,7 @@ def load_mujoco(name: str, settings: EnvSettings) -> PooledEnvironment:
         observation_shape=spec.gymnasium_observation_space.shape,
         actions=Box.of(actions.low, actions.high, actions.shape),
         max_steps=settings.max_episode_frames or spec.config.max_episode_steps,
-        game_bytes=2_000_000,
+        env_bytes=2_000_000,
         protocol={"task": name, "physics_steps": spec.config.frame_skip},
         make_pool=partial(_Pool, name, {}),
         replayable=True,

@@ -10,11 +10,11 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Box, Discrete, PooledEnvironment
 from jaxsaerl.envs.workers import WorkerPool, Workers
-from jaxsaerl.errors import InputError, unknown
-from jaxsaerl.memory import usable_cores
+from jaxsaerl.runtime.memory import usable_cores
 from jaxsaerl.settings.environment import EnvSettings
 
 _EPISODE_STEPS = 1000
@@ -94,7 +94,7 @@ def from_gymnasium(env: Any, make: Callable[[], Any], settings: EnvSettings) -> 
         observation_shape=shape,
         actions=actions,
         max_steps=settings.max_episode_frames or limit or _EPISODE_STEPS,
-        game_bytes=1_000_000 + 16 * math.prod(shape),
+        env_bytes=1_000_000 + 16 * math.prod(shape),
         protocol={},
         raw=form,
         close=workers.close,

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Box, CompiledEnvironment, Discrete
-from jaxsaerl.errors import InputError
 from jaxsaerl.settings.environment import EnvSettings
 
 
@@ -50,7 +50,7 @@ def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnviron
         observation_shape=observation.shape,
         actions=Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape),
         max_steps=settings.max_episode_frames or int(params.max_steps_in_episode),
-        game_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
+        env_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
         protocol={key: value for key, value in asdict(params).items() if _is_plain(value)},
         raw={} if discrete else {"action_shape": list(space.shape)},
         reset=reset,

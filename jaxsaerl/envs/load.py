@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import CompiledEnvironment, Environment
-from jaxsaerl.errors import InputError
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 

@@ -1,4 +1,4 @@
-"""Processes that run an outside simulator's games, and pools of those games."""
+"""Processes that run an outside simulator's envs, and pools of those envs."""
 
 import os
 import signal
@@ -17,11 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsaerl.envs.base import GameError, Stepped
+from jaxsaerl.envs.base import EnvError, Stepped
 
-# Making a game may import a large library, or start a program.
+# Making an environment may import a large library, or start a program.
 _LEAST_START_SECONDS = 120.0
 _CLOSE_SECONDS = 2.0
+# Every episode has a seed, so that a resumed run can repeat it. Tests' seeds are all lower.
+_LATER_SEEDS, _SEED_STRIDE = 2**31, 1_000_003
 
 
 class _Worker(NamedTuple):
@@ -80,7 +82,7 @@ class Workers:
     def close(self) -> None:
         _end(self._workers)
 
-    def run(self, verb: str, slots: Sequence[int], games: Sequence[int], values: Any) -> list[Any]:
+    def run(self, verb: str, slots: Sequence[int], envs: Sequence[int], values: Any) -> list[Any]:
         """Each slot's answer to "reset" with a seed, or "step" with an action."""
         with self.lock:
             if not self._workers:
@@ -96,23 +98,23 @@ class Workers:
             making = not self._made.issuperset(slots)
             self._made.update(slots)
             try:
-                return self._collect(places, games, verb, making)
+                return self._collect(places, envs, verb, making)
             except BaseException:
                 self.close()
                 raise
 
     def _collect(
-        self, places: dict[Any, list[int]], games: Sequence[int], verb: str, making: bool
+        self, places: dict[Any, list[int]], envs: Sequence[int], verb: str, making: bool
     ) -> list[Any]:
         patience = max(self._patience, _LEAST_START_SECONDS * making)
-        answers: list[Any] = [None] * len(games)
+        answers: list[Any] = [None] * len(envs)
         due = dict.fromkeys(places, time.monotonic() + patience)
         while due:
             slowest = min(due, key=due.__getitem__)
             ready: Any = wait(list(due), max(due[slowest] - time.monotonic(), 0))
             if slowest not in ready and time.monotonic() >= due[slowest]:
                 fault = f"took over {patience:g} s for one {verb} (see --step-timeout)"
-                raise GameError(self._name, games[places[slowest][0]], fault)
+                raise EnvError(self._name, envs[places[slowest][0]], fault)
             for line in ready:
                 place = places[line].pop(0)
                 try:
@@ -120,7 +122,7 @@ class Workers:
                 except (EOFError, OSError):
                     fault = f"ended its process in a {verb}"
                 if fault:
-                    raise GameError(self._name, games[place], fault)
+                    raise EnvError(self._name, envs[place], fault)
                 due[line] = time.monotonic() + patience
                 if not places[line]:
                     del due[line]
@@ -137,20 +139,23 @@ class WorkerPool:
             workers.taken.update(self._slots)
         weakref.finalize(self, workers.taken.difference_update, self._slots)
         self._workers = workers
-        self._seeds: list[int | None] = list(seeds)
+        self._seeds = np.array(seeds, np.int64)
 
-    def _run(self, verb: str, games: Any, values: Any) -> list[Any]:
-        return self._workers.run(verb, [self._slots[game] for game in games], games, values)
+    def _run(self, verb: str, envs: Any, values: Any) -> list[Any]:
+        return self._workers.run(verb, [self._slots[index] for index in envs], envs, values)
 
-    def reset(self, games: np.ndarray | None = None) -> np.ndarray:
-        chosen = range(len(self._slots)) if games is None else games.tolist()
-        seen = self._run("reset", chosen, [self._seeds[game] for game in chosen])
-        for game in chosen:
-            self._seeds[game] = None  # Later episodes go on with the environment's own generator.
+    def reset(self, envs: np.ndarray | None = None) -> np.ndarray:
+        chosen = np.arange(len(self._slots)) if envs is None else envs
+        seen = self._run("reset", chosen.tolist(), self._seeds[chosen].tolist())
+        self.skip(np.bincount(chosen, minlength=len(self._slots)))
         return np.stack(seen)
 
-    def step(self, actions: np.ndarray, games: np.ndarray) -> Stepped:
-        columns = zip(*self._run("step", games.tolist(), actions.tolist()), strict=True)
+    def skip(self, episodes: np.ndarray) -> None:
+        later = _LATER_SEEDS + (self._seeds + _SEED_STRIDE * episodes.astype(int)) % _LATER_SEEDS
+        self._seeds = np.where(episodes > 0, later, self._seeds)
+
+    def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
+        columns = zip(*self._run("step", envs.tolist(), actions.tolist()), strict=True)
         seen, rewards, terminated, truncated = map(np.array, columns)
         return Stepped(seen, rewards.astype(np.float32), terminated, truncated)
 

@@ -1,1 +1,1 @@
-"""PE-SAERL: a search, an embedding and a surrogate assembled into a trainer."""
+"""The parts that evolution adds to a search: the elite, the RL actor, and their assembly."""

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.base.storage import stored_as
 from jaxsaerl.policies.normaliser import Moments
 
 # An elite that has won this many tie-breaks is asked for no more, which bounds their cost.
@@ -26,6 +27,7 @@ class Entrant(NamedTuple):
     """The normaliser that it played with, which has moved on since."""
 
 
+@stored_as(contested="tied")
 class Elite(NamedTuple):
     holder: Entrant
     best_return: jax.Array

@@ -1,17 +1,16 @@
 """The memory that an assembly needs, and a chunk with which it fits."""
 
 import math
-from dataclasses import replace
 
-from jaxsaerl import hardware, hosts, memory
 from jaxsaerl.embedding import autoencoder
 from jaxsaerl.envs.base import Environment, PooledEnvironment
+from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.policy import REFERENCE_STATES, Policy
+from jaxsaerl.runtime import hardware, hosts, memory
 from jaxsaerl.search.noise import LowRankNoise
 from jaxsaerl.settings.environment import RolloutSettings
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.strategies import has_matrix
-from jaxsaerl.surrogate.replay import Replay
 
 _FLOAT = 4
 # Copies that are alive at a generation's peak, with the state before it kept for a checkpoint.
@@ -63,10 +62,10 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
             needs["the autoencoder: use a smaller network"] = _WEIGHT_COPIES * _FLOAT * weights
     if use.surrogate == "critic":
         store = Replay(env, parts.critic.replay_size).bytes
-        needs["the critic's replay store: lower --replay-size"] = _REPLAY_COPIES * store
+        needs["the critic's replay buffer: lower --replay-size"] = _REPLAY_COPIES * store
     if use.surrogate == "oracle":
         policies = (use.candidates or 1) * parts.members
-        each = _WEIGHT_COPIES * _FLOAT * size + episodes * env.game_bytes
+        each = _WEIGHT_COPIES * _FLOAT * size + episodes * env.env_bytes
         needs["the oracle's candidates: lower --candidates"] = policies * each
     if parts.needs_transitions:
         shape = env.observation_shape
@@ -83,8 +82,8 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
 
 def fit_in_memory(
     parts: Parts, rollout: RolloutSettings, policy: Policy, test_episodes: int
-) -> tuple[RolloutSettings, float]:
-    """`rollout` with its open choices made, and the share of a device's memory that the run then
+) -> tuple[int, float]:
+    """The chunk, and the share of a device's memory that the run then
     takes. An InputError if no chunk makes it fit."""
     env, members, episodes = policy.env, parts.members, rollout.episodes or 1
     on_cpu = hardware.on_cpu()
@@ -93,10 +92,10 @@ def fit_in_memory(
         "JAX and the simulator themselves": _LIBRARY_BYTES,
         "a test: lower --test-episodes": test_episodes * policy.episode_bytes,
     }
-    # A pooled game lasts the whole run, whereas a compiled one leaves only its results.
+    # A pooled env lasts the whole run, whereas a compiled one leaves only its results.
     results = _FLOAT * 4 * math.prod(env.observation_shape) * bool(not env.screen)
-    lasting = results + (env.game_bytes if isinstance(env, PooledEnvironment) else 0)
-    hosted["the games: lower --population or --episodes"] = (
+    lasting = results + (env.env_bytes if isinstance(env, PooledEnvironment) else 0)
+    hosted["the environments: lower --population or --episodes"] = (
         members * episodes * lasting / hosts.count()
     )
     if on_cpu:
@@ -114,4 +113,4 @@ def fit_in_memory(
     chunk = min(rollout.chunk or roomy, members)
     needs["the members in play: lower --chunk or --episodes"] = chunk * member
     memory.require(needs, available)
-    return replace(rollout, chunk=chunk), sum(needs.values()) / available
+    return chunk, sum(needs.values()) / available

@@ -6,22 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Discrete, Environment
-from jaxsaerl.errors import InputError
 from jaxsaerl.evolution.footprint import kept_steps
-from jaxsaerl.evolution.generation import Saerl
 from jaxsaerl.policies.policy import Policy
-from jaxsaerl.rollout.base import Transitions
+from jaxsaerl.rollout.base import Transition
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.surrogate.base import Played
+from jaxsaerl.surrogate.preselection import Preselection
 
 
-def _blank_steps(env: Environment, games: tuple[int, int]) -> Transitions:
-    steps, seen = (*games, kept_steps(env)), env.observation_shape[env.screen :]
+def _blank_steps(env: Environment, episodes: tuple[int, int]) -> Transition:
+    steps, seen = (*episodes, kept_steps(env)), env.observation_shape[env.screen :]
     discrete, flags = isinstance(env.actions, Discrete), jnp.zeros(steps, bool)
-    return Transitions(
-        jnp.zeros((*games, steps[-1] + 1, *seen), env.observation_dtype),
+    return Transition(
+        jnp.zeros((*episodes, steps[-1] + 1, *seen), env.observation_dtype),
         jnp.zeros(steps, int) if discrete else jnp.zeros((*steps, env.actions.size)),
         jnp.zeros(steps),
         *(flags,) * 3,
@@ -32,10 +32,12 @@ def _forms(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)
 
 
-def _trial(parts: Parts, saerl: Saerl, size: int, policy: Policy | None, episodes: int) -> Callable:
-    assert saerl.adviser
-    surrogate, count = saerl.adviser.surrogate, parts.members
-    short = parts.uses_matrix and not saerl.adviser.reads_vectors
+def _trial(
+    parts: Parts, use: Preselection, size: int, policy: Policy | None, episodes: int
+) -> Callable:
+    assert use.surrogate
+    surrogate, count = use.surrogate, parts.members
+    short = parts.uses_matrix and not use.reads_vectors
 
     def trial() -> None:
         codes = jnp.zeros((count, parts.embedding.code_size if short else size))
@@ -53,7 +55,7 @@ def _trial(parts: Parts, saerl: Saerl, size: int, policy: Policy | None, episode
 
 
 def try_own_parts(
-    parts: Parts, saerl: Saerl, size: int, policy: Policy | None = None, episodes: int = 1
+    parts: Parts, use: Preselection, size: int, policy: Policy | None = None, episodes: int = 1
 ) -> None:
     given = {"--embedding": parts.embedding.embedding, "--surrogate": parts.surrogate.surrogate}
     own = " with ".join(f"{flag} {name}" for flag, name in given.items() if is_own(name))
@@ -62,7 +64,7 @@ def try_own_parts(
     if not parts.reads_codes:
         raise InputError(f"{own} needs a surrogate that reads codes, such as gaussian-process.")
     try:
-        jax.eval_shape(_trial(parts, saerl, size, policy, episodes))
+        jax.eval_shape(_trial(parts, use, size, policy, episodes))
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise InputError(

@@ -1,1 +1,1 @@
-"""The baselines that follow a policy gradient: PPO and A3C."""
+"""The parts that PPO and A3C share: a stochastic policy with values, and advantages."""

@@ -36,7 +36,8 @@ class Decision(NamedTuple):
 def _orthogonal(policy: Policy, key: jax.Array, gains: list[float]) -> jax.Array:
     """The usual start of a policy gradient. `gains` are those of the outputs."""
     named = {name: jnp.zeros(shape) for name, shape in policy.shapes.items()}
-    layers = len(named) // 2
+    named |= {name: x + 1 for name, x in named.items() if name.endswith("/scale")}
+    layers = sum(name.endswith("/kernel") for name in named)
     for index, own in enumerate(jax.random.split(key, layers)):
         name = f"layer{index}/kernel"
         gain = jnp.array([gains]) if index == layers - 1 else _HIDDEN_GAIN

@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.gradient.agent import Decision
-from jaxsaerl.policies import normaliser
-from jaxsaerl.policies.normaliser import Moments
+from jaxsaerl.policies.normaliser import Moments, pooled_with
 
 _MOST_SCALED_REWARD = 10.0
 
 
 class Batch(NamedTuple):
-    """Leads with [steps, games]."""
+    """Leads with [steps, envs]."""
 
     observations: jax.Array
     decisions: Decision
@@ -44,12 +43,6 @@ def advantages(
         return advantage, advantage
 
     return jax.lax.scan(back, jnp.zeros_like(last), (errors, discounts), reverse=True)[1]
-
-
-def pooled_with(moments: Moments, samples: jax.Array) -> Moments:
-    """`moments` after `samples` [n, ...]."""
-    seen = Moments(jnp.array(len(samples), float), samples.mean(axis=0), samples.var(axis=0))
-    return normaliser.merge(moments, jax.tree.map(lambda x: x[None], seen), jnp.ones(1, bool))
 
 
 class RewardScale(NamedTuple):

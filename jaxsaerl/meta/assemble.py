@@ -1,18 +1,15 @@
-"""From resolved settings to a sampler or a trainer that fits in memory."""
+"""From resolved settings to a sampler that fits in memory."""
 
 from itertools import pairwise
 
-from jaxsaerl import hardware, memory
-from jaxsaerl.envs.tasks.family import TaskFamily, uniform
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.meta import saved
-from jaxsaerl.meta.maml import Learner
-from jaxsaerl.meta.partition import partition
-from jaxsaerl.meta.sampler import Sampler, take
-from jaxsaerl.meta.trainer import MetaTrainer, Schedule
-from jaxsaerl.policies.gaussian import GaussianPolicy, Params
-from jaxsaerl.settings.meta import MamlSettings, PartitionSettings
-from jaxsaerl.trainer import SavedPolicy
+from jaxsaerl.meta.maml import MetaLearner
+from jaxsaerl.meta.sampler import Sampler
+from jaxsaerl.policies.gaussian import GaussianPolicy
+from jaxsaerl.runtime import hardware, memory
+from jaxsaerl.settings.meta import MamlSettings
 
 # Beyond this a CPU's simulators leave its cache, and get slower.
 _CPU_EPISODES = 200
@@ -51,7 +48,7 @@ def sampler(
         "the policies: lower --hidden or the number of tasks": (kept * held + 3 * models) * weights,
     }
     memory.require(needs, available)
-    learner = Learner(
+    learner = MetaLearner(
         GaussianPolicy(family.simulator.action_size, settings.hidden).distribution,
         inner_rate=settings.inner_rate,
         discount=settings.discount,
@@ -64,40 +61,6 @@ def sampler(
         spread=hardware.spread,
     )
     return Sampler(family, learner, settings.rollouts, chunk)
-
-
-def trainer(
-    family: TaskFamily, settings: MamlSettings, parts: PartitionSettings | None, seed: int
-) -> MetaTrainer:
-    """The trainer of MAML, or with `parts` of all the models of ESNPS."""
-    if settings.stratified and family.sample is not uniform:
-        raise InputError(f"{family.name} has its own sampler of goals. Leave out --stratified.")
-    schedule = (
-        Schedule(parts.depth, parts.warm_start, parts.base_iterations) if parts else Schedule()
-    )
-    regions = partition(family.goals, family.split, schedule.depth)
-    made = sampler(family, settings, settings.meta_batch, len(regions))
-    return MetaTrainer(
-        sampler=made,
-        network=GaussianPolicy(family.simulator.action_size, settings.hidden, settings.initial_std),
-        regions=regions,
-        schedule=schedule,
-        meta_batch=settings.meta_batch,
-        stratified=settings.stratified,
-        inner_steps=settings.inner_steps,
-        models_at_once=max(made.play.chunk * len(hardware.devices()) // settings.meta_batch, 1),
-        seed=seed,
-    )
-
-
-def base_for(trainer: MetaTrainer, policy: SavedPolicy, source: str) -> Params:
-    """The base model in `policy`, which must fit the network of `trainer`."""
-    models = saved.unpack(policy)
-    require_fit(models, trainer.sampler.family, source)
-    if models.network.hidden != trainer.network.hidden:
-        widths = " ".join(map(str, models.network.hidden))
-        raise InputError(f"{source} has other layers than this run. Add --hidden {widths}.")
-    return take(models.params, 0)
 
 
 def require_fit(models: saved.Models, family: TaskFamily, source: object) -> None:

@@ -21,7 +21,7 @@ _LEAST_FISHER_SAMPLES = 200
 
 
 @dataclass(frozen=True)
-class Learner:
+class MetaLearner:
     """The policy, and the constants of the inner and outer steps."""
 
     policy: Policy
@@ -55,10 +55,10 @@ def inner_step(
         return samples.mean(log_probs * samples.advantages)
 
     gradient = jax.grad(objective)(jax.lax.stop_gradient(params) if first_order else params)
-    return jax.tree.map(lambda weight, slope: weight + rate * slope, params, gradient)
+    return jax.tree.map(lambda weight, gradient: weight + rate * gradient, params, gradient)
 
 
-def inner_loop(learner: Learner, params: Params, before: Sequence[Samples]) -> Params:
+def inner_loop(learner: MetaLearner, params: Params, before: Sequence[Samples]) -> Params:
     """One inner step for each of `before`."""
     for samples in before:
         params = inner_step(
@@ -68,7 +68,7 @@ def inner_loop(learner: Learner, params: Params, before: Sequence[Samples]) -> P
 
 
 def task_objective(
-    learner: Learner, params: Params, task: Task, played: Gaussian
+    learner: MetaLearner, params: Params, task: Task, played: Gaussian
 ) -> tuple[jax.Array, jax.Array]:
     """Equation 2 for one task, and the KL divergence between adapted policies.
 
@@ -83,7 +83,7 @@ def task_objective(
 
 
 def fisher_product(
-    learner: Learner, params: Params, tasks: Task, key: jax.Array
+    learner: MetaLearner, params: Params, tasks: Task, key: jax.Array
 ) -> Callable[[Params], Params]:
     """v to Jᵀ·M·J·v, the Hessian of the mean KL at `params`, on a share of each task's steps.
 
@@ -116,7 +116,7 @@ def fisher_product(
     return product
 
 
-def meta_gradient(learner: Learner, params: Params, tasks: Task, played: Gaussian) -> Any:
+def meta_gradient(learner: MetaLearner, params: Params, tasks: Task, played: Gaussian) -> Any:
     """The mean of `task_objective` over the tasks [B], and its gradient through the inner loop."""
 
     def one(pair: tuple[Task, Gaussian]) -> Any:
@@ -126,7 +126,7 @@ def meta_gradient(learner: Learner, params: Params, tasks: Task, played: Gaussia
 
 
 def meta_update(
-    learner: Learner, params: Params, tasks: Task, key: jax.Array
+    learner: MetaLearner, params: Params, tasks: Task, key: jax.Array
 ) -> tuple[Params, trpo.Step]:
     """One TRPO step on the meta-objective. Every array of `tasks` starts [B].
 
@@ -155,7 +155,7 @@ def meta_update(
     return unravel(point), outcome
 
 
-def each_task(learner: Learner, function: Callable[[Any], Any], tasks: Any) -> Any:
+def each_task(learner: MetaLearner, function: Callable[[Any], Any], tasks: Any) -> Any:
     """Map `function` over the leading axis of `tasks`, `learner.chunk` at once on each device."""
     batch = learner.chunk if learner.chunk > 1 else None
     return learner.spread(lambda share: jax.lax.map(function, share, batch_size=batch), tasks)

@@ -154,13 +154,15 @@ class Trial:
             states = seen.reshape(live.size, -1)[chosen]
             return find_alpha(learner.policy, base, noises, states, threshold)
 
-        played, summary = self._sampler.play(base, self.goals, subkeys(self._keys, _PROBE, 0))
+        played, summary = self._sampler.collector.episodes(
+            base, self.goals, subkeys(self._keys, _PROBE, 0)
+        )
         stacked = jax.tree.map(lambda *x: jnp.stack(x, axis=1), *noises)
         tasks = (base, stacked, played.observations, played.live, subkeys(self._keys, _PROBE, 1))
         return exact_jit(lambda x: each_task(learner, one, x))(tasks), Cost(0, _frames(summary))
 
     def _score(self, params: Params, *path: int) -> Summary:
-        return self._sampler.play(params, self.goals, subkeys(self._keys, *path))[1]
+        return self._sampler.collector.episodes(params, self.goals, subkeys(self._keys, *path))[1]
 
     def _follow(self, descent: Descent) -> Adapted:
         # The rollouts that a step learns from were not used to find the policy that plays them.

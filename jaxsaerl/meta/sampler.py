@@ -1,5 +1,6 @@
 """Joins MAML's pure steps to a task family. Everything here has a leading axis of T tasks."""
 
+import copy
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.compilation import jit
 from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.meta.advantages import Samples, task_samples
-from jaxsaerl.meta.maml import Learner, Task, each_task, inner_step
+from jaxsaerl.meta.maml import MetaLearner, Task, each_task, inner_step
 from jaxsaerl.policies.gaussian import Params
-from jaxsaerl.rollout.tasks import Summary, TaskRollouts, Trajectories
+from jaxsaerl.rollout.base import Transition
+from jaxsaerl.rollout.tasks import Summary, TaskCollector
+from jaxsaerl.runtime.compilation import jit
 
 
 class Stream(IntEnum):
@@ -61,9 +63,13 @@ def repeat(tree: Any, times: int) -> Any:
 class Sampler:
     """Plays policies on goals, and takes policy-gradient steps on what they did."""
 
-    def __init__(self, family: TaskFamily, learner: Learner, rollouts: int, chunk: int) -> None:
-        def prepare(played: Trajectories) -> Samples:
-            return task_samples(*played, discount=learner.discount, trace=learner.trace)
+    compiled, seed = False, 0
+
+    def __init__(self, family: TaskFamily, learner: MetaLearner, rollouts: int, chunk: int) -> None:
+        def prepare(played: Transition) -> Samples:
+            return task_samples(
+                *played[:3], played.live, discount=learner.discount, trace=learner.trace
+            )
 
         def step(params: Params, samples: Samples, rate: float) -> Params:
             def one(pair: tuple[Params, Samples]) -> Params:
@@ -72,14 +78,23 @@ class Sampler:
             return each_task(learner, one, (params, samples))
 
         self.family, self.learner = family, learner
-        self.play = TaskRollouts(family, learner.policy, rollouts, chunk)
+        self.collector = TaskCollector(family, learner.policy, rollouts, chunk)
         self.goals = jit(jax.vmap(family.sample))
         self._prepare = exact_jit(partial(each_task, learner, prepare))
         self._step = exact_jit(step)
 
+    def for_seed(self, seed: Any) -> "Sampler":
+        """The same for the driver of another seed, which closes it by itself."""
+        other = copy.copy(self)
+        other.seed, other.collector = seed, copy.copy(self.collector)
+        return other
+
+    def close(self) -> None:
+        self.collector.close()
+
     def sample(self, params: Params, goals: Any, keys: jax.Array) -> tuple[Samples, Summary]:
         """One batch of rollouts on each task, with its advantages."""
-        played, summary = self.play(params, goals, keys)
+        played, summary = self.collector.episodes(params, goals, keys)
         return self._prepare(played), summary
 
     def improve(

@@ -6,7 +6,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxsaerl.policies.gaussian import GaussianPolicy, Params
-from jaxsaerl.trainer import SavedPolicy
+from jaxsaerl.policies.saved import SavedPolicy
 
 
 class Models(NamedTuple):

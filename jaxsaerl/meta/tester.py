@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.estimates import interval, mean_of_known
 from jaxsaerl.envs.tasks.family import TaskFamily
-from jaxsaerl.errors import InputError
-from jaxsaerl.estimates import interval, mean_of_known
 from jaxsaerl.meta import assemble
 from jaxsaerl.meta.methods import Adapted, Trial
 from jaxsaerl.meta.sampler import Stream, repeat, subkey, subkeys, take

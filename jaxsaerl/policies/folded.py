@@ -1,29 +1,26 @@
 """A network in the form in which it acts: one kernel and one bias a layer.
 
-Input scaling and both kinds of normalisation are affine, so they are folded into the weights
-once an episode and cost nothing a step.
+Input scaling and the normalisation of inputs and batches are affine, so they are folded into the
+weights once an episode and cost nothing a step.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.policies import winograd
 from jaxsaerl.policies.network import NORM_EPSILON, SCREEN_SCALE, Network
 from jaxsaerl.policies.normaliser import Moments
-
-# XLA's CPU product reads a kernel 16 columns at a time. A large one that is stored in such
-# panels streams from memory, and takes a third of the time when it is not in the cache.
-_PANEL = 16
-_PANEL_ABOVE = 2**18
 
 
 class Layer(NamedTuple):
     kernel: Any
-    """[height, width, in, out] or [in, out]; for a lone member also Winograd's list, or panels."""
+    """[height, width, in, out] or [in, out], unless `cpu.lone` has rearranged it."""
     bias: jax.Array
+    layer_norm: dict[str, jax.Array] | None = None
+    """It depends on the input, so it cannot be folded."""
 
 
 def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None) -> list[Layer]:
@@ -42,22 +39,8 @@ def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None
         if index == 0 and moments is not None:
             kernel = kernel / moments.scale.reshape(-1, 1)
             bias = bias - jnp.dot(moments.mean.ravel(), kernel, precision="highest")
-        layers.append(Layer(kernel, bias))
+        layers.append(Layer(kernel, bias, variables["params"].get(f"layer_norm{index}")))
     return layers
-
-
-def arrange_alone(network: Network, layers: list[Layer], height: int) -> list[Layer]:
-    """The same layers, laid out for one member on one CPU core. `height` is the image's."""
-    arranged = []
-    for index, (kernel, bias) in enumerate(layers):
-        if index < len(network.convolutions):
-            _, size, stride = network.convolutions[index]
-            kernel = winograd.transform_kernel(kernel, stride, height) or kernel
-            height = (height - size) // stride + 1
-        elif kernel.size > _PANEL_ABOVE and len(bias) % _PANEL == 0:
-            kernel = kernel.reshape(len(kernel), -1, _PANEL).swapaxes(0, 1)
-        arranged.append(Layer(kernel, bias))
-    return arranged
 
 
 def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
@@ -90,10 +73,7 @@ def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Ar
     return dense(patches(x, len(kernel), stride), kernel.reshape(-1, kernel.shape[-1]), None)
 
 
-def convolve_alone(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
-    if isinstance(kernel, list):
-        # Without the barrier XLA would compute the input again for each of its transforms.
-        return winograd.convolve(jax.lax.optimization_barrier(x), kernel, stride, convolve_alone)
+def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     return jax.lax.conv_general_dilated(
         x.astype(kernel.dtype),
         kernel,
@@ -105,22 +85,22 @@ def convolve_alone(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
 
 
 def dense(x: jax.Array, kernel: jax.Array, precision: str | None) -> jax.Array:
-    if kernel.ndim == 2:
-        x = x.astype(kernel.dtype)
-        return jnp.matmul(x, kernel, precision=precision, preferred_element_type=jnp.float32)
-    panels = jnp.broadcast_to(x, (len(kernel), *x.shape)) @ kernel
-    return panels.swapaxes(0, 1).reshape(len(x), -1)
+    x = x.astype(kernel.dtype)
+    return jnp.matmul(x, kernel, precision=precision, preferred_element_type=jnp.float32)
 
 
 def forward(
-    network: Network, layers: list[Layer], observations: jax.Array, alone: bool
+    network: Network,
+    layers: list[Layer],
+    observations: jax.Array,
+    convolve: Callable = _convolve_by_patches,
+    dense: Callable = dense,
 ) -> jax.Array:
-    """Raw observations [n, ...] to outputs [n, outputs]. `alone`: not vmapped over members."""
+    """Raw observations [n, ...] to outputs [n, outputs]."""
     x = observations.astype(jnp.float32)
     if network.screen:
         x = x.transpose(0, 2, 3, 1)
-    convolve = convolve_alone if alone else _convolve_by_patches
-    for index, (kernel, bias) in enumerate(layers):
+    for index, (kernel, bias, layer_norm) in enumerate(layers):
         x = network.activation(x) if index else x
         if index < len(network.convolutions):
             x = convolve(x, kernel, network.convolutions[index].stride)
@@ -128,4 +108,6 @@ def forward(
             # The folded mean cancels against this product, so an accelerator must not round it.
             x = dense(x.reshape(len(x), -1), kernel, None if index else "highest")
         x = x + jnp.broadcast_to(bias, x.shape)
+        if layer_norm:
+            x = nn.LayerNorm().apply({"params": layer_norm}, x)
     return x

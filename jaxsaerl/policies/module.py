@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Environment
-from jaxsaerl.errors import InputError
 from jaxsaerl.policies.network import SCREEN_SCALE
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.settings import own

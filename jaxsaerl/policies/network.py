@@ -8,8 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Discrete, Environment
-from jaxsaerl.errors import InputError
 from jaxsaerl.settings.environment import NetworkName, PolicySettings
 from jaxsaerl.settings.own import is_own
 
@@ -26,16 +26,16 @@ class Convolution(NamedTuple):
 class _Architecture(NamedTuple):
     convolutions: tuple[Convolution, ...]
     hidden: tuple[int, ...]
-    activation: Callable[[jax.Array], jax.Array]
 
 
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"relu": nn.relu, "tanh": jnp.tanh}
 _NATURE = (Convolution(32, 8, 4), Convolution(64, 4, 2), Convolution(64, 3, 1))
 ARCHITECTURES = {
-    "nature-cnn": _Architecture(_NATURE, (512,), nn.relu),
+    "nature-cnn": _Architecture(_NATURE, (512,)),
     # A sixth of the Nature CNN's arithmetic, in plain products: it can be trained on a CPU.
-    "patch-cnn": _Architecture((Convolution(32, 7, 7), Convolution(64, 3, 3)), (256,), nn.relu),
-    "small-cnn": _Architecture((Convolution(16, 3, 1),), (32,), nn.relu),
-    "mlp": _Architecture((), (32, 32), jnp.tanh),
+    "patch-cnn": _Architecture((Convolution(32, 7, 7), Convolution(64, 3, 3)), (256,)),
+    "small-cnn": _Architecture((Convolution(16, 3, 1),), (32,)),
+    "mlp": _Architecture((), (32, 32)),
 }
 
 
@@ -52,14 +52,12 @@ class Network(nn.Module):
     outputs: int
     virtual_batch_norm: bool
     screen: bool
+    activation: Callable[[jax.Array], jax.Array]
+    layer_norm: bool
 
     @property
     def convolutions(self) -> tuple[Convolution, ...]:
         return ARCHITECTURES[self.kind].convolutions
-
-    @property
-    def activation(self) -> Callable[[jax.Array], jax.Array]:
-        return ARCHITECTURES[self.kind].activation
 
     @nn.compact
     def __call__(self, observations: jax.Array, calibrate: bool = False) -> jax.Array:
@@ -83,6 +81,8 @@ class Network(nn.Module):
                     use_fast_variance=False,
                     name=f"norm{index}",
                 )(x)
+            if self.layer_norm and len(self.convolutions) <= index < len(layers) - 1:
+                x = nn.LayerNorm(name=f"layer_norm{index}")(x)
         return x
 
 
@@ -114,8 +114,9 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
             f"--normalise-observations is for the mlp, not {kind}. Use --virtual-batch-norm.",
         ),
         (
-            own and (norm or hidden),
-            "your own network has its own layers. Leave out --hidden and --virtual-batch-norm.",
+            own and (norm or hidden or settings.activation or settings.layer_norm),
+            "your own network has its own layers. Leave out --hidden, --activation, --layer-norm "
+            "and --virtual-batch-norm.",
         ),
         (
             settings.precision != "float32" and (own or not env.screen),
@@ -132,6 +133,8 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
         settings,
         network=kind,
         hidden=() if own else ARCHITECTURES[kind].hidden if hidden is None else hidden,
+        activation=None if own else settings.activation or ("tanh" if flat else "relu"),
+        layer_norm=bool(settings.layer_norm),
         virtual_batch_norm=kind == "nature-cnn" if norm is None else norm,
         normalise_observations=flat and settings.normalise_observations is not False,
         compress_observations=flat and settings.compress_observations,

@@ -42,5 +42,11 @@ def merge(moments: Moments, groups: Moments, usable: jax.Array) -> Moments:
     shares = jnp.expand_dims(counts / jnp.maximum(counts.sum(), 1), range(1, means.ndim))
     mean = (shares * means).sum(axis=0)
     variance = (shares * (variances + (means - mean[None]) ** 2)).sum(axis=0)
-    merged, sound = Moments(counts.sum(), mean, variance), jnp.isfinite(variance).all()
-    return jax.tree.map(lambda new, old: jnp.where(sound, new, old), merged, moments)
+    merged, finite = Moments(counts.sum(), mean, variance), jnp.isfinite(variance).all()
+    return jax.tree.map(lambda new, old: jnp.where(finite, new, old), merged, moments)
+
+
+def pooled_with(moments: Moments, samples: jax.Array) -> Moments:
+    """`moments` after `samples` [n, ...]."""
+    seen = Moments(jnp.array(len(samples), float), samples.mean(axis=0), samples.var(axis=0))
+    return merge(moments, jax.tree.map(lambda x: x[None], seen), jnp.ones(1, bool))

@@ -90,7 +90,7 @@ class LowRank:
         x = network.activation(x) if index else x
         if index < len(network.convolutions):
             stride = network.convolutions[index].stride
-            common = folded.convolve_alone(x, kernel, stride)
+            common = folded.convolve(x, kernel, stride)
             own = _thin_convolution(x, layer.left, stride)
         else:
             x = x.reshape(len(x), -1)

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from jaxsaerl import hardware
-from jaxsaerl.arrays import split
+from jaxsaerl.base.arrays import split
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Discrete, Environment
-from jaxsaerl.errors import InputError
 from jaxsaerl.policies import folded
-from jaxsaerl.policies.network import Network, resolve
+from jaxsaerl.policies.cpu import lone
+from jaxsaerl.policies.network import ACTIVATIONS, Network, resolve
 from jaxsaerl.policies.normaliser import Moments
+from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn
+from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
-from jaxsaerl.trainer import SavedPolicy
 
 REFERENCE_STATES = 128
 
@@ -55,11 +56,18 @@ class Policy:
             outputs=self.env.actions.size,
             virtual_batch_norm=bool(self.settings.virtual_batch_norm),
             screen=self.env.screen,
+            activation=ACTIVATIONS[str(self.settings.activation)],
+            layer_norm=bool(self.settings.layer_norm),
         )
 
     def _flax_params(self, key: jax.Array) -> dict[str, jax.Array]:
         observations = jnp.zeros((1, *self.env.observation_shape), self.env.observation_dtype)
         return traverse_util.flatten_dict(self.network.init(key, observations)["params"], sep="/")
+
+    @property
+    def kind(self) -> str:
+        """What it sees, which defaults may depend on: "atari", "image" or "vector"."""
+        return "atari" if self.env.screen else "image" if self.convolutional else "vector"
 
     @property
     def activation_bytes(self) -> int:
@@ -70,7 +78,7 @@ class Policy:
     @property
     def episode_bytes(self) -> int:
         """Roughly the memory of one episode in play."""
-        return self.env.game_bytes + self.activation_bytes
+        return self.env.env_bytes + self.activation_bytes
 
     def initial(self, key: jax.Array, bound: float, unit_gains: bool = False) -> jax.Array:
         """A vector that is uniform within `bound` of 0, or as Flax starts it if that is 0.
@@ -126,7 +134,7 @@ class Policy:
     def prepare(self, member: jax.Array, context: Context) -> Any:
         layers = folded.fold(self.network, self.variables(member, context), context.moments)
         if self.alone:
-            return folded.arrange_alone(self.network, layers, self.env.observation_shape[1])
+            return lone.arrange(self.network, layers, self.env.observation_shape[1])
         return [layer._replace(kernel=self.rounded(layer.kernel)) for layer in layers]
 
     def rounded(self, kernel: jax.Array) -> jax.Array:
@@ -135,7 +143,7 @@ class Policy:
     def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:
         """The network's outputs [n, actions], in a form that can be differentiated."""
         layers = folded.fold(self.network, self.variables(vector, context), context.moments)
-        return folded.forward(self.network, layers, self.view(observations), alone=False)
+        return folded.forward(self.network, layers, self.view(observations))
 
     def each(self, function: Callable[[jax.Array], jax.Array], vectors: jax.Array) -> jax.Array:
         """Map over policies. Convolutions go one at a time, because their activations are large."""
@@ -145,22 +153,24 @@ class Policy:
 
     def forward(self, weights: Any, observations: jax.Array) -> jax.Array:
         """`outputs`, from what `prepare` gave."""
-        return folded.forward(self.network, weights, self.view(observations), self.alone)
+        return (lone if self.alone else folded).forward(
+            self.network, weights, self.view(observations)
+        )
 
     def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
         return self.choose(self.forward(weights, observations), turn)
 
     def choose(self, outputs: jax.Array, turn: Turn) -> jax.Array:
-        # argmax and tanh would both turn a broken output into an action that looks sound.
-        sound, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
+        # argmax and tanh would both turn a broken output into an action that looks finite.
+        finite, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
         if not isinstance(space, Discrete):
-            return jnp.where(sound[:, None], space.from_unit(jnp.tanh(outputs)), jnp.nan)
+            return jnp.where(finite[:, None], space.from_unit(jnp.tanh(outputs)), jnp.nan)
         if self.settings.sample_actions:
             keys = jax.vmap(lambda x: jax.random.fold_in(jax.random.key(x), turn.step))(
                 turn.episodes
             )
             outputs += jax.vmap(lambda key: jax.random.gumbel(key, (space.size,)))(keys)
-        return jnp.where(sound, outputs.argmax(axis=1), -1)
+        return jnp.where(finite, outputs.argmax(axis=1), -1)
 
     def save(self, vector: jax.Array, context: Context) -> SavedPolicy:
         arrays = {f"params/{k}": v for k, v in self.split(np.asarray(vector)).items()}

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Environment
-from jaxsaerl.errors import InputError
 from jaxsaerl.policies.module import make_policy
+from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.trainer import SavedPolicy
 
 
 class TrainedPolicy:

@@ -16,7 +16,7 @@ from jaxsaerl.policies.gaussian import Params
 from jaxsaerl.rendering import navigation, plain
 from jaxsaerl.rendering.film import Clip, Film
 from jaxsaerl.rendering.settings import FilmSettings
-from jaxsaerl.rollout.tasks import TaskRollouts
+from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta import make_family
 from jaxsaerl.runs.meta_testing import open_tester
@@ -63,10 +63,14 @@ def _play(
         return adapted.network.distribution(params, seen[..., :size])
 
     # A rollout keeps the observation before each step, so it takes one more to show the end.
-    play = TaskRollouts(replace(family, horizon=family.horizon + 1), policy, rollouts=1, chunk=1)
+    collector = TaskCollector(
+        replace(family, horizon=family.horizon + 1), policy, rollouts=1, chunk=1
+    )
     episodes = []
     for params in (base, adapted.params):
-        played = take(jax.device_get(play(take(params, None), goal[None], key[None])[0]), (0, 0))
+        played = take(
+            jax.device_get(collector.episodes(take(params, None), goal[None], key[None])[0]), (0, 0)
+        )
         steps = min(played.live.sum(), family.horizon)
         episodes.append((played.observations[: steps + 1], played.rewards[:steps]))
     return episodes

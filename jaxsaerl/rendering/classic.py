@@ -67,8 +67,10 @@ def mountain_car(goal: float) -> Callable[[np.ndarray], Image.Image]:
         canvas.line(ground, 0.003, GREY)
         canvas.polygon(_hill(goal) + np.array([(0, 0.2), (0.11, 0.165), (0, 0.13)]), GREEN)
         canvas.line(_hill(goal) + np.array([(0, 0), (0, 0.2)]), 0.004, INK)
-        slope = np.arctan(1.2 * np.cos(3 * seen[0]))
-        axes = np.array([[np.cos(slope), np.sin(slope)], [-np.sin(slope), np.cos(slope)]])
+        gradient = np.arctan(1.2 * np.cos(3 * seen[0]))
+        axes = np.array(
+            [[np.cos(gradient), np.sin(gradient)], [-np.sin(gradient), np.cos(gradient)]]
+        )
         outline = [(-9, 2), (9, 2), (9, 6), (5, 7), (3, 11), (-5, 11), (-7, 7), (-9, 7)]
         canvas.polygon(_hill(seen[0]) + 0.01 * np.array(outline) @ axes, ORANGE)
         for wheel in (-0.05, 0.05):

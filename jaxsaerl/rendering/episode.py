@@ -9,17 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl import memory
 from jaxsaerl.envs.base import CompiledEnvironment, Environment
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rendering.film import Clip, Episode, Film
 from jaxsaerl.rendering.settings import FilmSettings
 from jaxsaerl.rendering.views import view_of
 from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream
-from jaxsaerl.rollout.play import make_player
 from jaxsaerl.rollout.starts import episode_seeds
 from jaxsaerl.runs.saved import Opened
 from jaxsaerl.runs.signals import Watch
+from jaxsaerl.runtime import memory
 from jaxsaerl.settings.own import CUSTOM
 
 
@@ -60,19 +59,19 @@ def _play(saved: Opened, env: Environment, actor: Actor, episode: int, kept: int
     shape = env.observation_shape[1:] if env.screen else env.observation_shape
     kept_bytes = 2 * kept * math.prod(shape) * jnp.dtype(env.observation_dtype).itemsize
     needed = float((episode + 1) * (saved.policy.episode_bytes + kept_bytes))
-    memory.require({"the games: lower --episode or --max-frames": needed}, memory.host_bytes())
+    memory.require({"the episodes: lower --episode or --max-frames": needed}, memory.host_bytes())
     request = Request(
-        seed=saved.settings["seed"],
+        actor=actor,
         stream=Stream.TEST,
-        members=1,
         episodes=episode + 1,
-        threads=saved.settings.get("threads"),
         transitions=True,
         kept_steps=kept,
     )
-    with Watch() as watch, closing(make_player(env, actor, request)) as player:
+    with Watch() as watch, closing(saved.collector(env)) as collector:
         played = watch.call(
-            lambda: jax.device_get(player.play(saved.vector[None], saved.context, 0))
+            lambda: jax.device_get(
+                collector.episodes(request, saved.vector[None], saved.context, 0)
+            )
         )
     return jax.tree.map(lambda leaf: leaf[0, episode], played)
 

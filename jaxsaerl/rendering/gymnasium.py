@@ -11,10 +11,10 @@ import gymnasium
 import numpy as np
 from PIL import Image
 
+from jaxsaerl.base.errors import RunError
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.envs.gymnasium import find_spec
-from jaxsaerl.errors import RunError
 from jaxsaerl.rendering import plain
 from jaxsaerl.rendering.film import Episode, Scene, View
 from jaxsaerl.settings.own import Own

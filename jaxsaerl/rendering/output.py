@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxsaerl.errors import InputError, RunError
+from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.rendering.film import Film
 from jaxsaerl.runs import files
 
@@ -95,5 +95,5 @@ def _mp4(pictures: Iterator[Image.Image], rate: float) -> bytes:
         if ffmpeg.wait() or not video.exists():
             log.seek(0)
             reason = log.readline().strip() or f"exit code {ffmpeg.returncode}"
-            raise RunError(f"ffmpeg failed ({reason}). Mend it, or give --out a .gif file.")
+            raise RunError(f"ffmpeg failed ({reason}). Fix it, or give --out a .gif file.")
         return video.read_bytes()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.rendering import output
 from jaxsaerl.rendering.film import Film
 from jaxsaerl.rendering.settings import FilmSettings
@@ -77,9 +77,9 @@ def _film_episode(
 ) -> Film:
     settings = played_settings(run, given)
 
-    from jaxsaerl import hardware
     from jaxsaerl.rendering.episode import film_episode
     from jaxsaerl.runs.saved import opened
+    from jaxsaerl.runtime import hardware
 
     with hardware.using(devices), opened(run, settings) as saved:
         return film_episode(saved, shot)
@@ -97,8 +97,8 @@ def _film_adaptation(
     refuse_unknown(settings, AdaptSettings)
     how, goal = AdaptSettings.pick(settings), None if goal is None else _numbers(goal)
 
-    from jaxsaerl import hardware
     from jaxsaerl.rendering.adaptation import film_adaptation
+    from jaxsaerl.runtime import hardware
 
     with hardware.using(devices):
         film, goal = film_adaptation(run, tasks, goal, how, shot)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxsaerl.estimates import mean_of_known
+from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.reports.document import (
     MOST_LINES,
     Block,

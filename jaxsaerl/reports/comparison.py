@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from jaxsaerl.reports import statistics
+from jaxsaerl.reports.baselines import Baselines, baseline
 from jaxsaerl.reports.document import (
     MOST_ROWS,
     Bar,
@@ -21,7 +22,6 @@ from jaxsaerl.reports.document import (
     only_leaders,
     styles,
 )
-from jaxsaerl.reports.floors import Floors, baseline
 from jaxsaerl.reports.grouping import Results, listed
 from jaxsaerl.reports.scores import shortfall
 
@@ -29,7 +29,7 @@ _MOST_FOR_ALL_PAIRS = 6
 
 
 def aggregate(
-    everything: Sequence[Results], floors: Mapping[str, Floors], labels: Sequence[str]
+    everything: Sequence[Results], baselines: Mapping[str, Baselines], labels: Sequence[str]
 ) -> Iterator[Block]:
     """The interquartile mean of normalised scores, for the labels that ran everywhere."""
     if len(everything) < 2:
@@ -38,7 +38,7 @@ def aggregate(
     usable, scales = [], list[list[Cell]]()
     normalised: dict[str, list[np.ndarray]] = {label: [] for label in labels}
     for results in everything:
-        low, origin = baseline(results, floors[results.env])
+        low, origin = baseline(results, baselines[results.env])
         best = results.leaders(results.scores, 1)[0]
         high = float(results.scores[best].mean())
         if high - low <= 1e-9 * abs(high):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from jaxsaerl.reports.adaptation import adaptation
+from jaxsaerl.reports.baselines import Baselines
 from jaxsaerl.reports.comparison import aggregate, improvements
 from jaxsaerl.reports.curves import learning_curves, surrogate_accuracy
 from jaxsaerl.reports.document import Block, Document, Figure, Heading, Section, Warnings
 from jaxsaerl.reports.finding import Study
-from jaxsaerl.reports.floors import Floors
 from jaxsaerl.reports.grouping import Results, differences, seed_notes
 from jaxsaerl.reports.scores import every_run, final_scores, shortfall
 from jaxsaerl.reports.targets import Targets, time_to_target
@@ -21,27 +21,30 @@ def compose(
     studies: Sequence[Study],
     everything: Sequence[Results],
     labels: Sequence[str],
-    floors: Mapping[str, Floors],
+    baselines: Mapping[str, Baselines],
     targets: Targets,
     warnings: Sequence[str],
 ) -> Document:
     scored = [results for results in everything if results.scores]
     # A task family's return after adaptation is not the same kind of score as a game's.
     compared = [results for results in scored if not results.is_meta] or scored
-    overall = [*aggregate(compared, floors, labels), *improvements(compared, labels, targets.label)]
+    overall = [
+        *aggregate(compared, baselines, labels),
+        *improvements(compared, labels, targets.label),
+    ]
     sections = [Section("Overall", overall)] if overall else []
     brief = len(everything) > _MOST_ENVS_FULLY_DRAWN
     for results in everything:
         details = [
-            *time_to_target(results, floors[results.env], targets, labels),
+            *time_to_target(results, baselines[results.env], targets, labels),
             *surrogate_accuracy(results, labels),
         ]
         blocks = [
             Warnings(list(seed_notes(results))),
             *adaptation(results),
             Heading("Scores at the end of meta-training" if results.is_meta else "Final scores"),
-            *final_scores(results, floors[results.env]),
-            *learning_curves(results, floors[results.env], labels),
+            *final_scores(results, baselines[results.env]),
+            *learning_curves(results, baselines[results.env], labels),
             *(block for block in details if not (brief and isinstance(block, Figure))),
         ]
         sections.append(Section(results.env, blocks))

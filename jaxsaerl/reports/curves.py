@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jaxsaerl.reports import statistics
+from jaxsaerl.reports.baselines import Baselines
 from jaxsaerl.reports.document import (
     MOST_LINES,
     Block,
@@ -19,7 +20,6 @@ from jaxsaerl.reports.document import (
     only_leaders,
     styles,
 )
-from jaxsaerl.reports.floors import Floors
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.logs import Trace
 from jaxsaerl.reports.reading import Run
@@ -60,7 +60,9 @@ def _trace_to_draw(runs: Sequence[Run]) -> str:
     )
 
 
-def learning_curves(results: Results, floors: Floors, labels: Sequence[str]) -> Iterator[Block]:
+def learning_curves(
+    results: Results, baselines: Baselines, labels: Sequence[str]
+) -> Iterator[Block]:
     traces = {label: _trace_to_draw(runs) for label, runs in results.groups.items()}
     curves = {
         (label, axis): curve
@@ -76,7 +78,7 @@ def learning_curves(results: Results, floors: Floors, labels: Sequence[str]) -> 
     names = {"tests": "Test return", "training": "Training return"}
     mixed, panels = len(kinds) > 1, []
     y_label = "Return" if mixed else names[min(kinds)]
-    levels = [(name, floor.score.value) for name, floor in floors.found.items()]
+    levels = [(name, floor.score.value) for name, floor in baselines.found.items()]
     for axis, (x_label, scale) in _AXES.items():
         lines = [
             Line(label + f" ({names[traces[label]].lower()})" * mixed, *curves[label, axis], style)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsaerl.estimates import mean_of_known
+from jaxsaerl.base.estimates import mean_of_known
 
 # A generation's correlation is over a few members, so it needs more smoothing than its return.
 _RETURN_POINTS, _CORRELATION_POINTS = 100, 25
@@ -43,6 +43,8 @@ class Log(NamedTuple):
     mean_correlation: float = np.nan
     frames: float = np.nan
     seconds: float = np.nan
+    episode_frames: float = np.nan
+    """The mean length of the last test's episodes."""
     damaged_lines: int = 0
     """Those before the last. A torn last line is only a run that was stopped, or is writing."""
 
@@ -64,6 +66,7 @@ def parse_log(text: bytes) -> Log:
         return Trace(*(column[whole & present] for column in (frames, seconds, values)))
 
     correlation = trace(b"surrogate_correlation")
+    lengths = trace(b"test_episode_frames").values
     return Log(
         tests=trace(b"test_return"),
         training=trace(b"return_mean").thinned(_RETURN_POINTS),
@@ -71,6 +74,7 @@ def parse_log(text: bytes) -> Log:
         mean_correlation=float(mean_of_known(correlation.values)),
         frames=float(frames[whole][-1]) if whole.any() else np.nan,
         seconds=float(seconds[whole][-1]) if whole.any() else np.nan,
+        episode_frames=float(lengths[-1]) if len(lengths) else np.nan,
         damaged_lines=int(np.sum((~whole & (ends > starts))[:-1])),
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsaerl.estimates import mean_of_known
+from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.reports import statistics
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.labels import Variant, distinguish

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.reports.document import Document, Figure, Table
 from jaxsaerl.reports.markdown import as_markdown
 from jaxsaerl.reports.page import as_page

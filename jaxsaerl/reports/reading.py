@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.reports.finding import Entry
 from jaxsaerl.reports.logs import Log, Trace, parse_log
 from jaxsaerl.runs.folder import RunFolder

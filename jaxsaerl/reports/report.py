@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.reports import contents, output
+from jaxsaerl.reports.baselines import find_baselines
 from jaxsaerl.reports.finding import Entry, find
-from jaxsaerl.reports.floors import find_floors
 from jaxsaerl.reports.grouping import group_runs
 from jaxsaerl.reports.reading import Run, read_run
 from jaxsaerl.reports.targets import check_targets
@@ -53,7 +53,7 @@ def report(
     if targets.label is None:
         chosen = (str(study.target_from) for study in studies if study.target_from)
         targets = targets._replace(label=next(chosen, None))
-    measured = {results.env: find_floors(results, floors) for results in everything}
+    measured = {results.env: find_baselines(results, floors) for results in everything}
     labels = list(dict.fromkeys(run.label for run in runs if run.env is not None))
     warnings = [*contents.cautions(everything), *left_out]
     document = contents.compose(studies, everything, labels, measured, targets, warnings)

@@ -1,40 +1,50 @@
-"""Final scores: ours, the floors and the published ones, and every run's own."""
+"""Final scores: ours, the baselines and the published ones, and every run's own."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxsaerl.estimates import mean_of_known
+from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.reports import statistics
+from jaxsaerl.reports.baselines import Baselines
 from jaxsaerl.reports.document import Block, Cell, Column, Table, number
-from jaxsaerl.reports.floors import Floors
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.published import PROTOCOL, published
 from jaxsaerl.reports.reading import Run
 from jaxsaerl.settings.fields import short_count
 
 
-def final_scores(results: Results, floors: Floors) -> Iterator[Block]:
+def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
     rows = [_row(label, runs, results.scores.get(label)) for label, runs in results.groups.items()]
-    for name, floor in floors.found.items():
-        rows.append([name, floor.score, None, None, 0, None, floor.source])
+    for name, trivial in baselines.found.items():
+        rows.append(
+            [name, trivial.score, None, None, 0, None, trivial.episode_frames, trivial.source]
+        )
     others = published(results.env)
     for method, score, frames, source in others:
-        rows.append([f"{method} (published)", score, None, None, frames, None, source])
+        rows.append([f"{method} (published)", score, None, None, frames, None, None, source])
     caption = (
         f"Final test return on {results.env}: the mean and the interquartile mean (IQM) over "
-        "seeds, with 95% intervals, and a run's mean training frames and seconds."
+        "seeds, with 95% intervals, a run's mean training frames and seconds, and the "
+        "length of its test episodes."
     )
-    caption += " The intervals of random and constant play are over episodes." * bool(floors.found)
+    caption += " The intervals of random and constant play are over episodes." * bool(
+        baselines.found
+    )
     columns = [Column("Method"), Column("Mean", number), Column("IQM", number)]
     columns += [Column("Seeds", str), Column("Frames", short_count), Column("Seconds", number)]
-    yield Table(f"scores-{results.env}", caption, [*columns, Column("Note")], rows)
-    yield from filter(None, [floors.note, PROTOCOL if others else ""])
+    yield Table(
+        f"scores-{results.env}",
+        caption,
+        [*columns, Column("Episode frames", short_count), Column("Note")],
+        rows,
+    )
+    yield from filter(None, [baselines.note, PROTOCOL if others else ""])
 
 
 def _row(label: str, runs: Sequence[Run], scores: np.ndarray | None) -> list[Cell]:
     if scores is None:
-        return [label, None, None, 0, None, None, shortfall(runs)]
+        return [label, None, None, 0, None, None, None, shortfall(runs)]
     scored = [run for run in runs if np.isfinite(run.score)]
     return [
         label,
@@ -43,6 +53,7 @@ def _row(label: str, runs: Sequence[Run], scores: np.ndarray | None) -> list[Cel
         len(scores),
         mean_of_known([run.log.tests.frames[-1] for run in scored]),
         mean_of_known([run.log.tests.seconds[-1] for run in scored]),
+        mean_of_known([run.log.episode_frames for run in scored]),
         shortfall(runs),
     ]
 

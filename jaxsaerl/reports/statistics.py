@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsaerl.estimates import interval, mean_of_known
+from jaxsaerl.base.estimates import interval, mean_of_known
 
 RESAMPLES = 2000
 # The mean of equal scores can exceed them by rounding, and they must still reach it.

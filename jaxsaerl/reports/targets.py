@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.reports import statistics
+from jaxsaerl.reports.baselines import Baselines, baseline
 from jaxsaerl.reports.document import (
     MOST_ROWS,
     Bar,
@@ -23,7 +24,6 @@ from jaxsaerl.reports.document import (
     only_leaders,
     styles,
 )
-from jaxsaerl.reports.floors import Floors, baseline
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.reading import Run
 from jaxsaerl.reports.scores import shortfall
@@ -62,14 +62,14 @@ def _score(value: Any) -> float:
     raise InputError(f"--target must be a finite number, or ENV=NUMBER, not {value!r}.")
 
 
-def _choose(results: Results, floors: Floors, targets: Targets) -> tuple[float | None, str]:
+def _choose(results: Results, baselines: Baselines, targets: Targets) -> tuple[float | None, str]:
     """The target and where it comes from, or why there is none."""
     if results.env in targets.given:
         return targets.given[results.env], "as given"
     means = {label: float(scores.mean()) for label, scores in results.scores.items()}
     if targets.label in means:
         return means[targets.label], f"the mean final score of {targets.label}"
-    (low, origin), best = baseline(results, floors), max(means, key=means.__getitem__)
+    (low, origin), best = baseline(results, baselines), max(means, key=means.__getitem__)
     if means[best] < low and not math.isclose(means[best], low):
         return (
             None,
@@ -90,13 +90,13 @@ def _costs(runs: Sequence[Run], target: float) -> np.ndarray:
 
 
 def time_to_target(
-    results: Results, floors: Floors, targets: Targets, labels: Sequence[str]
+    results: Results, baselines: Baselines, targets: Targets, labels: Sequence[str]
 ) -> Iterator[Block]:
     # Meta-training is tested only at its end, and is judged by how its models adapt.
     if not results.scores or (results.is_meta and results.env not in targets.given):
         return
     yield Heading("Frames and time to a target")
-    target, source = _choose(results, floors, targets)
+    target, source = _choose(results, baselines, targets)
     if target is None:
         yield source
         return

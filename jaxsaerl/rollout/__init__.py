@@ -1,1 +1,1 @@
-"""Whole episodes of a population: compiled (gymnax, Brax) or pooled (EnvPool)."""
+"""Collectors, which play policies in compiled (gymnax, Brax) or pooled (EnvPool) environments."""

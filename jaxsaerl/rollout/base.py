@@ -1,23 +1,27 @@
-"""What every rollout takes and gives. Arrays lead with [members, episodes]."""
+"""What a collector takes and gives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxsaerl import hardware
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.turn import Turn
+from jaxsaerl.runtime import hardware
 
+Array = Any
+"""NumPy's from a pooled environment, and JAX's from a compiled one."""
+Carry = TypeVar("Carry")
 # Members that share weights. With more, a convolution's activations would leave a CPU's cache.
 _IMAGES_AT_ONCE = 64
 
 
 class Stream(IntEnum):
-    """A use of randomness. Streams never share a key or a simulator's seed."""
+    """A use of randomness. Streams never share a key, and tests never share a simulator's seed."""
 
     TRAIN = 0
     TEST = 1
@@ -30,8 +34,61 @@ def stream_key(seed: Any, stream: Stream, index: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), index)
 
 
+class Transition(NamedTuple):
+    """Steps of play. The leading axes are those of the `Episodes` or `Steps` that hold them."""
+
+    observations: Array
+    actions: Array
+    rewards: Array
+    terminated: Array
+    """The task ended the episode, so nothing follows."""
+    truncated: Array
+    """A time limit ended it, so a value may be bootstrapped."""
+    live: Array
+    """False for padding, and for a step whose reward or observation was not finite."""
+
+
+class Episodes(NamedTuple):
+    """Whole episodes. Arrays lead with [members, episodes]."""
+
+    returns: Array
+    """NaN for an episode that was not played, or that met an action or reward that is not
+    finite."""
+    steps: Array
+    observation_mean: Array = None
+    """Over the observations that were acted on, like `observation_variance`."""
+    observation_variance: Array = None
+    transitions: Transition | None = None
+    """Padded with zeros to T steps. Step t leads from observation t to observation t + 1."""
+
+
+class Steps(NamedTuple):
+    """A stretch of play in which episodes restart as they end. Arrays lead with [steps, envs]."""
+
+    transitions: Transition
+    """On Atari a lost life counts as terminated, though the episode goes on."""
+    next_observations: Array
+    """Before any restart."""
+    ages: Array
+    """Steps since the episode began."""
+    returns: Array
+    """Of the episode that this step completed, and otherwise NaN."""
+    extras: Any
+    """What the policy wanted kept of each decision, such as its log probability."""
+
+
+class Envs(NamedTuple):
+    """Environments in mid-episode. Arrays lead with [envs]."""
+
+    observations: Array
+    states: Any
+    """The simulator's own, or for a pool what brings it back here."""
+    steps: Array
+    returns: Array
+
+
 class Actor(Protocol):
-    """Pure functions of one member."""
+    """Pure functions of one member of a population."""
 
     @property
     def alone(self) -> bool:
@@ -44,7 +101,73 @@ class Actor(Protocol):
         """Work that is done once for all of a member's steps. Returns its weights."""
 
     def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
-        """Actions for observations [n, ...]; -1 or NaN where the member has no sound one."""
+        """Actions for observations [n, ...]; -1 or NaN where its outputs are not finite."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Request:
+    """What `Collector.episodes` plays and keeps. Make it once: it is compiled once."""
+
+    actor: Actor
+    stream: Stream = Stream.TRAIN
+    members: int = 1
+    episodes: int = 1
+    """Each member's. Within a round, episode e has the same start for every member."""
+    chunk: int | None = None
+    """Members in play at once; all of them by default."""
+    stall_steps: int | None = None
+    """Cut an episode after this many steps in a row without a reward."""
+    moments: bool = False
+    view: Callable[[Any], Any] = lambda observations: observations
+    """What the moments are taken of, for NumPy and JAX."""
+    transitions: bool = False
+    kept_steps: int | None = None
+    """Cut or pad transitions to this T, and keep only the newest frame of each screen."""
+    first_member: int = 0
+    """The number of the first, where other processes play those before it."""
+
+    def describe(self, member: int, episode: int) -> str:
+        if self.stream == Stream.TRAIN:
+            return f"member {self.first_member + member}"
+        return f"{self.stream.name.lower()} episode {episode}"
+
+
+class Collector(Protocol):
+    """Plays one environment for one seed. Code that calls it runs compiled and pooled alike."""
+
+    @property
+    def seed(self) -> Any: ...
+
+    @property
+    def compiled(self) -> bool:
+        """Whether its methods can be traced into a larger program."""
+
+    def episodes(
+        self, request: Request, members: Array, context: Any, round_: Any, playing: Array = None
+    ) -> Episodes:
+        """Each member's episodes, or those of the `playing` [members] ones.
+
+        A round's starts depend on nothing that was played before.
+        """
+
+    def start(self, key: jax.Array, count: int) -> Envs:
+        """Environments for `steps`."""
+
+    def steps(
+        self, envs: Envs, act: Callable[[Any, Array], tuple[Array, Any]], length: int, key: Any
+    ) -> tuple[Envs, Steps]:
+        """Go on for `length` steps. `act(t, observations)` gives actions and their extras."""
+
+    def repeat(
+        self, body: Callable[[Carry], tuple[Carry, Any]], carry: Carry, times: int
+    ) -> tuple[Carry, Any]:
+        """`jax.lax.scan` for a `body` that plays. It may donate the arrays of its carry."""
+
+    def for_seed(self, seed: Any) -> Self:
+        """The collector of another seed, which compiles nothing again."""
+
+    def close(self) -> None:
+        """Free the simulators, and make a call under way on another thread end soon."""
 
 
 class Team(NamedTuple):
@@ -74,69 +197,6 @@ class Team(NamedTuple):
         return actions.reshape(-1, *actions.shape[2:])
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What a player plays each round, and what it keeps."""
-
-    seed: int
-    stream: Stream
-    members: int
-    episodes: int
-    """Each member's. Within a round, episode e has the same start for every member."""
-    chunk: int | None = None
-    """Members in play at once; all of them by default."""
-    threads: int | None = None
-    stall_steps: int | None = None
-    """Cut an episode after this many steps in a row without a reward."""
-    moments: bool = False
-    view: Callable[[Any], Any] = lambda observations: observations
-    """What the moments are taken of, for NumPy and JAX."""
-    transitions: bool = False
-    kept_steps: int | None = None
-    """Cut or pad transitions to this T, and keep only the newest frame of each screen."""
-    first_member: int = 0
-    """The number of the first, where other processes play those before it."""
-
-    def describe(self, member: int, episode: int) -> str:
-        if self.stream == Stream.TRAIN:
-            return f"member {self.first_member + member}"
-        return f"{self.stream.name.lower()} episode {episode}"
-
-
-class Transitions(NamedTuple):
-    """Padded with zeros to [members, episodes, T, ...]. Only steps that are `live` happened."""
-
-    observations: Any
-    """T + 1 of them: step t leads from observation t to observation t + 1."""
-    actions: Any
-    rewards: Any
-    terminated: Any
-    """The task ended the episode, so nothing follows."""
-    truncated: Any
-    """The time limit ended it, so a value may be bootstrapped."""
-    live: Any
-
-
-class Episodes(NamedTuple):
-    returns: Any
-    """NaN for an episode that met an action or reward that is not finite, which ends it."""
-    steps: Any
-    observation_mean: Any = None
-    """Over the observations that were acted on, like `observation_variance`."""
-    observation_variance: Any = None
-    transitions: Transitions | None = None
-
-
-class Player(Protocol):
-    def play(self, members: Any, context: Any, round_: int) -> Episodes:
-        """Play the starts of this round, which depend on nothing that was played before."""
-
-    def for_seed(self, seed: int) -> "Player":
-        """A player of another run's starts, which shares what this one has compiled."""
-
-    def close(self) -> None: ...
-
-
 def restack(env: Environment, earlier: Callable[[Any], jax.Array], ages: jax.Array) -> jax.Array:
     """Whole observations from kept ones. `earlier(k)` gives those k [n] steps back, and `ages` [n]
     are the steps since each episode began, whose first frame fills its stack."""
@@ -146,23 +206,13 @@ def restack(env: Environment, earlier: Callable[[Any], jax.Array], ages: jax.Arr
     return jnp.stack([earlier(jnp.minimum(back, ages)) for back in depths], axis=1)
 
 
-def is_sound(actions: Any) -> Any:
-    """Which of the actions [n] (discrete) or [n, size] may go to a simulator. NumPy or JAX."""
-    return actions >= 0 if actions.ndim == 1 else (abs(actions) < float("inf")).all(axis=1)
+def is_valid(actions: Array) -> Array:
+    """Which of the actions [n] (discrete) or [n, size] may go to a simulator."""
+    return actions >= 0 if actions.ndim == 1 else (abs(actions) < np.inf).all(axis=1)
 
 
-def strong(tree: Any) -> Any:
-    """With no weak types, which would change in a loop."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
-
-
-def like(new: Any, old: Any) -> Any:
-    """`new` in the types of `old`: some environments' first step changes those of their state."""
-    return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype).reshape(b.shape), new, old)
-
-
-def welford(mean: Any, variance: Any, observations: Any, count: Any) -> tuple[Any, Any]:
-    """A mean and variance after their `count`-th observation. NumPy or JAX."""
+def welford(mean: Array, variance: Array, observations: Array, count: Any) -> tuple[Array, Array]:
+    """A mean and variance after their `count`-th observation."""
     change = observations - mean
     mean = mean + change / count
     return mean, variance + (change * (observations - mean) - variance) / count

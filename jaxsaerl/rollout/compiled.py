@@ -1,151 +1,231 @@
-"""Rollouts with the simulator compiled in."""
+"""The collector of environments that are compiled in: gymnax and Brax."""
 
-import copy
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxsaerl import compilation, hardware
-from jaxsaerl.arrays import where
+from jaxsaerl.base.arrays import where
 from jaxsaerl.envs.base import CompiledEnvironment
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout import heats
 from jaxsaerl.rollout.base import (
-    Actor,
+    Envs,
     Episodes,
     Request,
+    Steps,
     Team,
-    Transitions,
-    is_sound,
-    like,
+    Transition,
+    is_valid,
     stream_key,
-    strong,
     welford,
 )
+from jaxsaerl.rollout.cpu import compaction
+from jaxsaerl.runtime import compilation, hardware, loops
 
 
-class _Games(NamedTuple):
-    """Games in play, flat: [members * episodes, ...]."""
+@dataclass(frozen=True)
+class CompiledCollector:
+    """A `Collector` of pure functions. Its seed may be traced."""
 
-    live: jax.Array
-    observations: jax.Array
-    states: Any
-    result: Episodes
+    env: CompiledEnvironment
+    seed: Any
+    _programs: dict[Request | int, Callable] = field(default_factory=dict)
+    compiled = True
 
+    def episodes(
+        self, request: Request, members: Any, context: Any, round_: Any, playing: Any = None
+    ) -> Episodes:
+        if request not in self._programs:
+            self._programs[request] = compilation.staged(partial(_episodes, self.env, request))
+        return self._programs[request](jnp.uint32(self.seed), members, context, round_, playing)
 
-class CompiledPlayer:
-    """Plays a population in one `while_loop` a chunk, which stops when all its games have ended."""
+    def start(self, key: jax.Array, count: int) -> Envs:
+        def start(key: jax.Array) -> Envs:
+            observations, states = _reset(self.env, jax.random.split(key, count))
+            return Envs(observations, states, jnp.zeros(count, int), jnp.zeros(count))
 
-    def __init__(self, env: CompiledEnvironment, actor: Actor, request: Request) -> None:
-        self._env, self._actor, self._request = env, actor, request
-        self._play = compilation.jit(self.play_traced)
+        return self._programs.setdefault(count, compilation.staged(start))(key)
 
-    def for_seed(self, seed: int) -> "CompiledPlayer":
-        other = copy.copy(self)
-        other._request = replace(self._request, seed=seed)
-        return other
+    def steps(self, envs: Envs, act: Callable, length: int, key: Any) -> tuple[Envs, Steps]:
+        count = len(envs.steps)
 
-    def play(self, members: Any, context: Any, round_: int) -> Episodes:
-        return self._play(np.uint32(self._request.seed), members, context, round_)
+        def advance(envs: Envs, t: jax.Array) -> tuple[Envs, Steps]:
+            step_key, reset_key = jax.random.split(jax.random.fold_in(key, t))
+            actions, extras = act(t, envs.observations)
+            keys = jax.random.split(step_key, count)
+            seen, states, rewards, terminated = jax.vmap(self.env.step)(keys, envs.states, actions)
+            # A step that blows up earns nothing, and ends its episode.
+            live = jnp.isfinite(rewards) & jnp.isfinite(seen).reshape(count, -1).all(axis=1)
+            rewards, terminated = jnp.where(live, rewards, 0), terminated | ~live
+            after = _like(Envs(seen, states, envs.steps + 1, envs.returns + rewards), envs)
+            truncated = ~terminated & (after.steps >= self.env.max_steps)
+            ended = terminated | truncated
+
+            def restarted() -> Envs:
+                return jax.tree.map(partial(where, ended), self.start(reset_key, count), after)
+
+            step = Transition(envs.observations, actions, rewards, terminated, truncated, live)
+            returns = jnp.where(ended & live, after.returns, jnp.nan)
+            steps = Steps(step, seen, envs.steps, returns, extras)
+            return loops.if_any(ended, restarted, after), steps
+
+        return jax.lax.scan(advance, envs, jnp.arange(length))
+
+    def repeat(self, body: Callable, carry: Any, times: int) -> tuple[Any, Any]:
+        return jax.lax.scan(lambda carry, _: body(carry), carry, length=times)
+
+    def for_seed(self, seed: Any) -> Self:
+        return replace(self, seed=seed)
 
     def close(self) -> None:
         """There is nothing to free."""
 
-    def play_traced(self, seed: Any, members: Any, context: Any, round_: Any) -> Episodes:
-        """`play` as a pure function, for use inside another `jit`."""
-        key = stream_key(seed, self._request.stream, round_)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(self._request.episodes))
-        return hardware.spread(lambda share: self._play_share(share, context, keys), members)
 
-    def _play_share(self, members: Any, context: Any, keys: jax.Array) -> Episodes:
-        count = len(members)
-        chunk = min(self._request.chunk or count, count)
+def _reset(env: CompiledEnvironment, keys: jax.Array) -> tuple[jax.Array, Any]:
+    """With no weak types, which would change in a loop."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), jax.vmap(env.reset)(keys))
+
+
+def _like(new: Any, old: Any) -> Any:
+    """`new` in the types of `old`: some environments' first step changes those of their state."""
+    return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype).reshape(b.shape), new, old)
+
+
+class _Running(NamedTuple):
+    """Episodes in play, flat: [members * episodes, ...]."""
+
+    live: jax.Array
+    observations: jax.Array
+    states: Any
+    unrewarded: jax.Array | None
+    """Steps since the last reward, if stalled episodes are cut."""
+    result: Episodes
+
+
+def _episodes(
+    env: CompiledEnvironment,
+    request: Request,
+    seed: Any,
+    members: jax.Array,
+    context: Any,
+    round_: Any,
+    playing: jax.Array | None,
+) -> Episodes:
+    """Each device plays its share of the members, a chunk at a time."""
+    key = stream_key(seed, request.stream, round_)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(request.episodes))
+    play = partial(_play_chunk, env, request, context, keys)
+
+    def play_share(share: tuple[jax.Array, jax.Array]) -> Episodes:
+        count = len(share[0])
+        chunk = min(request.chunk or count, count)
         if chunk == count:
-            return self._play_chunk(members, context, keys)
+            return play(*share)
         rows = hardware.padded_rows(count, chunk).reshape(-1, chunk)
-        chunks = jax.lax.map(lambda row: self._play_chunk(members[row], context, keys), rows)
+        chunks = jax.lax.map(lambda row: play(*(x[row] for x in share)), rows)
         return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], chunks)
 
-    def _play_chunk(self, members: Any, context: Any, episode_keys: jax.Array) -> Episodes:
-        shape = (len(members), len(episode_keys))
-        team, seeds = (
-            Team.of(self._actor, members, context),
-            jax.random.key_data(episode_keys)[:, 0],
+    playing = jnp.ones(len(members), bool) if playing is None else playing
+    return hardware.spread(play_share, (members, playing))
+
+
+def _play_chunk(
+    env: CompiledEnvironment,
+    request: Request,
+    context: Any,
+    episode_keys: jax.Array,
+    members: jax.Array,
+    playing: jax.Array,
+) -> Episodes:
+    """One loop, which stops when all these members' episodes have ended."""
+    shape = (len(members), len(episode_keys))
+    team, seeds = Team.of(request.actor, members, context), jax.random.key_data(episode_keys)[:, 0]
+
+    def act(team: Team, observations: jax.Array, step: Any) -> jax.Array:
+        return team.act(request.actor, observations, Turn(step, seeds))
+
+    def repeated(leaf: jax.Array, count: int) -> jax.Array:
+        each = jnp.broadcast_to(leaf, (count // shape[1], *leaf.shape))
+        return each.reshape(-1, *leaf.shape[1:])
+
+    def keys_at(index: Any) -> jax.Array:
+        return jax.vmap(jax.random.fold_in, (0, None))(episode_keys, index)
+
+    def play(team: Team, running: _Running, first: Any, end: Any) -> _Running:
+        def advance(carry: tuple[jax.Array, _Running]) -> tuple[jax.Array, _Running]:
+            t, running = carry
+            keys = repeated(keys_at(t + 1), len(running.live))
+            return t + 1, _step(env, request, t, running, act(team, running.observations, t), keys)
+
+        def going(carry: tuple[jax.Array, _Running]) -> jax.Array:
+            return (carry[0] < end) & carry[1].live.any()
+
+        return loops.while_any(going, advance, (jnp.int32(first), running))[1]
+
+    live = playing.repeat(shape[1])
+    observations, states = jax.tree.map(lambda x: repeated(x, len(live)), _reset(env, keys_at(0)))
+    result = _blank(env, request, live, observations, jax.eval_shape(act, team, observations, 0))
+    unrewarded = jnp.zeros(len(live), int) if request.stall_steps else None
+    running = _Running(live, observations, states, unrewarded, result)
+    result = compaction.play_all(play, team, running, env.max_steps).result
+    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), result)
+
+
+def _blank(
+    env: CompiledEnvironment, request: Request, live: jax.Array, first: jax.Array, actions: Any
+) -> Episodes:
+    count, horizon = len(live), request.kept_steps or env.max_steps
+    moments, transitions = jnp.zeros_like(first) if request.moments else None, None
+    if request.transitions:
+        transitions = Transition(
+            jnp.zeros((count, horizon + 1, *first.shape[1:]), first.dtype).at[:, 0].set(first),
+            jnp.zeros((count, horizon, *actions.shape[1:]), actions.dtype),
+            jnp.zeros((count, horizon)),
+            *(jnp.zeros((count, horizon), bool),) * 3,
         )
+    returns = jnp.where(live, jnp.zeros(count), jnp.nan)
+    return Episodes(returns, jnp.zeros(count, int), moments, moments, transitions)
 
-        def act(team: Team, observations: jax.Array, step: Any) -> jax.Array:
-            return team.act(self._actor, observations, Turn(step, seeds))
 
-        def repeated(leaf: jax.Array, games: int) -> jax.Array:
-            each = jnp.broadcast_to(leaf, (games // shape[1], *leaf.shape))
-            return each.reshape(-1, *leaf.shape[1:])
+def _step(
+    env: CompiledEnvironment,
+    request: Request,
+    t: jax.Array,
+    running: _Running,
+    actions: jax.Array,
+    keys: jax.Array,
+) -> _Running:
+    result, unrewarded = running.result, running.unrewarded
+    played = running.live & is_valid(actions)
+    actions = where(played, actions, 0)
+    observations, states, rewards, ended = jax.vmap(env.step)(keys, running.states, actions)
+    returns = result.returns + where(played, rewards, 0)
+    returns = jnp.where(jnp.isfinite(returns) & (played == running.live), returns, jnp.nan)
+    result, cut = (
+        result._replace(returns=returns, steps=result.steps + played),
+        t + 1 == env.max_steps,
+    )
+    if unrewarded is not None:
+        unrewarded = jnp.where(rewards == 0, unrewarded + 1, 0)
+        cut |= unrewarded == request.stall_steps
+    terminated, truncated = played & ended, played & ~ended & cut
+    if request.moments:
+        before = (result.observation_mean, result.observation_variance)
+        mean, variance = welford(*before, request.view(running.observations), t + 1)
+        result = result._replace(
+            observation_mean=where(played, mean, before[0]),
+            observation_variance=where(played, variance, before[1]),
+        )
+    if result.transitions is not None:
 
-        def keys_at(index: Any) -> jax.Array:
-            return jax.vmap(jax.random.fold_in, (0, None))(episode_keys, index)
+        def keep(kept: jax.Array, value: jax.Array, place: jax.Array) -> jax.Array:
+            return kept.at[:, place].set(where(played, value, jnp.zeros_like(value)), mode="drop")
 
-        def play(team: Team, games: _Games, first: Any, end: Any) -> _Games:
-            def advance(carry: tuple[Any, _Games]) -> tuple[Any, _Games]:
-                step, games = carry
-                keys = repeated(keys_at(step + 1), len(games.live))
-                return step + 1, self._step(step, games, act(team, games.observations, step), keys)
-
-            def going(carry: tuple[Any, _Games]) -> jax.Array:
-                return (carry[0] < end) & carry[1].live.any()
-
-            return jax.lax.while_loop(going, advance, (jnp.int32(first), games))[1]
-
-        start = strong(jax.vmap(self._env.reset)(keys_at(0)))
-        observations, states = jax.tree.map(lambda x: repeated(x, shape[0] * shape[1]), start)
-        games = self._start(observations, states, jax.eval_shape(act, team, observations, 0))
-        games = heats.play_all(play, team, games, self._env.max_steps)
-        return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), games.result)
-
-    def _start(self, observations: jax.Array, states: Any, actions: Any) -> _Games:
-        count, horizon = len(observations), self._request.kept_steps or self._env.max_steps
-        moments = jnp.zeros_like(observations) if self._request.moments else None
-        transitions = None
-        if self._request.transitions:
-            seen = jnp.zeros((count, horizon + 1, *observations.shape[1:]), observations.dtype)
-            flags = jnp.zeros((count, horizon), bool)
-            transitions = Transitions(
-                seen.at[:, 0].set(observations),
-                jnp.zeros((count, horizon, *actions.shape[1:]), actions.dtype),
-                jnp.zeros((count, horizon)),
-                *(flags,) * 3,
-            )
-        result = Episodes(jnp.zeros(count), jnp.zeros(count, int), moments, moments, transitions)
-        return _Games(jnp.ones(count, bool), observations, states, result)
-
-    def _step(self, t: Any, games: _Games, actions: jax.Array, keys: jax.Array) -> _Games:
-        result = games.result
-        played = games.live & is_sound(actions)
-        actions = where(played, actions, 0)
-        observations, states, rewards, ended = jax.vmap(self._env.step)(keys, games.states, actions)
-        states = like(states, games.states)
-        returns = result.returns + where(played, rewards, 0)
-        returns = jnp.where(jnp.isfinite(returns) & (played == games.live), returns, jnp.nan)
-        terminated = played & ended
-        truncated = played & ~terminated & (t + 1 == self._env.max_steps)
-        result = result._replace(returns=returns, steps=result.steps + played)
-        if self._request.moments:
-            before = (result.observation_mean, result.observation_variance)
-            mean, variance = welford(*before, self._request.view(games.observations), t + 1)
-            result = result._replace(
-                observation_mean=where(played, mean, before[0]),
-                observation_variance=where(played, variance, before[1]),
-            )
-        if result.transitions is not None:
-            new = Transitions(observations, actions, rewards, terminated, truncated, played)
-            places = Transitions(t + 1, t, t, t, t, t)
-            transitions = jax.tree.map(
-                lambda kept, value, place: kept.at[:, place].set(
-                    where(played, value, jnp.zeros_like(value)), mode="drop"
-                ),
-                *(result.transitions, new, places),
-            )
-            result = result._replace(transitions=transitions)
-        live = played & ~terminated & ~truncated & ~jnp.isnan(returns)
-        return _Games(live, observations, states, result)
+        new = Transition(observations, actions, rewards, terminated, truncated, played)
+        places = Transition(t + 1, t, t, t, t, t)
+        result = result._replace(transitions=jax.tree.map(keep, result.transitions, new, places))
+    live = played & ~terminated & ~truncated & ~jnp.isnan(returns)
+    return _Running(live, observations, _like(states, running.states), unrewarded, result)

@@ -1,39 +1,40 @@
 """A population that the processes of a distributed run play between them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-import jax
 import numpy as np
 
-from jaxsaerl import hosts
-from jaxsaerl.rollout.base import Episodes, Player, Request
-
-# Of each member's numbers, so many show whether all processes hold the same population.
-_WITNESSED = 64
+from jaxsaerl.rollout.base import Collector, Episodes, Request
+from jaxsaerl.runtime import hosts
 
 
 @dataclass(frozen=True)
-class DividedPlayer:
-    """No weights travel: every process has drawn the same members from the same keys."""
+class DividedCollector:
+    """A `Collector` whose members are always the first process's.
 
-    share: Player
-    rows: np.ndarray
+    Each process computes them too, but GPUs do not give the same bits.
+    """
 
-    @classmethod
-    def of(cls, make: Callable[[Request], Player], request: Request) -> "DividedPlayer":
+    local: Collector
+    _shares: dict[Request, Request] = field(default_factory=dict)
+    compiled = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.local, name)
+
+    def episodes(
+        self, request: Request, members: Any, context: Any, round_: Any, playing: Any = None
+    ) -> Episodes:
+        if request.members == 1:
+            return self.local.episodes(request, members, context, round_, playing)
         rows = hosts.own_rows(request.members)
-        return cls(make(replace(request, members=len(rows), first_member=int(rows[0]))), rows)
+        share = replace(request, members=len(rows), first_member=int(rows[0]))
+        share = self._shares.setdefault(request, share)
+        playing = np.ones(request.members, bool) if playing is None else playing
+        members, context, playing = hosts.from_first((members, context, playing))
+        played = self.local.episodes(share, members[rows], context, round_, playing[rows])
+        return hosts.gather(played, request.members)
 
-    def play(self, members: Any, context: Any, round_: int) -> Episodes:
-        played = self.share.play(members[self.rows], context, round_)
-        # Where members are only keys, the context holds their centre.
-        shared = (leaf.ravel()[:_WITNESSED] for leaf in jax.tree.leaves(context))
-        return hosts.gather(played, len(members), witness=[members[:, :_WITNESSED], *shared])
-
-    def for_seed(self, seed: int) -> "DividedPlayer":
-        return replace(self, share=self.share.for_seed(seed))
-
-    def close(self) -> None:
-        self.share.close()
+    def for_seed(self, seed: Any) -> Self:
+        return replace(self, local=self.local.for_seed(seed))

@@ -21,26 +21,31 @@ def episode_seeds(seed: int, stream: Stream, round_: int, count: int) -> np.ndar
 
 
 class Starts:
-    """A pool whose game i plays episode `episodes[i]` of whichever round is asked for.
+    """A pool whose env i plays episode `episodes[i]` of whichever round is asked for.
 
-    Round r is a game's (r + 1)-th reset, so one pool serves a whole run and a resumed run
+    Round r is an env's (r + 1)-th reset, so one pool serves a whole run and a resumed run
     only repeats the resets. Where earlier play affects a start, each round gets a new pool.
     """
 
     def __init__(
-        self, env: PooledEnvironment, request: Request, episodes: np.ndarray, threads: int
+        self,
+        env: PooledEnvironment,
+        request: Request,
+        seed: int,
+        episodes: np.ndarray,
+        threads: int,
     ) -> None:
         self._env, self._request, self._episodes, self._threads = env, request, episodes, threads
         self._pool: Pool | None = None
-        self._next_round = 0
+        self._seed, self._next_round = seed, 0
 
     def begin(self, round_: int, stop: threading.Event) -> tuple[Pool, np.ndarray]:
         """The pool at the round's starts, and its first observations."""
         first = 0 if self._env.replayable else round_
         if self._pool is None or not self._env.replayable or round_ < self._next_round:
-            self._pool = None  # Free the old games first.
+            self._pool = None  # Free the old envs first.
             request = self._request
-            seeds = episode_seeds(request.seed, request.stream, first, request.episodes)[
+            seeds = episode_seeds(self._seed, request.stream, first, request.episodes)[
                 self._episodes
             ]
             self._pool, self._next_round = self._env.make_pool(seeds.tolist(), self._threads), first

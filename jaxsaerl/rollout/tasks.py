@@ -8,22 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl import hardware, hosts
-from jaxsaerl.compilation import jit
 from jaxsaerl.envs.tasks.family import Outcome, Pool, PooledSimulator, Simulator, TaskFamily
 from jaxsaerl.policies.gaussian import Params, Policy
+from jaxsaerl.rollout.base import Transition
+from jaxsaerl.runtime import hardware, hosts
+from jaxsaerl.runtime.compilation import jit
 
 # A simulation can diverge for many steps before it overflows.
 _LARGEST_SANE_VALUE = 1e6
-
-
-class Trajectories(NamedTuple):
-    """One task's rollouts. Where `live` is false the other fields may hold anything."""
-
-    observations: jax.Array  # [R, H, O]
-    actions: jax.Array  # [R, H, A], before clipping
-    rewards: jax.Array  # [R, H]
-    live: jax.Array  # [R, H]: false after an episode's end, and all through one that blew up
 
 
 class Summary(NamedTuple):
@@ -45,7 +37,7 @@ class _Episodes(NamedTuple):
     stopped: jax.Array
 
 
-def _score(family: TaskFamily, goal: jax.Array, played: _Episodes) -> tuple[Trajectories, Summary]:
+def _score(family: TaskFamily, goal: jax.Array, played: _Episodes) -> tuple[Transition, Summary]:
     def judge(outcome: Outcome, action: jax.Array) -> tuple[jax.Array, jax.Array]:
         reward = family.reward(goal, outcome, jnp.clip(action, -1, 1))
         return jnp.asarray(reward, action.dtype), jnp.asarray(family.ends(goal, outcome), bool)
@@ -59,16 +51,18 @@ def _score(family: TaskFamily, goal: jax.Array, played: _Episodes) -> tuple[Traj
         & (jnp.abs(rewards) < _LARGEST_SANE_VALUE)
     )
     # The whole episode goes: cutting it short would pay for blowing up where rewards are negative.
-    sound = jnp.all(sane | ~running, axis=1)
-    live = running & sound[:, None]
+    finite = jnp.all(sane | ~running, axis=1)
+    live = running & finite[:, None]
     summary = Summary(
-        returns=jnp.sum(rewards, where=live) / sound.sum(),
-        length=live.sum() / sound.sum(),
+        returns=jnp.sum(rewards, where=live) / finite.sum(),
+        length=live.sum() / finite.sum(),
         measures={k: jnp.mean(x, where=live) for k, x in played.outcomes.items() if x.ndim == 2},
         frames=jnp.sum(running & (jnp.cumsum(~sane, axis=1) == 0)),
-        blown_up=jnp.sum(~sound),
+        blown_up=jnp.sum(~finite),
     )
-    return Trajectories(played.observations, played.actions, rewards, live), summary
+    last = jnp.arange(family.horizon)[None] == family.horizon - 1
+    flags = (live & ends, live & ~ends & last, live)
+    return Transition(played.observations, played.actions, rewards, *flags), summary
 
 
 def _noise(family: TaskFamily, rollouts: int, keys: jax.Array) -> jax.Array:
@@ -92,7 +86,7 @@ def _step_live(simulator: Simulator, last: Any, actions: jax.Array, live: jax.Ar
 
 def play_tasks(
     family: TaskFamily, policy: Policy, rollouts: int, params: Params, goals: Any, keys: jax.Array
-) -> tuple[Trajectories, Summary]:
+) -> tuple[Transition, Summary]:
     """The rollouts of T tasks on a compiled simulator. Pure, with a leading [T] throughout."""
     simulator, shape = family.simulator, (len(keys), rollouts)
     assert isinstance(simulator, Simulator)
@@ -172,7 +166,7 @@ class _PooledPlayer:
         )
 
 
-class TaskRollouts:
+class TaskCollector:
     """Plays tasks in equal groups, at most `chunk` on a device, so one compilation serves all."""
 
     def __init__(self, family: TaskFamily, policy: Policy, rollouts: int, chunk: int) -> None:
@@ -184,12 +178,17 @@ class TaskRollouts:
         self._play: Any = _PooledPlayer(family, policy, rollouts) if pooled else jit(play)
         self._most = chunk * (1 if pooled else len(hardware.devices()))
 
-    def __call__(self, params: Params, goals: Any, keys: jax.Array) -> tuple[Trajectories, Summary]:
-        """Every argument and result has a leading axis of tasks."""
+    def episodes(self, params: Params, goals: Any, keys: jax.Array) -> tuple[Transition, Summary]:
+        """Arguments lead with [tasks], and transitions with [tasks, rollouts, horizon].
+
+        Actions are as drawn, before clipping. No step of an episode that blew up is live.
+        """
         size, play = _largest_divisor(len(keys), self._most), self._play
         rows = hosts.own_rows(size)  # Processes divide each group, so a task's starts stay its own.
         if isinstance(play, _PooledPlayer):
             play = partial(play, play.open(play.seeds(keys[0], size)[rows]))
+        if hosts.count() > 1:
+            params = hosts.from_first(params)
         parts = []
         for group in _groups((params, goals, keys), size):
             if self._closed:
@@ -198,7 +197,7 @@ class TaskRollouts:
                 parts.append(jax.block_until_ready(play(*group)))
             else:
                 own = play(*jax.tree.map(lambda x: x[rows], group))
-                parts.append(hosts.gather(own, size, witness=group[0]["mean"]["bias"]))
+                parts.append(hosts.gather(own, size))
         return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
 
     def close(self) -> None:

@@ -1,15 +1,14 @@
-"""Checkpoints: a trainer's state with the loop's position, each in one checksummed file."""
+"""Checkpoints: an algorithm's state with the loop's position, each in one checksummed file."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxsaerl.errors import InputError
-from jaxsaerl.runs import files
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.storage import from_arrays, to_arrays
+from jaxsaerl.runs import files, migrate
 from jaxsaerl.runs.folder import RunFolder
 
 _KEPT = 2
@@ -33,35 +32,12 @@ def _saved(folder: RunFolder) -> list[Path]:
     return sorted(folder.checkpoints.glob("step-*.npz"), reverse=True)
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def named_leaves(state: Any) -> dict[str, Any]:
-    """A state's arrays by their paths. A random key is its data."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): (
-            jax.random.key_data(leaf) if _is_key(leaf) else leaf
-        )
-        for path, leaf in jax.tree_util.tree_leaves_with_path(state)
-    }
-
-
-def from_leaves(template: Any, arrays: Mapping[str, Any]) -> Any:
-    """The inverse of `named_leaves`."""
-    leaves = (jax.device_put(arrays[name]) for name in named_leaves(template))
-    state = jax.tree.unflatten(jax.tree.structure(template), leaves)
-    return jax.tree.map(
-        lambda x, y: jax.random.wrap_key_data(x) if _is_key(y) else x, state, template
-    )
-
-
 def save(folder: RunFolder, state: Any, position: Position) -> None:
     """Write a checkpoint, and only then remove all older ones but the last."""
     folder.sync_log()
     folder.checkpoints.mkdir(exist_ok=True)
     path = folder.checkpoints / f"step-{position.step:012d}.npz"
-    files.write_arrays(path, {"position": position._asdict()}, named_leaves(state))
+    files.write_arrays(path, {"position": position._asdict()}, to_arrays(state))
     for old in _saved(folder)[_KEPT:]:
         old.unlink()
 
@@ -71,13 +47,15 @@ def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
     position = Position(**header["position"])
     if folder.log_bytes() < position.log_bytes:
         raise files.DamagedFileError(f"{folder.metrics} lacks lines that {path.name} counts on")
-    for name, leaf in named_leaves(template).items():
+    blank = to_arrays(template)
+    arrays = migrate.checkpoint(header["format_version"], arrays, blank)
+    for name, leaf in blank.items():
         if name not in arrays or arrays[name].shape != np.shape(leaf):
             raise InputError(
                 f"{path} does not fit the settings in {folder.config}: it has no {name!r} of the "
                 f"shape {np.shape(leaf)}. Undo any edit to that file."
             )
-    return from_leaves(template, arrays), position
+    return from_arrays(template, arrays), position
 
 
 def _allow_restart(folder: RunFolder, faults: list[str]) -> None:

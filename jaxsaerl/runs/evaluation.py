@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.runs.files import plain
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
@@ -53,8 +53,8 @@ def evaluate(
     devices = DeviceSettings(device=options.pop("device", None))
     settings = played_settings(run, options)
 
-    from jaxsaerl import hardware
     from jaxsaerl.runs.saved import opened
+    from jaxsaerl.runtime import hardware
 
     with hardware.using(devices), opened(run, settings) as saved:
         (played,) = saved.play(saved.policy, [saved.vector], episodes)

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL = ".partial"
 _HEADER = "header.json"
 _STRICT = json.JSONEncoder(allow_nan=False)

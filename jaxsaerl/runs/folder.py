@@ -10,9 +10,9 @@ from typing import Any
 
 import filelock
 
-from jaxsaerl.errors import InputError
-from jaxsaerl.runs import files
-from jaxsaerl.trainer import SavedPolicy
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.runs import files, migrate
 
 _CONFIG_KEYS = {"kind": str, "algorithm": str, "settings": dict, "versions": dict}
 
@@ -77,7 +77,7 @@ class RunFolder:
             raise self._no_run(reason) from None
         except (OSError, ValueError, files.DamagedFileError) as error:
             raise self._no_run(f"its config.json cannot be used ({error})") from None
-        return config
+        return migrate.config(config)
 
     def read_meta_config(self) -> dict[str, Any]:
         """The config.json of a run that must be one of meta-training."""
@@ -103,8 +103,8 @@ class RunFolder:
         nearby = [*self.path.glob("*/config.json"), *self.path.parent.glob("*/config.json")]
         names = [str(config.parent) for config in nearby if config != self.config]
         nearest = get_close_matches(str(self.path), names, n=1, cutoff=0.5)
-        mend = f"Did you mean {nearest[0]!r}?" if nearest else "Give a folder that training wrote."
-        return InputError(f"{self.path} is not a run: {reason}. {mend}")
+        fix = f"Did you mean {nearest[0]!r}?" if nearest else "Give a folder that training wrote."
+        return InputError(f"{self.path} is not a run: {reason}. {fix}")
 
     def log_bytes(self) -> int:
         return self.metrics.stat().st_size if self.metrics.exists() else 0
@@ -129,13 +129,13 @@ class RunFolder:
         files.write_arrays(self.policy, {"policy": policy.description}, policy.arrays)
 
     def read_policy(self) -> SavedPolicy:
-        mend = "`jaxsaerl resume` writes it."
+        fix = "`jaxsaerl resume` writes it."
         if not self.policy.exists():
-            raise InputError(f"{self.path} has no policy yet. {mend}")
+            raise InputError(f"{self.path} has no policy yet. {fix}")
         try:
             header, arrays = files.read_arrays(self.policy)
         except files.DamagedFileError as error:
-            raise InputError(f"{error}. {mend}") from None
+            raise InputError(f"{error}. {fix}") from None
         if not isinstance(header.get("policy"), dict):
             raise InputError(
                 f"{self.policy} holds no policy. Give a run's folder or its policy.npz."

@@ -5,15 +5,18 @@ import platform
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module, metadata
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxsaerl import __version__
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings.algorithms import KINDS
+from jaxsaerl.settings import meta
+from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.fields import Frames, check, flag
-from jaxsaerl.trainer import Trainer
+
+if TYPE_CHECKING:
+    from jaxsaerl.runs.driver import Driver
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "flax", "optax", "evosax", "envpool", "gymnax", "brax")
 BUDGETS = ("frames", "iterations")
@@ -21,7 +24,7 @@ BUDGETS = ("frames", "iterations")
 FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout")
 # These are resolved once, from the first budget or the first machine.
 CARRIED = ("schedule_frames", "base_iterations", "chunk")
-MEND = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
+ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")
 
 
@@ -31,7 +34,7 @@ class Job(NamedTuple):
     settings: dict[str, Any]
     """Every setting, resolved, as JSON. `prepare` makes the same job from these again."""
     protocol: dict[str, Any]
-    trainer: Trainer
+    driver: "Driver"
     seeds_at_once: int = 1
     """How many seeds this machine trains best together."""
     check_source: Callable[[], Any] = lambda: None
@@ -39,19 +42,22 @@ class Job(NamedTuple):
     close_env: Callable[[], None] = lambda: None
 
     def close(self) -> None:
-        self.trainer.close()
+        self.driver.close()
         self.close_env()
 
 
-def module_of(algorithm: str) -> Any:
-    """Each kind of run has a module with a `prepare`. A config.json can name no other code."""
-    if algorithm not in KINDS:
-        raise unknown("algorithm", algorithm, KINDS)
-    return import_module(f"jaxsaerl.runs.{KINDS[algorithm]}")
+def kind_of(algorithm: str) -> str:
+    if algorithm in meta.ALGORITHMS:
+        return "meta"
+    if algorithm not in ALGORITHMS:
+        raise unknown("algorithm", algorithm, [*ALGORITHMS, *meta.ALGORITHMS])
+    return ALGORITHMS[algorithm].kind
 
 
 def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
-    return module_of(algorithm).prepare(algorithm, settings)
+    """A config.json can name no code but that of the table of algorithms."""
+    module = "meta" if kind_of(algorithm) == "meta" else "training_job"
+    return import_module(f"jaxsaerl.runs.{module}").prepare(algorithm, settings)
 
 
 @cache
@@ -63,13 +69,13 @@ def _versions() -> dict[str, str]:
 
 
 def new_config(algorithm: str, settings: dict[str, Any], protocol: Any) -> dict[str, Any]:
-    from jaxsaerl import hardware, hosts
+    from jaxsaerl.runtime import hardware, hosts
 
     first, count = hardware.devices()[0], len(hardware.devices())
     device = {"platform": first.platform, "kind": first.device_kind}
     return {
         "format_version": files.FORMAT_VERSION,
-        "kind": KINDS[algorithm],
+        "kind": kind_of(algorithm),
         "algorithm": algorithm,
         "settings": settings,
         "protocol": protocol,
@@ -86,9 +92,9 @@ def continued_config(
     for name, value in settings.items():
         if name in BUDGETS:
             settings[name] = max(value, check(name, Frames, before.get(name)))
-        elif name not in FREE and before.get(name, value) != value:
+        elif name not in (*FREE, "chunk") and before.get(name, value) != value:
             raise InputError(
-                f"{folder.path} holds a run with {flag(name)} {before[name]}, not {value}. {MEND}"
+                f"{folder.path} holds a run with {flag(name)} {before[name]}, not {value}. {ADVICE}"
             )
     changed = [name for name, now in _versions().items() if saved["versions"].get(name) != now]
     if changed:

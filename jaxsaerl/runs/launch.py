@@ -1,21 +1,23 @@
 """Starting runs and resuming them of any kind: one seed or many, on one process or many."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.runs import files, job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own, unread
-from jaxsaerl.settings.algorithms import KINDS
+from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
 from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
 
 Callback = Callable[[dict[str, Any]], Any]
 Place = str | os.PathLike[str]
+_logger = logging.getLogger("jaxsaerl")
 
 
 class Launch(NamedTuple):
@@ -37,7 +39,7 @@ class Launch(NamedTuple):
         return cls(LaunchSettings(**options), callback, dict(given))
 
     def check(self, algorithm: str) -> None:
-        if KINDS.get(algorithm) != "gradient":
+        if algorithm not in ALGORITHMS or ALGORITHMS[algorithm].kind == "evolution":
             return
         if self.settings.distributed or (self.settings.devices or 1) > 1:
             raise InputError(
@@ -54,7 +56,7 @@ class _Seed(NamedTuple):
 
 @contextmanager
 def machine(settings: LaunchSettings) -> Iterator[None]:
-    from jaxsaerl import compilation, hardware, hosts
+    from jaxsaerl.runtime import compilation, hardware, hosts
 
     with hosts.joined(settings), hardware.using(settings):
         compilation.enable_cache()
@@ -73,11 +75,11 @@ def _train_group(made: job.Job, group: list[_Seed], launch: Launch) -> list[dict
             if config != saved:
                 files.write_json(folder.config, config)
             settings = config["settings"]
-            trainer = teamwork.leading(made.trainer.for_seed(settings["seed"]), config)
+            driver = teamwork.leading(made.driver.for_seed(settings["seed"]), config)
             listeners = tracking.listeners(
                 stack, folder, settings["seed"], launch.settings.tensorboard, launch.callback
             )
-            runs.append(loop.Run(trainer, folder, loop.Plan.of(settings), listeners))
+            runs.append(loop.Run(driver, folder, loop.Plan.of(settings), listeners))
         summaries = loop.run(*runs)
     return [s | {"folder": str(seed.folder.path)} for s, seed in zip(summaries, group, strict=True)]
 
@@ -92,8 +94,24 @@ def _saved_config(folder: RunFolder, algorithm: str, resume: bool) -> dict[str, 
         )
     saved = folder.read_config()
     if saved["algorithm"] != algorithm:
-        raise InputError(f"{folder.path} holds a {saved['algorithm']} run. {job.MEND}")
+        raise InputError(f"{folder.path} holds a {saved['algorithm']} run. {job.ADVICE}")
     return saved
+
+
+def _prepare(algorithm: str, settings: Mapping[str, Any], saved_chunk: int | None) -> job.Job:
+    """A run keeps its chunk, and so its rounding, unless this device is too small for that."""
+    from jaxsaerl.runtime.memory import TooLargeError
+
+    try:
+        return job.prepare(algorithm, settings)
+    except TooLargeError:
+        if saved_chunk is None or settings.get("chunk") != saved_chunk:
+            raise
+    made = job.prepare(algorithm, {**settings, "chunk": None})
+    _logger.warning(
+        "--chunk %d does not fit here, so it is now %d.", saved_chunk, made.settings["chunk"]
+    )
+    return made
 
 
 def _train(
@@ -107,7 +125,7 @@ def _train(
     saved = {seed: _saved_config(folder, algorithm, resume) for seed, folder in folders.items()}
     before: Any = next((config["settings"] for config in saved.values() if config), {})
     carried = {k: before[k] for k in job.CARRIED if k in before and settings.get(k) is None}
-    with closing(job.prepare(algorithm, {**settings, **carried})) as made:
+    with closing(_prepare(algorithm, {**settings, **carried}, before.get("chunk"))) as made:
         if not all(saved.values()):
             made.check_source()
         unread.warn(made.settings, launch.given)
@@ -210,8 +228,6 @@ def resume(
     **options: Any,
 ) -> dict[str, Any]:
     """Continue a run from its newest usable checkpoint, as if it had never stopped.
-
-    Only PPO and A3C on EnvPool or Gymnasium differ, by starting new episodes.
 
     Args:
         folder: The run's folder.

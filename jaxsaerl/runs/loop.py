@@ -1,4 +1,4 @@
-"""The one training loop: budget, tests, log, checkpoints and signals for any trainer."""
+"""The one training loop: budget, tests, log, checkpoints and signals for any algorithm."""
 
 import errno
 import logging
@@ -14,14 +14,15 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from jaxsaerl.compilation import compile_timer
-from jaxsaerl.errors import RunError
+from jaxsaerl.base.errors import RunError
 from jaxsaerl.runs import checkpoint, files
 from jaxsaerl.runs.checkpoint import Position
+from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.progress import Progress
-from jaxsaerl.runs.signals import Signalled, Watch
-from jaxsaerl.trainer import Limit, Record, Trainer
+from jaxsaerl.runs.signals import TESTING, Signalled, Watch
+from jaxsaerl.runtime.blocks import Limit, Record
+from jaxsaerl.runtime.compilation import compile_timer
 
 _CHECKPOINT_SECONDS = 60.0
 _CHECKPOINT_SHARE = 0.02
@@ -82,7 +83,7 @@ def _lines(records: list[Record], at: Position, seconds: float) -> list[dict[str
 
 
 class Run(NamedTuple):
-    trainer: Trainer
+    driver: Driver
     folder: RunFolder
     """Locked by the caller."""
     plan: Plan
@@ -94,9 +95,9 @@ class _Track:
     """Holds one run's last whole step: `state`, `at` and the log always agree."""
 
     def __init__(self, run: Run, watch: Watch) -> None:
-        self.trainer, self.folder, self.plan, self.listeners = run
+        self.driver, self.folder, self.plan, self.listeners = run
         self.watch = watch
-        self.state, self.at = checkpoint.restore(run.folder, watch.call(run.trainer.init))
+        self.state, self.at = checkpoint.restore(run.folder, watch.call(run.driver.init))
         self.saved_step, self._moved, self._seconds_before = self.at.step, self.at, self.at.seconds
 
     @property
@@ -109,7 +110,7 @@ class _Track:
         lines = _lines(records, self.at, seconds)
         last = lines[-1]
         if len(lines) >= limit.steps or last["frames"] - self.at.frames >= limit.frames:
-            last["test_return"] = self.watch.call(self.trainer.test, state)
+            last |= self.watch.call(self.driver.test, state, doing=TESTING)
         size = self.folder.log(lines)
         self.state = state
         self.at = Position(
@@ -131,14 +132,14 @@ class _Track:
             checkpoint.save(self.folder, self.state, self.at)
             self.saved_step = self.at.step
         if self.at.step:
-            self.folder.write_policy(self.trainer.policy(self.state))
+            self.folder.write_policy(self.driver.policy(self.state))
 
     def summarise(self) -> dict[str, Any]:
         """A stop on time is tested here and not in the log, which must not depend on timing."""
         at = self.at
         tested = at.test_return
         if tested is None:
-            tested = self.watch.call(self.trainer.test, self.state)
+            tested = self.watch.call(self.driver.test, self.state, doing=TESTING)["test_return"]
         return {
             "finished": self.plan.is_spent(at),
             "steps": at.step,
@@ -154,13 +155,13 @@ def _advance(tracks: Sequence[_Track]) -> list[Any]:
 
     def alone(track: _Track) -> Any:
         turn = track.state, track.at.step, track.limit
-        return track.trainer.advance(*turn) if track.limit.steps else None
+        return track.driver.advance(*turn) if track.limit.steps else None
 
-    trainers: list[Any] = [track.trainer for track in tracks]
+    drivers: list[Any] = [track.driver for track in tracks]
     if len(tracks) == 1:
         results = [alone(tracks[0])]
-    elif blocks := getattr(trainers[0], "blocks", None):
-        pairs = zip(trainers, tracks, strict=True)
+    elif blocks := getattr(drivers[0], "blocks", None):
+        pairs = zip(drivers, tracks, strict=True)
         results = blocks.run([own.begin(t.state, t.at.step, t.limit) for own, t in pairs])
     else:
         with ThreadPoolExecutor(len(tracks), "jaxsaerl-seed") as threads:
@@ -174,7 +175,10 @@ def _train(tracks: Sequence[_Track], watch: Watch, clock: _Clock, progress: Prog
     deadline = plan.max_seconds or math.inf
     next_save = plan.checkpoint_seconds or _CHECKPOINT_SECONDS
     while any(track.limit.steps for track in tracks):
-        results, elapsed = watch.call(_advance, tracks), max(clock.read(), 1e-6)
+        results, elapsed = (
+            watch.call(_advance, tracks, doing=f"on step {tracks[0].at.step + 1}"),
+            max(clock.read(), 1e-6),
+        )
         lines = [t.record(r[0], r[1], elapsed) for t, r in zip(tracks, results, strict=True) if r]
         if any("test_return" in line for line in lines):
             clock.set(elapsed)
@@ -194,9 +198,9 @@ def run(*runs: Run) -> list[dict[str, Any]]:
     their summaries."""
     plan = runs[0].plan
     unit = ("frames", plan.frames) if plan.frames else ("step", plan.iterations or 1)
-    with Watch() as watch, ExitStack() as trainers, compile_timer() as compiling:
+    with Watch() as watch, ExitStack() as drivers, compile_timer() as compiling:
         for one in runs:
-            trainers.enter_context(closing(one.trainer))
+            drivers.enter_context(closing(one.driver))
         tracks = [_Track(one, watch) for one in runs]
         for track in tracks:
             if track.limit.steps:

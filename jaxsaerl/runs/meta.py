@@ -1,15 +1,16 @@
-"""From the settings of meta-training to its trainer."""
+"""From the settings of meta-training to its job."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from jaxsaerl.algorithms.maml import Maml
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.tasks import built_in_family
 from jaxsaerl.envs.tasks.checks import check_shapes, checked
 from jaxsaerl.envs.tasks.family import TaskFamily
-from jaxsaerl.errors import InputError
-from jaxsaerl.meta import assemble
+from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import Job
 from jaxsaerl.settings import meta, own
@@ -30,16 +31,17 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> Job:
     run, tasks, maml, parts = meta.checked(algorithm, values)
     family = make_family(tasks)
     groups = (parts,) if algorithm == "esnps" else ()
-    trainer = assemble.trainer(family, maml, parts if groups else None, run.seed)
-    settings = flatten(run, tasks, replace(maml, chunk=trainer.sampler.play.chunk), *groups)
+    method = Maml(family, maml, parts if groups else None)
+    sampler: Any = method.sampler.for_seed(run.seed)
+    settings = flatten(run, tasks, replace(maml, chunk=sampler.collector.chunk), *groups)
     protocol = {
         "horizon": family.horizon,
         "observation_size": family.simulator.observation_size,
         "action_size": family.simulator.action_size,
-        "goals": trainer.regions[0].tolist(),
+        "goals": method.regions[0].tolist(),
     }
     if (source := maml.start_from) is None:
-        return Job(settings, protocol, trainer)
+        return Job(settings, protocol, Driver(method, sampler))
 
     @cache
     def first_base() -> Any:
@@ -48,10 +50,9 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> Job:
             raise InputError(
                 "--start-from brings its own spread of actions. Leave out --initial-std."
             )
-        return assemble.base_for(trainer, _read_policy(source, tasks), source)
+        return method.base_in(_read_policy(source, tasks), source), None
 
-    trainer.first_base = first_base
-    return Job(settings, protocol, trainer, check_source=first_base)
+    return Job(settings, protocol, Driver(method, sampler, first_base), check_source=first_base)
 
 
 def _read_policy(path: str, tasks: TaskSettings) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
@@ -44,7 +44,7 @@ def meta_test(
     test, devices = MetaTestSettings.pick(settings), DeviceSettings.pick(settings)
     RunFolder(folder).read_meta_config()  # A mistake need not wait for JAX.
 
-    from jaxsaerl import hardware
+    from jaxsaerl.runtime import hardware
 
     with hardware.using(devices):
         return held_out(open_tester(folder, tasks, test, test.test_tasks), test)
@@ -82,7 +82,7 @@ def adapt(
     refuse_unknown(settings, AdaptSettings, DeviceSettings)
     how, devices = AdaptSettings.pick(settings), DeviceSettings.pick(settings)
 
-    from jaxsaerl import hardware
+    from jaxsaerl.runtime import hardware
 
     with hardware.using(devices):
         return open_tester(folder, tasks, how, 1).adapt(goal, how)
@@ -107,11 +107,11 @@ def open_tester(
     if rollouts != training.rollouts:
         training = replace(training, rollouts=rollouts, chunk=None)
 
-    from jaxsaerl.compilation import enable_cache
     from jaxsaerl.meta.assemble import require_fit
     from jaxsaerl.meta.saved import unpack
     from jaxsaerl.meta.tester import Tester
     from jaxsaerl.runs.meta import make_family
+    from jaxsaerl.runtime.compilation import enable_cache
 
     enable_cache()
     made, models = make_family(tasks), unpack(policy)

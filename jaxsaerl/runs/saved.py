@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxsaerl import compilation, memory
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy
-from jaxsaerl.rollout.base import Actor, Episodes
-from jaxsaerl.rollout.play import make_tester
+from jaxsaerl.rollout.base import Actor, Collector, Episodes, Request, Stream
+from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runs.signals import Watch
+from jaxsaerl.runs.signals import TESTING, Watch
+from jaxsaerl.runtime import compilation, memory
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
 
@@ -25,16 +26,19 @@ class Opened(NamedTuple):
 
     def play(self, actor: Actor, members: Any, episodes: int) -> list[Episodes]:
         """What each member does from the starts of the run's test."""
-        needs = {"the games: lower --episodes": float(episodes * self.policy.episode_bytes)}
+        needs = {"the environments: lower --episodes": float(episodes * self.policy.episode_bytes)}
         memory.require(needs, memory.host_bytes())
-        seed, threads = self.settings["seed"], self.settings.get("threads")
-        tester = make_tester(self.policy.env, actor, seed, episodes, threads)
+        request = Request(actor=actor, stream=Stream.TEST, episodes=episodes)
+        collector = self.collector(self.policy.env)
 
         def play(member: Any) -> Episodes:
-            return jax.device_get(tester.play(member[None], self.context, 0))
+            return jax.device_get(collector.episodes(request, member[None], self.context, 0))
 
-        with Watch() as watch, closing(tester):
-            return [watch.call(play, member) for member in members]
+        with Watch() as watch, closing(collector):
+            return [watch.call(play, member, doing=TESTING) for member in members]
+
+    def collector(self, env: Environment) -> Collector:
+        return make_collector(env, self.settings["seed"], self.settings.get("threads"))
 
 
 @contextmanager

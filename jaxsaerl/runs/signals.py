@@ -1,7 +1,9 @@
 """Work that SIGINT and SIGTERM can abandon at once, even in the middle of a compilation."""
 
+import logging
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from types import TracebackType
@@ -11,6 +13,9 @@ Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3.0
+_NOTICE_SECONDS = 30
+TESTING = "testing. A policy that stalls plays each episode to --max-episode-frames"
+_logger = logging.getLogger("jaxsaerl")
 
 
 class Signalled(BaseException):
@@ -37,8 +42,11 @@ class Watch:
     def _receive(self, number: int, _frame: object) -> None:
         self._received = self._received or number
 
-    def call(self, function: Callable[..., Result], *args: Any) -> Result:
-        """`function(*args)` on another thread: Python handles no signal while XLA holds its own."""
+    def call(self, function: Callable[..., Result], *args: Any, doing: str = "") -> Result:
+        """`function(*args)` on another thread: Python handles no signal while XLA holds its own.
+
+        Work that says what it is `doing` is never silent for long.
+        """
         future: Future[Result] = Future()
 
         def work() -> None:
@@ -51,9 +59,13 @@ class Watch:
             # No daemon: a script that exited while that thread was inside XLA would abort.
             self._worker = threading.Thread(target=work, daemon=False)
             self._worker.start()
+        started, notices = time.monotonic(), 1
         while self._received is None:
             if wait([future], _POLL_SECONDS).done:
                 return future.result()
+            if doing and time.monotonic() - started > notices * _NOTICE_SECONDS:
+                _logger.warning("After %g s, still %s.", notices * _NOTICE_SECONDS, doing)
+                notices += 1
         raise Signalled
 
     def __exit__(

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxsaerl import hosts
-from jaxsaerl.errors import InputError
-from jaxsaerl.runs import checkpoint, files, job
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.storage import from_arrays, to_arrays
+from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.runs import files, job
+from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.signals import Watch
+from jaxsaerl.runtime import hosts
+from jaxsaerl.runtime.blocks import Limit
 from jaxsaerl.settings import own
-from jaxsaerl.trainer import Limit, SavedPolicy, Trainer
 
 
 def _order(verb: str, **details: Any) -> None:
@@ -21,60 +24,60 @@ def _order(verb: str, **details: Any) -> None:
 
 
 class _Leader:
-    """A `Trainer` whose every call that plays is repeated by the other processes."""
+    """A `Driver` whose every call that plays is repeated by the other processes."""
 
-    def __init__(self, trainer: Trainer, config: Mapping[str, Any]) -> None:
-        self._trainer, self._config, self._shared = trainer, config, None
+    def __init__(self, driver: Driver, config: Mapping[str, Any]) -> None:
+        self._driver, self._config, self._shared = driver, config, None
 
     def init(self) -> Any:
         _order("init", algorithm=self._config["algorithm"], settings=self._config["settings"])
-        return self._trainer.init()
+        return self._driver.init()
 
     def _share(self, state: Any) -> None:
         """The others need no folder: a state that they have not computed is sent, once."""
         if state is not self._shared:
-            np.savez(buffer := io.BytesIO(), **checkpoint.named_leaves(state))
+            np.savez(buffer := io.BytesIO(), **to_arrays(state))
             _order("load")
             hosts.announce(buffer.getvalue())
 
     def advance(self, state: Any, step: int, limit: Limit) -> Any:
         self._share(state)
         _order("advance", step=step, limit=limit)
-        self._shared, records = self._trainer.advance(state, step, limit)
+        self._shared, records = self._driver.advance(state, step, limit)
         return self._shared, records
 
-    def test(self, state: Any) -> float:
+    def test(self, state: Any) -> dict[str, float]:
         self._share(state)
         _order("test")
-        return self._trainer.test(state)
+        return self._driver.test(state)
 
     def policy(self, state: Any) -> SavedPolicy:
-        return self._trainer.policy(state)
+        return self._driver.policy(state)
 
     def close(self) -> None:
-        self._trainer.close()
+        self._driver.close()
 
 
-def leading(trainer: Trainer, config: Mapping[str, Any]) -> Any:
-    return trainer if hosts.count() == 1 else _Leader(trainer, config)
+def leading(driver: Driver, config: Mapping[str, Any]) -> Any:
+    return driver if hosts.count() == 1 else _Leader(driver, config)
 
 
 def _follow(given: Mapping[str, Any], stack: ExitStack) -> Any:
     parts = {k: v for k, v in own.adopt(given).items() if isinstance(v, own.Own)}
     free = {name: given[name] for name in job.FREE if name in given}
-    trainer: Any = None
+    driver: Any = None
     while (order := json.loads(hosts.announce(None)))["verb"] != "end":
         if order["verb"] == "init":
             stack.close()
             made = job.prepare(order["algorithm"], own.supply(order["settings"], parts) | free)
-            trainer = stack.enter_context(closing(made)).trainer
-            state = trainer.init()
+            driver = stack.enter_context(closing(made)).driver
+            state = driver.init()
         elif order["verb"] == "load":
-            state = checkpoint.from_leaves(state, np.load(io.BytesIO(hosts.announce(None))))
+            state = from_arrays(state, np.load(io.BytesIO(hosts.announce(None))))
         elif order["verb"] == "advance":
-            state = trainer.advance(state, order["step"], Limit(*order["limit"]))[0]
+            state = driver.advance(state, order["step"], Limit(*order["limit"]))[0]
         else:
-            trainer.test(state)
+            driver.test(state)
     if "error" in order:
         raise InputError(order["error"])
     return order["result"]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.runs import launch
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.launch import Callback, Launch, Place
@@ -58,7 +58,8 @@ def train(
     """Train a policy, and write the run to a folder.
 
     Args:
-        algorithm: "saerl", its presets "pe-fcps-ncs", "ncs" and "ces", or "ppo" or "a3c".
+        algorithm: "saerl", its presets "pe-fcps-ncs", "ncs" and "ces", or "sac", "dqn", "ppo"
+            or "a3c".
         env: A name such as "atari:Freeway", a gymnax or Brax environment, or a function that makes
             a Gymnasium one.
         frames: The budget, such as 10_000_000 or "10M".
@@ -74,7 +75,7 @@ def train(
 
     Raises:
         InputError: The input is wrong. Nothing has been written.
-        RunError: The run cannot go on. It can be resumed once the cause is mended.
+        RunError: The run cannot go on. It can be resumed once the cause is fixed.
     """
     how = Launch.take(settings, callback)
     _refuse_both(seeds, settings)

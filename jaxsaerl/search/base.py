@@ -5,7 +5,10 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.arrays import where
+from jaxsaerl.base.arrays import where
+
+SearchState = Any
+"""Each search has its own: `NcsState`, `KeyedState` or `BridgeState`."""
 
 
 class Draw(NamedTuple):
@@ -14,7 +17,7 @@ class Draw(NamedTuple):
     points: jax.Array
     codes: jax.Array
     scores: jax.Array
-    search: Any
+    search: SearchState
     """The state after asking, which may remember the noise."""
 
 
@@ -26,29 +29,53 @@ class Search(Protocol):
     def centred(self) -> bool:
         """Whether it samples around one centre, instead of keeping a population."""
 
-    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> Any:
+    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> SearchState:
         """The state at these points, or centred on the first. A return of -inf is not known."""
 
-    def ask(self, key: jax.Array, state: Any) -> tuple[jax.Array, Any]: ...
+    def ask(self, key: jax.Array, state: SearchState) -> tuple[jax.Array, SearchState]: ...
 
     def choose(self, held: Draw, new: Draw) -> Draw:
         """The more promising parts of two draws, joined so that `tell` can take them."""
 
     def tell(
-        self, key: jax.Array, points: jax.Array, returns: jax.Array, state: Any, progress: Any
-    ) -> Any:
+        self,
+        key: jax.Array,
+        points: jax.Array,
+        returns: jax.Array,
+        state: SearchState,
+        progress: Any,
+    ) -> SearchState:
         """A failed member's return is -inf. `progress` is the share of the schedule gone."""
 
-    def focus(self, state: Any) -> jax.Array:
+    def focus(self, state: SearchState) -> jax.Array:
         """The centre, or the best point so far."""
 
-    def kept(self, state: Any) -> jax.Array:
+    def kept(self, state: SearchState) -> jax.Array:
         """The kept population of a search that is not centred."""
 
-    def move(self, state: Any, point: jax.Array) -> Any:
-        """Put a centred search's centre at `point`."""
+    def inject(self, state: SearchState, point: jax.Array) -> SearchState:
+        """Take in a policy from outside: put a centred search's centre at `point`."""
 
-    def metrics(self, before: Any, after: Any) -> dict[str, jax.Array]: ...
+    def metrics(self, before: SearchState, after: SearchState) -> dict[str, jax.Array]: ...
+
+
+def sample(
+    search: Search, key: jax.Array, state: SearchState, first: jax.Array
+) -> tuple[jax.Array, SearchState]:
+    """`ask`, but in the `first` generation a kept population plays as it is."""
+    points, asked = search.ask(key, state)
+    return (points if search.centred else jnp.where(first, search.kept(state), points)), asked
+
+
+def select(
+    search: Search, key: jax.Array, draw: Draw, returns: jax.Array, first: jax.Array, progress: Any
+) -> SearchState:
+    """`tell`, but the `first` generation of a kept population only gives it its returns."""
+    told = (key, draw.points[: search.population], returns[: search.population])
+    state = search.tell(*told, draw.search, progress)
+    if search.centred:
+        return state
+    return jax.lax.cond(first, lambda: search.start(*told), lambda: state)
 
 
 def beats(new: jax.Array, held: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.arrays import where
+from jaxsaerl.base.arrays import where
 from jaxsaerl.search import recipes
 from jaxsaerl.search.base import Draw, beats, mix
 from jaxsaerl.settings.strategies import STEIN_GROUPS, STRATEGIES
@@ -15,7 +15,7 @@ from jaxsaerl.settings.strategies import STEIN_GROUPS, STRATEGIES
 _MEMBER_FIELDS = ("z", "y", "pert", "pert_accum", "velocity")
 
 
-class State(NamedTuple):
+class BridgeState(NamedTuple):
     strategy: Any
     worst: jax.Array
     """The lowest return so far. A failure counts as less."""
@@ -72,16 +72,16 @@ class Bridge:
     @staticmethod
     def _fitness(returns: jax.Array, worst: jax.Array) -> tuple[jax.Array, jax.Array]:
         """What evosax minimises, all finite, and the new `worst`."""
-        sound = jnp.isfinite(returns)
-        worst = jnp.minimum(worst, jnp.min(returns, where=sound, initial=jnp.inf))
+        finite = jnp.isfinite(returns)
+        worst = jnp.minimum(worst, jnp.min(returns, where=finite, initial=jnp.inf))
         failure = jnp.where(jnp.isfinite(worst), worst - 1 - jnp.abs(worst) / 100, -1e9)
-        return -jnp.where(sound, returns, failure), worst
+        return -jnp.where(finite, returns, failure), worst
 
-    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> State:
+    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> BridgeState:
         fitness, worst = self._fitness(returns, jnp.array(jnp.inf, float))
-        return State(self._settled(self._init(key, points, fitness)), worst)
+        return BridgeState(self._settled(self._init(key, points, fitness)), worst)
 
-    def ask(self, key: jax.Array, state: State) -> tuple[jax.Array, State]:
+    def ask(self, key: jax.Array, state: BridgeState) -> tuple[jax.Array, BridgeState]:
         points, strategy = self._algorithm.ask(key, state.strategy, self._params)
         return points, state._replace(strategy=self._settled(strategy))
 
@@ -107,8 +107,13 @@ class Bridge:
         return mix(taken, new, held)._replace(search=search)
 
     def tell(
-        self, key: jax.Array, points: jax.Array, returns: jax.Array, state: State, progress: Any
-    ) -> State:
+        self,
+        key: jax.Array,
+        points: jax.Array,
+        returns: jax.Array,
+        state: BridgeState,
+        progress: Any,
+    ) -> BridgeState:
         fitness, worst = self._fitness(returns, state.worst)
         before = state.strategy
         after = self._settled(self._algorithm.tell(key, points, fitness, before, self._params)[0])
@@ -116,10 +121,10 @@ class Bridge:
         # Ties would only shrink a distribution. A population may drift across a plateau.
         informed = fitness.min() < fitness.max() if self.centred else jnp.isfinite(returns).any()
         moving = [after.mean if self.centred else after.population, getattr(after, "std", 0.0)]
-        sound = jnp.array([jnp.isfinite(part).all() for part in moving]).all()
+        finite = jnp.array([jnp.isfinite(part).all() for part in moving]).all()
         if self._name == "persistent-es":  # Its unroll has ended either way.
             before = before.replace(pert_accum=after.pert_accum)
-        return State(_select(informed & sound, after, before), worst)
+        return BridgeState(_select(informed & finite, after, before), worst)
 
     def _bounded(self, key: jax.Array, strategy: Any) -> Any:
         """Noisy returns make adaptive step sizes collapse or run away."""
@@ -134,15 +139,15 @@ class Bridge:
             std=jnp.clip(strategy.std, first / self._range, first * self._range)
         )
 
-    def focus(self, state: State) -> jax.Array:
+    def focus(self, state: BridgeState) -> jax.Array:
         if self.centred:
             return state.strategy.mean.reshape(-1, self._size)[0]
         return state.strategy.best_solution
 
-    def kept(self, state: State) -> jax.Array:
+    def kept(self, state: BridgeState) -> jax.Array:
         return state.strategy.population
 
-    def move(self, state: State, point: jax.Array) -> State:
+    def inject(self, state: BridgeState, point: jax.Array) -> BridgeState:
         strategy = state.strategy
         means = strategy.mean.reshape(-1, self._size)
         moved = {"mean": (means - means[:1] + point[None]).reshape(strategy.mean.shape)}
@@ -150,6 +155,6 @@ class Bridge:
             moved["best_solution_shaped"] = moved["mean"]
         return state._replace(strategy=strategy.replace(**moved))
 
-    def metrics(self, before: State, after: State) -> dict[str, jax.Array]:
+    def metrics(self, before: BridgeState, after: BridgeState) -> dict[str, jax.Array]:
         std = getattr(before.strategy, "std", None)
         return {} if std is None else {"step_size": std.mean()}

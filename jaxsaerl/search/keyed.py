@@ -13,9 +13,9 @@ from jaxsaerl.search import noise
 from jaxsaerl.search.base import Draw, beats, mix
 
 
-class State(NamedTuple):
+class KeyedState(NamedTuple):
     mean: jax.Array
-    optimiser: Any
+    optimiser: optax.OptState | None
 
 
 def log_weights(parents: int) -> jax.Array:
@@ -41,10 +41,12 @@ class KeyedSearch:
     """Whether `ask` gives `noise.members`. Otherwise it gives points, as a surrogate needs."""
     centred = True
 
-    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> State:
-        return State(points[0], None if self.parents else optax.scale_by_adam().init(points[0]))
+    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> KeyedState:
+        return KeyedState(
+            points[0], None if self.parents else optax.scale_by_adam().init(points[0])
+        )
 
-    def ask(self, key: jax.Array, state: State) -> tuple[jax.Array, State]:
+    def ask(self, key: jax.Array, state: KeyedState) -> tuple[jax.Array, KeyedState]:
         members = noise.members(key, self.population, mirrored=not self.parents)
         if self.keyed:
             return members, state
@@ -53,33 +55,38 @@ class KeyedSearch:
     def choose(self, held: Draw, new: Draw) -> Draw:
         return mix(beats(new.scores, held.scores), new, held)
 
-    def _combine(self, points: jax.Array, weights: jax.Array, state: State) -> jax.Array:
+    def _combine(self, points: jax.Array, weights: jax.Array, state: KeyedState) -> jax.Array:
         if self.keyed:
             return self.noise.combine(points, weights)
         return weights @ (points - state.mean[None]) / self.step_size
 
     def tell(
-        self, key: jax.Array, points: jax.Array, returns: jax.Array, state: State, progress: Any
-    ) -> State:
+        self,
+        key: jax.Array,
+        points: jax.Array,
+        returns: jax.Array,
+        state: KeyedState,
+        progress: Any,
+    ) -> KeyedState:
         if self.parents:
             # Members are alike, so a tie that goes to the earlier one is broken at random.
             top, best = jax.lax.top_k(returns, self.parents)
             weights = jnp.where(jnp.isfinite(top), log_weights(self.parents), 0)
             step = self.step_size * self._combine(points[best], weights, state)
-            after = State(state.mean + step, None)
+            after = KeyedState(state.mean + step, None)
         else:
             ranks = (rankdata(returns) - 1) / (self.population - 1) - 0.5
-            slope = self._combine(points, ranks / (self.population * self.step_size), state)
-            step, optimiser = optax.scale_by_adam().update(slope, state.optimiser)
-            after = State(state.mean + self.learning_rate * step, optimiser)
+            gradient = self._combine(points, ranks / (self.population * self.step_size), state)
+            step, optimiser = optax.scale_by_adam().update(gradient, state.optimiser)
+            after = KeyedState(state.mean + self.learning_rate * step, optimiser)
         informed = returns.min() < returns.max()
         return jax.tree.map(lambda new, old: jnp.where(informed, new, old), after, state)
 
-    def focus(self, state: State) -> jax.Array:
+    def focus(self, state: KeyedState) -> jax.Array:
         return state.mean
 
-    def move(self, state: State, point: jax.Array) -> State:
+    def inject(self, state: KeyedState, point: jax.Array) -> KeyedState:
         return state._replace(mean=point)
 
-    def metrics(self, before: State, after: State) -> dict[str, jax.Array]:
+    def metrics(self, before: KeyedState, after: KeyedState) -> dict[str, jax.Array]:
         return {}

@@ -9,15 +9,15 @@ from evosax.algorithms.base import metrics_fn as evosax_metrics
 from evosax.algorithms.population_based import base
 from flax import struct
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.search.acceptance import Standing, accepts_normalised, accepts_raw, one_fifth_rule
 from jaxsaerl.search.diversity import diversity
-from jaxsaerl.settings.evolution import AcceptanceName
 from jaxsaerl.settings.fields import check
+from jaxsaerl.settings.search import AcceptanceName
 
 
 @struct.dataclass
-class State(base.State):
+class NcsState(base.State):
     """evosax's `population` [processes, n] holds the parents. The rest are [processes]."""
 
     std: jax.Array
@@ -99,23 +99,23 @@ class NCS(base.PopulationBasedAlgorithm):
     def _default_params(self) -> Params:
         return Params()
 
-    def init(self, key: jax.Array, population: Any, fitness: jax.Array, params: Params) -> State:
+    def init(self, key: jax.Array, population: Any, fitness: jax.Array, params: Params) -> NcsState:
         """Start one process at each member of an evaluated population."""
         return super().init(key, population, _failures_last(fitness), params)
 
     def tell(
-        self, key: jax.Array, population: Any, fitness: jax.Array, state: State, params: Params
-    ) -> tuple[State, Any]:
+        self, key: jax.Array, population: Any, fitness: jax.Array, state: NcsState, params: Params
+    ) -> tuple[NcsState, Any]:
         """Judge each child against its parent, and adapt the step sizes."""
         return super().tell(key, population, _failures_last(fitness), state, params)
 
-    def get_best_solution(self, state: State) -> Any:
+    def get_best_solution(self, state: NcsState) -> Any:
         """The best solution so far, which its process may have left for diversity's sake."""
         return self._unravel_solution(state.best_solution)
 
-    def _init(self, key: jax.Array, params: Params) -> State:
+    def _init(self, key: jax.Array, params: Params) -> NcsState:
         size, dtype = self.population_size, self.solution_flat.dtype
-        return State(  # type: ignore[call-arg]
+        return NcsState(  # type: ignore[call-arg]
             population=jnp.zeros((size, self.num_dims), dtype),
             fitness=jnp.full(size, jnp.inf, float),
             best_solution=jnp.zeros(self.num_dims, dtype),
@@ -127,13 +127,13 @@ class NCS(base.PopulationBasedAlgorithm):
             diversity=jnp.zeros(size, dtype),
         )
 
-    def _ask(self, key: jax.Array, state: State, params: Params) -> tuple[jax.Array, State]:
+    def _ask(self, key: jax.Array, state: NcsState, params: Params) -> tuple[jax.Array, NcsState]:
         noise = jax.random.normal(key, state.population.shape, state.population.dtype)
         children = state.population + state.std[:, None] * noise
         return _reflect(children, params.lower, params.upper), state
 
     def _accepts(
-        self, key: jax.Array, child: Standing, parent: Standing, state: State, params: Params
+        self, key: jax.Array, child: Standing, parent: Standing, state: NcsState, params: Params
     ) -> jax.Array:
         weight = params.diversity_weight
         if self.acceptance == "raw":
@@ -145,8 +145,13 @@ class NCS(base.PopulationBasedAlgorithm):
         return accepts_normalised(child, parent, state.best_fitness, weight, threshold)
 
     def _tell(
-        self, key: jax.Array, children: jax.Array, fitness: jax.Array, state: State, params: Params
-    ) -> State:
+        self,
+        key: jax.Array,
+        children: jax.Array,
+        fitness: jax.Array,
+        state: NcsState,
+        params: Params,
+    ) -> NcsState:
         parents, std = state.population, state.std
         child = Standing(fitness, diversity(children, parents, std))
         parent = Standing(state.fitness, diversity(parents, parents, std))

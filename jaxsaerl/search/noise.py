@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.arrays import split
+from jaxsaerl.base.arrays import split
 
 
 def members(key: jax.Array, population: int, mirrored: bool) -> jax.Array:

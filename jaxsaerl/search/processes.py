@@ -20,32 +20,37 @@ class Processes:
     def population(self) -> int:
         return self.algorithm.population_size
 
-    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> ncs.State:
+    def start(self, key: jax.Array, points: jax.Array, returns: jax.Array) -> ncs.NcsState:
         return self.algorithm.init(key, points, -returns, self.params)  # evosax minimises.
 
-    def ask(self, key: jax.Array, state: ncs.State) -> tuple[jax.Array, ncs.State]:
+    def ask(self, key: jax.Array, state: ncs.NcsState) -> tuple[jax.Array, ncs.NcsState]:
         return self.algorithm.ask(key, state, self.params)
 
     def choose(self, held: Draw, new: Draw) -> Draw:
         return mix(beats(new.scores, held.scores), new, held)
 
     def tell(
-        self, key: jax.Array, points: jax.Array, returns: jax.Array, state: Any, progress: Any
-    ) -> ncs.State:
+        self,
+        key: jax.Array,
+        points: jax.Array,
+        returns: jax.Array,
+        state: ncs.NcsState,
+        progress: Any,
+    ) -> ncs.NcsState:
         noise = self.params.threshold_std * jnp.maximum(1 - progress, 0)
         params = self.params.replace(threshold_std=noise)
         return self.algorithm.tell(key, points, -returns, state, params)[0]
 
-    def focus(self, state: ncs.State) -> jax.Array:
+    def focus(self, state: ncs.NcsState) -> jax.Array:
         return state.best_solution
 
-    def kept(self, state: ncs.State) -> jax.Array:
+    def kept(self, state: ncs.NcsState) -> jax.Array:
         return state.population
 
-    def move(self, state: ncs.State, point: jax.Array) -> ncs.State:
+    def inject(self, state: ncs.NcsState, point: jax.Array) -> ncs.NcsState:
         raise TypeError("NCS has no centre.")
 
-    def metrics(self, before: ncs.State, after: ncs.State) -> dict[str, jax.Array]:
+    def metrics(self, before: ncs.NcsState, after: ncs.NcsState) -> dict[str, jax.Array]:
         judged = after.generation_counter > 0
         return {
             "step_sizes": before.std,

@@ -1,28 +1,101 @@
-"""The algorithms by name, and all that can be checked of their settings without JAX."""
+"""The table of algorithms, and all that can be checked of their settings without JAX.
+
+An algorithm's options are the fields of its parts' settings. Each part picks its own from them.
+"""
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from jaxsaerl.errors import InputError, unknown
-from jaxsaerl.settings import evolution, gradient, meta
-from jaxsaerl.settings.environment import EnvSettings
-from jaxsaerl.settings.fields import Settings, flag, flatten, names, refuse_unknown
+from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.settings import learner
+from jaxsaerl.settings.embedding import EmbeddingSettings
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings, RolloutSettings
+from jaxsaerl.settings.fields import (
+    Settings,
+    flag,
+    flatten,
+    names,
+    refuse_unknown,
+    with_current_names,
+)
+from jaxsaerl.settings.gradient import GradientSettings, PpoSettings
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
+from jaxsaerl.settings.run import BudgetSettings, RunSettings
+from jaxsaerl.settings.search import SearchSettings
+from jaxsaerl.settings.surrogate import SurrogateSettings
 
-DESCRIPTIONS = evolution.DESCRIPTIONS | gradient.DESCRIPTIONS
-KINDS = {
-    **dict.fromkeys(evolution.PRESETS, "evolution"),
-    **dict.fromkeys(gradient.LEARNERS, "gradient"),
-    **dict.fromkeys(meta.ALGORITHMS, "meta"),
+
+class Entry(NamedTuple):
+    code: str
+    """module:class, in `jaxsaerl.algorithms`."""
+    description: str
+    parts: tuple[type[Settings], ...] = ()
+    """Beyond those of every run."""
+    preset: Mapping[str, Any] = MappingProxyType({})
+    """Its own defaults. A paper's are all stated, so that they stay put if the parts' move."""
+    kind: str = "gradient"
+    """For config.json. Only evolution spreads over devices and processes."""
+
+    @property
+    def groups(self) -> tuple[type[Settings], ...]:
+        return (EnvSettings, BudgetSettings, RunSettings, *self.parts, PolicySettings)
+
+
+_CRITIC = (learner.CriticSettings, learner.CriticNetworkSettings)
+_EVOLUTION = (SearchSettings, EmbeddingSettings, SurrogateSettings, *_CRITIC)
+_EVOLUTION += (learner.RlActorSettings, RolloutSettings)  # type: ignore[assignment]
+_NCS = {"search": "ncs", "population": 6, "epoch": 5, "step_size_rate": 1.2, "diversity_weight": 1}
+_NCS |= {"candidates": 3, "trust": False}
+
+
+def _evolution(description: str, **preset: Any) -> Entry:
+    return Entry("evolution:Evolution", description, _EVOLUTION, preset, "evolution")
+
+
+ALGORITHMS = {
+    "saerl": _evolution(
+        "any search, embedding and surrogate; by default Open-ES led by a critic",
+        compress_observations=True,
+    ),
+    "pe-fcps-ncs": _evolution(
+        "the PE-SAERL paper's algorithm, with the settings of its Table 2",
+        **_NCS,
+        **{"embedding": "random", "code_size": 100, "code_bound": 0.1, "surrogate": "fuzzy"},
+    ),
+    "ncs": _evolution(
+        "the paper's baseline: NCS on all the weights, with no surrogate",
+        **_NCS,
+        embedding="none",
+        surrogate="none",
+    ),
+    "ces": _evolution(
+        "a baseline: Canonical ES, with 798 offspring",
+        search="ces",
+        population=798,
+        surrogate="none",
+    ),
+    "sac": Entry(
+        "sac:Sac",
+        "the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics",
+        (learner.OffPolicySettings, learner.ActorCriticSettings, *_CRITIC),
+        {"n_step": 3, "critic_norm": "batch", "twin_critics": True, "replay_size": 250_000},
+    ),
+    "dqn": Entry(
+        "dqn:Dqn",
+        "the learner alone, for discrete actions: a dueling Q-network",
+        (learner.OffPolicySettings, learner.QLearnerSettings, learner.CriticSettings),
+        {"n_step": 3},
+    ),
+    "ppo": Entry("ppo:Ppo", "a baseline: proximal policy optimisation", (PpoSettings,)),
+    "a3c": Entry(
+        "a3c:A3c",
+        "a baseline: actor-learners with stale copies and shared RMSProp",
+        (GradientSettings,),
+    ),
 }
-
-
-def groups(algorithm: str) -> tuple[type[Settings], ...]:
-    if KINDS[algorithm] == "gradient":
-        return (*gradient.SHARED, gradient.LEARNERS[algorithm])
-    return meta.GROUPS if KINDS[algorithm] == "meta" else evolution.GROUPS
 
 
 @cache
@@ -34,24 +107,29 @@ def defaults(algorithm: str) -> dict[str, Any]:
 
 def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """All the settings of `train`: the preset's under the given ones, with a canonical `env`."""
-    if algorithm not in DESCRIPTIONS:
-        raise unknown("algorithm", algorithm, DESCRIPTIONS)
-    own = groups(algorithm)
-    for name in given.keys() - names(*own):
-        if takers := [other for other in DESCRIPTIONS if name in names(*groups(other))]:
+    if algorithm not in ALGORITHMS:
+        raise unknown("algorithm", algorithm, ALGORITHMS)
+    entry, given = ALGORITHMS[algorithm], with_current_names(given)
+    for name in given.keys() - names(*entry.groups):
+        if takers := [other for other, x in ALGORITHMS.items() if name in names(*x.groups)]:
             raise InputError(f"{flag(name)} is for {', '.join(takers)}, not {algorithm}.")
-    refuse_unknown(given, *own)
-    values = {**evolution.PRESETS.get(algorithm, {}), **given}
-    values = flatten(*(group.pick(values) for group in own))
-    if KINDS[algorithm] == "evolution":
+    refuse_unknown(given, *entry.groups)
+    values = flatten(*(group.pick({**entry.preset, **given}) for group in entry.groups))
+    if entry.kind == "evolution":
         Parts.pick(values)
-        if values["rank"] and is_own(values["network"]):
-            raise InputError(
-                "--rank must know a network's layers. Use a built-in one, or leave it out."
-            )
     elif values["virtual_batch_norm"] or values["precision"] != "float32":
         raise InputError(
             f"{algorithm} takes neither --virtual-batch-norm nor --precision. Leave them out, and "
             "start from no run that has them."
+        )
+    if values.get("rank") and (is_own(values["network"]) or values["layer_norm"]):
+        raise InputError(
+            "--rank must know a network's layers. Use a built-in one without --layer-norm, or "
+            "leave it out."
+        )
+    if learner.OffPolicySettings in entry.parts and is_own(values["network"]):
+        raise InputError(
+            f"{algorithm} adds outputs to its network, so it needs a built-in one. Shape that with "
+            "--hidden, --activation and --layer-norm, or use ppo or saerl."
         )
     return values | flatten(EnvSettings.pick(values).canonical())

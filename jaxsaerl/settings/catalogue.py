@@ -8,7 +8,7 @@ and Brax's swimmer because its fluid forces do not run on current JAX.
 import re
 from typing import NamedTuple
 
-from jaxsaerl.errors import InputError, nearest, unknown
+from jaxsaerl.base.errors import InputError, nearest, unknown
 
 _ATARI = """
     Adventure AirRaid Alien Amidar Assault Asterix Asteroids Atlantis Atlantis2 Backgammon

@@ -3,15 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.catalogue import parse_env
-from jaxsaerl.settings.fields import Range, Settings, flag
+from jaxsaerl.settings.fields import Count, Range, Settings, flag
 from jaxsaerl.settings.own import is_own
 
 ATARI_FRAME_SKIP = 4
 ATARI_EPISODE_FRAMES = 100_000
 NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp"]
-Count = Annotated[int, Range(0, 2**31 - 1)]
 Pipeline = Literal["generalized", "mjx", "positional", "spring"]
 _READERS = {
     "sticky_actions": "atari",
@@ -37,7 +36,7 @@ class EnvSettings(Settings):
     threads: int | None = None
     """EnvPool's cores. By default those that this job was given."""
     workers: Annotated[int, Range(1, 4096)] | None = None
-    """Gymnasium: the processes that run its games. By default one for each core."""
+    """Gymnasium: the processes that run its environments. By default one for each core."""
     step_timeout: Annotated[float, Range(1e-3, 1e6)] | None = None
     """Gymnasium: seconds after which a step or a reset counts as hung. By default 60."""
 
@@ -79,7 +78,11 @@ class PolicySettings(Settings):
     mlp on vectors. Or your own Flax module, as module:function."""
     hidden: tuple[int, ...] | None = None
     """Widths of the dense layers. By default 512 (nature-cnn), 256 (patch-cnn), 32 (small-cnn)
-    or 32 32 (mlp)."""
+    or 32 32 (mlp). sac and dqn have wider ones."""
+    activation: Literal["tanh", "relu"] | None = None
+    """By default tanh for an mlp, and relu for the other networks and for sac and dqn."""
+    layer_norm: bool | None = None
+    """Layer normalisation in the hidden dense layers. On by default for dqn."""
     virtual_batch_norm: bool | None = None
     """Normalise each layer over 128 states from random play. On by default for nature-cnn."""
     normalise_observations: bool | None = None

@@ -14,7 +14,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.settings.own import OWN_SETTINGS, is_own
 
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?) ?([kmbg]?)", re.ASCII)
@@ -33,7 +33,19 @@ class Range:
 # Settings become 32-bit numbers on the device; only frame budgets stay on the host.
 _DEFAULT_RANGES = {int: Range(1, 2**31 - 1), float: Range(1e-30, 1e30)}
 Seed = Annotated[int, Range(0, 2**32 - 1)]
+Count = Annotated[int, Range(0, 2**31 - 1)]
 Frames = Annotated[int, Range(1, 10**18)]
+
+
+# Released names of options, which keep working.
+RENAMED = {"games": "num_envs", "lookahead": "n_step", "scout_rate": "actor_rate"}
+
+
+def with_current_names(values: Mapping[str, Any]) -> dict[str, Any]:
+    for old, new in RENAMED.items():
+        if old in values and new in values:
+            raise InputError(f"{flag(old)} is another name for {flag(new)}. Give one of them.")
+    return {RENAMED.get(name, name): value for name, value in values.items()}
 
 
 def flag(name: str) -> str:

@@ -3,23 +3,21 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
-from jaxsaerl.errors import InputError
-from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.fields import Range, Settings
-from jaxsaerl.settings.run import BudgetSettings, RunSettings
 
 Weight = Annotated[float, Range(0, 1e6)]
 
 _COMMON = {"discount": 0.99, "value_weight": 0.5, "entropy_weight": 0.01}
 _PPO = _COMMON | {"gae_lambda": 0.95, "max_gradient_norm": 0.5, "clip_range": 0.2}
-_PPO |= {"games": 8, "segment": 128, "epochs": 4, "minibatches": 4}
-_A3C = _COMMON | {"gae_lambda": 1.0, "max_gradient_norm": 40.0, "games": 16, "segment": 5}
-# By kind of environment. Atari's and the continuous ones are those of the two papers.
+_PPO |= {"num_envs": 8, "segment": 128, "epochs": 4, "minibatches": 4}
+_A3C = _COMMON | {"gae_lambda": 1.0, "max_gradient_norm": 40.0, "num_envs": 16, "segment": 5}
+# By kind of environment. docs/baselines.md says where they come from.
 _STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "atari": _PPO | {"learning_rate": 2.5e-4, "clip_range": 0.1},
         "image": _PPO | {"learning_rate": 2.5e-3, "minibatches": 8},
-        "discrete": _PPO | {"learning_rate": 1e-3},
+        "vector": _PPO | {"learning_rate": 1e-3},
         "continuous": _PPO
         | {"learning_rate": 3e-4, "segment": 256, "epochs": 10, "minibatches": 32}
         | {"entropy_weight": 0.0},
@@ -27,7 +25,7 @@ _STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "a3c": {
         "atari": _A3C | {"learning_rate": 7e-4},
         "image": _A3C | {"learning_rate": 4e-3, "segment": 20},
-        "discrete": _A3C | {"learning_rate": 2e-3, "segment": 20},
+        "vector": _A3C | {"learning_rate": 2e-3, "segment": 20},
         "continuous": _A3C | {"learning_rate": 7e-4, "segment": 20, "entropy_weight": 1e-4},
     },
 }
@@ -37,10 +35,10 @@ _STANDARD: dict[str, dict[str, dict[str, Any]]] = {
 class GradientSettings(Settings):
     """PPO and A3C. Defaults follow the kind of environment: see docs/baselines.md."""
 
-    games: int | None = None
-    """Games in play at once. In A3C each has an actor-learner of its own."""
+    num_envs: int | None = None
+    """Environments in play at once. In A3C each has an actor-learner of its own. Also --games."""
     segment: int | None = None
-    """Steps of each game between updates."""
+    """Steps of each environment between updates."""
     learning_rate: float | None = None
     """At first. It falls linearly over the schedule, to a hundredth."""
     discount: Annotated[float, Range(0, 1)] | None = None
@@ -72,17 +70,9 @@ class PpoSettings(GradientSettings):
 
     def resolved(self, algorithm: str, kind: str) -> Self:
         made: Any = super().resolved(algorithm, kind)
-        if (steps := made.games * made.segment) % made.minibatches:
+        if (steps := made.num_envs * made.segment) % made.minibatches:
             raise InputError(
-                f"--minibatches {made.minibatches} must divide --games x --segment, which is "
+                f"--minibatches {made.minibatches} must divide --num-envs x --segment, which is "
                 f"{steps}."
             )
         return made
-
-
-LEARNERS: dict[str, type[GradientSettings]] = {"ppo": PpoSettings, "a3c": GradientSettings}
-SHARED: tuple[type[Settings], ...] = (EnvSettings, BudgetSettings, RunSettings, PolicySettings)
-DESCRIPTIONS = {
-    "ppo": "a baseline: proximal policy optimisation",
-    "a3c": "a baseline: actor-learners with stale copies and shared RMSProp",
-}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.fields import Range, Seed, Settings, check
 
 MOST_RUNS = 100_000

@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from jaxsaerl.settings import algorithms, evolution, meta, studies
+from jaxsaerl.settings import algorithms, embedding, meta, search, studies, surrogate
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import NetworkName
 
@@ -10,15 +10,15 @@ from jaxsaerl.settings.environment import NetworkName
 def available() -> dict[str, list[str]]:
     """The names of the algorithms, their parts and the environments, by heading."""
     parts = {
-        "searches": evolution.SearchName,
-        "acceptance rules": evolution.AcceptanceName,
-        "embeddings": evolution.EmbeddingName,
-        "decodings": evolution.DecodingName,
-        "surrogates": evolution.SurrogateName,
+        "searches": search.SearchName,
+        "acceptance rules": search.AcceptanceName,
+        "embeddings": embedding.EmbeddingName,
+        "decodings": embedding.DecodingName,
+        "surrogates": surrogate.SurrogateName,
         "networks": NetworkName,
     }
     return {
-        "algorithms": list(algorithms.DESCRIPTIONS),
+        "algorithms": list(algorithms.ALGORITHMS),
         **{heading: list(get_args(names)) for heading, names in parts.items()},
         "meta-training algorithms": list(get_args(meta.MetaAlgorithm)),
         "meta-testing methods": list(get_args(meta.Method)),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.settings.environment import Pipeline
 from jaxsaerl.settings.fields import Range, Seed, Settings, check, flag, refuse_unknown
 from jaxsaerl.settings.own import is_own

@@ -18,7 +18,7 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any, Self
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.catalogue import SIMULATORS
 
 CUSTOM = "custom:"
@@ -134,8 +134,8 @@ def supply(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]
         agrees = setting != "tasks" or value == before
         if not (is_own(before) and isinstance(value, Own) and agrees):
             had = f"was trained with --{setting} {before}" if before else f"has no --{setting}"
-            mend = "Give that part again" if is_own(before) else "Leave it out"
-            raise InputError(f"this run {had}, not {value}. {mend}.")
+            fix = "Give that part again" if is_own(before) else "Leave it out"
+            raise InputError(f"this run {had}, not {value}. {fix}.")
         pair = [str(name).removeprefix(CUSTOM) for name in (before, value)]
         if len({*pair}) > 1 and all(map(_REFERENCE.fullmatch, pair)):
             _logger.warning("This run was trained with --%s %s, and now has %s.", setting, *pair)

@@ -6,16 +6,19 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
-from jaxsaerl.errors import InputError
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings import strategies
+from jaxsaerl.settings.embedding import EmbeddingSettings
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
-from jaxsaerl.settings.evolution import (
+from jaxsaerl.settings.learner import (
+    STANDARD,
+    CriticNetworkSettings,
     CriticSettings,
-    EmbeddingSettings,
-    SearchSettings,
-    SurrogateSettings,
+    RlActorSettings,
 )
 from jaxsaerl.settings.own import is_own
+from jaxsaerl.settings.search import SearchSettings
+from jaxsaerl.settings.surrogate import SurrogateSettings
 
 # A matrix strategy takes about D³ operations a generation. Above the first of these it moves to a
 # subspace unless told otherwise, and above the second it is refused.
@@ -29,7 +32,7 @@ _EMBEDDING_FOR = {"critic": "behaviour", "gaussian-process": "behaviour", "fuzzy
 class _Rates(NamedTuple):
     step_size: float
     critic_updates: float
-    scout_rate: float
+    actor_rate: float
 
 
 # Larger networks need finer steps, and their critics cost more.
@@ -55,7 +58,9 @@ class Parts(NamedTuple):
     search: SearchSettings
     embedding: EmbeddingSettings
     surrogate: SurrogateSettings
-    critic: CriticSettings = CriticSettings()
+    critic: CriticSettings
+    critic_network: CriticNetworkSettings
+    actor: RlActorSettings
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:
@@ -65,6 +70,8 @@ class Parts(NamedTuple):
             EmbeddingSettings.pick(values),
             SurrogateSettings.pick(values),
             CriticSettings.pick(values),
+            CriticNetworkSettings.pick(values),
+            RlActorSettings.pick(values),
         )
         conflicts = parts._search_conflicts(), parts._embedding_conflicts(), parts._use_conflicts()
         for conflict, message in chain(*conflicts):
@@ -149,8 +156,8 @@ class Parts(NamedTuple):
                 f"--spoil needs a surrogate that learns, not {name}. Leave it out.",
             ),
             (
-                self.has_scout and self._has_own_anchors,
-                "a scout needs one space to move in, and NCS's processes share none under this "
+                self.has_actor and self._has_own_anchors,
+                "an RL actor needs one space to move in, and NCS's processes share none under this "
                 "decoding. Use --embedding behaviour, another --search, or only --candidates.",
             ),
         ]
@@ -168,14 +175,14 @@ class Parts(NamedTuple):
         return self.search.search == "ncs" and decoding in ("subspace", "literal")
 
     @property
-    def has_scout(self) -> bool:
+    def has_actor(self) -> bool:
         return bool(self.surrogate.follow_gradient or self.surrogate.surrogate_generations)
 
     @property
     def members(self) -> int:
-        """Policies that play a generation: the population, and a centre and scout beside it."""
+        """Policies that play a generation: the population, and a centre and RL actor beside it."""
         assert self.search.population
-        beside = self.has_scout and strategies.is_centred(self.search.search)
+        beside = self.has_actor and strategies.is_centred(self.search.search)
         return self.search.population + 2 * beside
 
     @property
@@ -214,18 +221,25 @@ class Parts(NamedTuple):
             stall_frames=_first(given.stall_frames, _ATARI_STALL_FRAMES * atari),
         )
 
-    def resolved(self, policy: PolicySettings, size: int) -> "Parts":
+    def resolved(self, policy: PolicySettings, size: int, kind: str = "vector") -> "Parts":
         """These settings with every open choice made, for policies of `size` weights."""
         parts = self._replace(
             embedding=self._resolve_embedding(size), surrogate=self._resolve_use()
         )
         rates = _rates(policy)
+        standard = STANDARD["saerl"][kind]
         critic = replace(
             self.critic,
             critic_updates=self.critic.critic_updates or rates.critic_updates,
-            scout_rate=self.critic.scout_rate or rates.scout_rate,
+            batch_size=self.critic.batch_size or standard["batch_size"],
         )
-        return parts._replace(search=parts._resolve_search(policy), critic=critic)
+        hidden = _first(self.critic_network.critic_hidden, standard["critic_hidden"])
+        return parts._replace(
+            search=parts._resolve_search(policy),
+            critic=critic,
+            critic_network=replace(self.critic_network, critic_hidden=hidden),
+            actor=replace(self.actor, actor_rate=self.actor.actor_rate or rates.actor_rate),
+        )
 
     def _resolve_embedding(self, size: int) -> EmbeddingSettings:
         given, name = self.embedding, self.search.search
@@ -257,16 +271,19 @@ class Parts(NamedTuple):
 
     def _resolve_search(self, policy: PolicySettings) -> SearchSettings:
         given, ncs = self.search, self.search.search == "ncs"
-        # With a scout, short generations feed the critic's progress back sooner.
-        small = self.has_scout and given.search == "open-es"
+        # With an RL actor, short generations feed the critic's progress back sooner.
+        small = self.has_actor and given.search == "open-es"
         population = given.population or (6 if ncs else 4 if small else _POPULATION)
         # Members are the critic's only exploration, so beside it they spread twice as far.
         wide = 2 if self.surrogate.follow_gradient and policy.network == "mlp" else 1
-        step_size = 0.2 if ncs else wide * _rates(policy).step_size
+        # With normalised layers, a mutation of all the weights is as large as one in the subspace.
+        step_size = (
+            (0.1 if policy.virtual_batch_norm else 0.2) if ncs else wide * _rates(policy).step_size
+        )
         step_size = given.step_size or (
             0.01 if self.embedding.decoding == "subspace" else step_size
         )
-        # Only normalised layers are indifferent to the scale of the paper's large weights.
+        # Normalised layers ignore their weights' scale, which then sets what a mutation changes.
         bound = _NORMALISED_RANGES.get(given.search, 0.0) if policy.virtual_batch_norm else 0.0
         parents = given.parents or (-(-population // 16) if given.search == "ces" else None)
         return replace(

@@ -7,10 +7,11 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxsaerl.settings.evolution import CriticSettings
-from jaxsaerl.settings.fields import flag, names
+from jaxsaerl.settings.fields import flag, names, with_current_names
+from jaxsaerl.settings.learner import CriticNetworkSettings, CriticSettings
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
+from jaxsaerl.settings.strategies import is_centred
 
 _logger = logging.getLogger("jaxsaerl")
 
@@ -35,8 +36,9 @@ def _unread_by_parts(parts: Parts) -> Iterable[str]:
         ("archive_size",): refreshed or (parts.reads_codes and not is_own(surrogate)),
         ("neighbours", "fuzziness"): surrogate == "fuzzy",
         ("optimism",): surrogate == "gaussian-process",
-        tuple({*names(CriticSettings)} - {"scout_rate"}): critic,
-        ("scout_rate",): parts.has_scout,
+        (*names(CriticSettings, CriticNetworkSettings), "target_noise"): critic,
+        ("actor_rate",): parts.has_actor,
+        ("validation_episodes",): not is_centred(search),
     }
     return (name for group, used in read.items() if not used for name in group)
 
@@ -46,12 +48,18 @@ def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
     ignored = {*_unread_by_parts(Parts.pick(settings))} if "search" in settings else set()
     if str(settings.get("env")).startswith(("gymnax:", "brax:")):
         ignored.add("threads")
+    if settings.get("critic_norm") == "batch":
+        ignored.add("target_rate")
     # These two resolve to nothing where they do not apply.
     ignored |= {name for name in ("physics", "compress_observations") if not settings.get(name)}
     return [name for name in given if name in ignored]
 
 
 def warn(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    asked = (name for name, value in given.items() if value is not None and value is not False)
+    asked = (
+        name
+        for name, value in with_current_names(given).items()
+        if value is not None and value is not False
+    )
     if found := unread(settings, asked):
         _logger.warning("Nothing in this run reads %s.", ", ".join(map(flag, found)))

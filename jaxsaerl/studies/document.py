@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.runs.files import safe_name
 from jaxsaerl.settings.fields import check
 from jaxsaerl.settings.studies import Scale, built_in

@@ -8,11 +8,11 @@ from itertools import product
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.runs.files import safe_name
 from jaxsaerl.runs.job import FREE
 from jaxsaerl.settings import algorithms, meta, own
-from jaxsaerl.settings.fields import flatten, refuse_unknown
+from jaxsaerl.settings.fields import RENAMED, flatten, refuse_unknown
 from jaxsaerl.settings.launch import MOST_RUNS, parse_seeds
 from jaxsaerl.studies.document import Document, under
 
@@ -157,6 +157,8 @@ def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) 
         values = algorithms.checked(algorithm, given)
         frames, tests = values["frames"], []
         changed = _changed(values, algorithms.defaults(algorithm))
+        released = {new: old for old, new in RENAMED.items()}  # Folders keep their names.
+        changed = {released.get(name, name): value for name, value in changed.items()}
     task = values[variant.key]
     stem = PurePosixPath(safe_name(task), f"{algorithm}-{_digest(changed)}")
     return Cell(label, algorithm, task, given, variant.seeds, tests, frames, stem)

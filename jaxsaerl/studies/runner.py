@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from jaxsaerl.errors import InputError, RunError
-from jaxsaerl.runs import files, job, launch
+from jaxsaerl.base.errors import InputError, RunError
+from jaxsaerl.runs import files, launch
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import held_out, open_tester, shared_by
 from jaxsaerl.runs.training import with_source
@@ -43,6 +43,7 @@ def _parts(cell: Cell) -> dict[str, Any]:
 def try_cells(cells: Iterable[Cell]) -> None:
     """Raise for a part that cannot be made, or settings that do not fit their environment."""
     from jaxsaerl.envs.load import load
+    from jaxsaerl.runs.training_job import class_of
 
     envs, tried = {}, set()
     for cell in cells:
@@ -54,7 +55,7 @@ def try_cells(cells: Iterable[Cell]) -> None:
             values = algorithms.checked(cell.algorithm, with_source(cell.algorithm, cell.settings))
             if (env := EnvSettings.pick(values)) not in envs:
                 envs[env] = load(env)
-            job.module_of(cell.algorithm).resolve(cell.algorithm, values, envs[env])
+            class_of(cell.algorithm).resolve(values, envs[env])
 
 
 class Runner:
@@ -105,9 +106,9 @@ class Runner:
             except Exception as error:
                 self._fail(cell, [seed], error)
 
-    def floors(self, cells: Iterable[Cell]) -> None:
+    def baselines(self, cells: Iterable[Cell]) -> None:
         """Measure random and constant play once for each protocol."""
-        from jaxsaerl.runs import floors
+        from jaxsaerl.runs import baselines
 
         by_protocol: dict[str, list[tuple[Cell, int]]] = {}
         for cell in cells:
@@ -119,6 +120,6 @@ class Runner:
             folders = [self._out / cell.folder(seed) for cell, seed in runs]
             try:
                 if not any(RunFolder(folder).floors.exists() for folder in folders):
-                    floors.measure(folders[0], _parts(runs[0][0]))
+                    baselines.measure(folders[0], _parts(runs[0][0]))
             except Exception as error:
                 self._fail(runs[0][0], runs[0][1:], error)

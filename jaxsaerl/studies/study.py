@@ -10,7 +10,7 @@ from typing import Any
 
 import filelock
 
-from jaxsaerl.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.runs import files, launch
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.fields import check, refuse_unknown
@@ -38,8 +38,8 @@ def _read(document: Document, scale: Any) -> tuple[Any, dict[str, Any], list[gri
     if scale is None and None not in scales:
         scale = _DEFAULT_SCALE if len(scales) > 1 else next(iter(scales))
     if scale not in scales:
-        mend = "Leave out --scale" if None in scales else f"Use --scale {next(iter(scales))}"
-        raise InputError(f"{document.path} has no [scales.{scale}]. {mend}.")
+        fix = "Leave out --scale" if None in scales else f"Use --scale {next(iter(scales))}"
+        raise InputError(f"{document.path} has no [scales.{scale}]. {fix}.")
     cells = {name: grid.cells(document, table) for name, table in scales.items()}
     for name, table in scales.items():
         labels = dict.fromkeys(cell.label for cell in cells[name])
@@ -135,7 +135,7 @@ def study(
         if part is None and any(runner.is_finished(folder, cells[i], seed) for i, seed in own):
             from jaxsaerl.reports.report import report
 
-            working.floors(cells if reporting.get("floors", True) else ())
+            working.baselines(cells if reporting.get("floors", True) else ())
             result["report"] = str(report(manifest, out=folder / f"report-{title}")["page"])
     runs = [_described(folder, cells[index], seed) for index, seed in own]
     return result | {"runs": runs, "frames": sum(run["frames"] for run in runs)}

@@ -34,7 +34,7 @@ class Surrogate(Protocol):
 
 
 def remember(archive: Any, played: Played) -> Any:
-    """An archive, whose fields are named as `Played`'s, with the sound ones of `played` as its
+    """An archive, whose fields are named as `Played`'s, with the finite ones of `played` as its
     newest entries. A return of NaN marks an empty place."""
     usable = jnp.isfinite(played.returns) & jnp.isfinite(played.codes).all(axis=1)
     played = played._replace(returns=jnp.where(usable, played.returns, jnp.nan))

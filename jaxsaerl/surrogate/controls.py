@@ -45,7 +45,7 @@ class Spoiled:
             return -self.surrogate.score(state, codes)
         return noise_for(jax.random.key(0), codes)
 
-    def slope(self, key: jax.Array, state: Any, vector: jax.Array) -> jax.Array:
+    def gradient(self, key: jax.Array, state: Any, vector: jax.Array) -> jax.Array:
         if self.flip:
-            return self.surrogate.slope(key, state, vector, sign=-1)
+            return self.surrogate.gradient(key, state, vector, sign=-1)
         return jax.random.normal(key, vector.shape)

@@ -22,7 +22,7 @@ class Embedding(Protocol):
         """The codes, which must not change between two calls of `refresh`."""
 
 
-class State(NamedTuple):
+class EmbeddedState(NamedTuple):
     key: jax.Array
     embedding: Any
     vectors: History
@@ -39,14 +39,14 @@ class Embedded:
     archive_size: int
     refresh: int
 
-    def init(self, key: jax.Array, code_size: int) -> State:
+    def init(self, key: jax.Array, code_size: int) -> EmbeddedState:
         embedding = self.embedding.init(key, code_size)
         codes = jax.eval_shape(self.embedding.encode, embedding, jnp.zeros((1, code_size)))
         vectors = History.empty(self.archive_size, code_size)
         surrogate = self.surrogate.init(key, codes.shape[1])
-        return State(jax.random.key_data(key), embedding, vectors, surrogate)
+        return EmbeddedState(jax.random.key_data(key), embedding, vectors, surrogate)
 
-    def observe(self, state: State, played: Played) -> State:
+    def observe(self, state: EmbeddedState, played: Played) -> EmbeddedState:
         vectors, generation = remember(state.vectors, played), played.generations[0]
 
         def add() -> tuple[Any, Any]:
@@ -62,7 +62,7 @@ class Embedded:
             return embedding, self.surrogate.observe(blank, Played(codes, *vectors[1:]))
 
         embedding, surrogate = jax.lax.cond(generation % self.refresh == 0, renew, add)
-        return State(state.key, embedding, vectors, surrogate)
+        return EmbeddedState(state.key, embedding, vectors, surrogate)
 
-    def score(self, state: State, codes: jax.Array) -> jax.Array:
+    def score(self, state: EmbeddedState, codes: jax.Array) -> jax.Array:
         return self.surrogate.score(state.surrogate, self.embedding.encode(state.embedding, codes))

@@ -31,7 +31,7 @@ class Record(NamedTuple):
     @property
     def refuted(self) -> jax.Array:
         """Whether it ranks worse than chance. Noisy returns hide a good critic's merit, so one
-        that is merely not trusted may still try its scout now and then."""
+        that is merely not trusted may still try its RL actor now and then."""
         return self.agreement < _REFUTED
 
     def after(self, correlation: jax.Array, members: int = _MEMBERS) -> "Record":

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxsaerl.compilation import jit
 from jaxsaerl.envs.tasks import built_in_family
 from jaxsaerl.envs.tasks.brax_body import brax_environment
 from jaxsaerl.envs.tasks.kinematics import centre_of_mass, root_rotation
 from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
 from jaxsaerl.envs.tasks.mujoco_body import gym_model, mujoco_simulator
 from jaxsaerl.policies.gaussian import Gaussian
-from jaxsaerl.rollout.tasks import TaskRollouts
+from jaxsaerl.rollout.tasks import TaskCollector
+from jaxsaerl.runtime.compilation import jit
 from jaxsaerl.settings.meta import TaskSettings
 
 STARTS = {"cheetah": [0] * 9, "ant": [0, 0, 0.55, 1, 0, 0, 0, 0, 1, 0, -1, 0, -1, 0, 1]}
@@ -141,7 +141,7 @@ def flail(name, **physics):
         return Gaussian(jnp.zeros((len(seen), size)), jnp.full(size, log_std))
 
     keys = jax.random.split(jax.random.key(0), 3)
-    return TaskRollouts(family, policy, 25, 3)(jnp.array([-30.0, -2, 0]), jnp.ones(3), keys)
+    return TaskCollector(family, policy, 25, 3)(jnp.array([-30.0, -2, 0]), jnp.ones(3), keys)
 
 
 @pytest.mark.slow

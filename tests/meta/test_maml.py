@@ -14,7 +14,7 @@ from jaxsaerl.meta.advantages import Samples
 from jaxsaerl.policies.gaussian import Gaussian, GaussianPolicy
 
 NETWORK = GaussianPolicy(2, (5,))
-LEARNER = maml.Learner(NETWORK.distribution, inner_rate=0.5, fisher_fraction=1.0)
+LEARNER = maml.MetaLearner(NETWORK.distribution, inner_rate=0.5, fisher_fraction=1.0)
 TASKS = 3
 update = jax.jit(maml.meta_update, static_argnums=0)
 
@@ -111,8 +111,8 @@ def test_the_fisher_product_is_the_hessian_of_the_kl():
     params, tasks = problem()
     flat, unravel = ravel_pytree(params)
     vector = np.random.default_rng(1).normal(size=len(flat))
-    slope = jax.jit(jax.grad(lambda x: objective_and_kl(LEARNER, unravel(x), tasks)[1]))
-    expected = (slope(flat + 1e-6 * vector) - slope(flat - 1e-6 * vector)) / 2e-6
+    gradient = jax.jit(jax.grad(lambda x: objective_and_kl(LEARNER, unravel(x), tasks)[1]))
+    expected = (gradient(flat + 1e-6 * vector) - gradient(flat - 1e-6 * vector)) / 2e-6
     product = jax.jit(lambda v: maml.fisher_product(LEARNER, params, tasks, jax.random.key(0))(v))
     assert_allclose(ravel_pytree(product(unravel(vector)))[0], expected, atol=1e-7)
 

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxsaerl
-from jaxsaerl.estimates import interval
-from jaxsaerl.meta.maml import Learner
+from jaxsaerl.base.estimates import interval
+from jaxsaerl.meta.maml import MetaLearner
 from jaxsaerl.meta.methods import Trial
 from jaxsaerl.meta.sampler import Sampler
 from jaxsaerl.policies.gaussian import Gaussian
@@ -26,7 +26,7 @@ def trial(dial):
     def policy(params, seen):
         return Gaussian(params["push"] * seen, params["log_std"])
 
-    sampler = Sampler(dial, Learner(policy), rollouts=16, chunk=40)
+    sampler = Sampler(dial, MetaLearner(policy), rollouts=16, chunk=40)
 
     def make(pushes, goals, log_std=-20.0):
         log_stds = jnp.full((len(pushes), 1), float(log_std))

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxsaerl.trainer import Limit
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsaerl
+from jaxsaerl.algorithms.maml import Schedule
 from jaxsaerl.meta import assemble
-from jaxsaerl.meta.trainer import Schedule
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
-from jaxsaerl.trainer import Limit
 
 
 def prepare(algorithm, settings):
@@ -126,11 +126,11 @@ def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
     jaxsaerl.resume(tmp_path / "extended", iterations=3)
     assert_same_run(tmp_path / "whole", tmp_path / "extended")
     settings |= {"start_from": tmp_path / "whole", "out": tmp_path / "next"}
-    for other, mend in (
+    for other, fix in (
         ({"velocity_scale": 1}, r"Add --velocity-scale 0\.1"),
         ({"hide_position": False}, "Add --hide-position"),
     ):
-        with pytest.raises(jaxsaerl.InputError, match=mend):
+        with pytest.raises(jaxsaerl.InputError, match=fix):
             jaxsaerl.meta_train("maml", "ant-velocity", 1, **settings | other)
 
 

@@ -10,7 +10,7 @@ from jaxsaerl.envs.tasks.family import PooledSimulator, Simulator, TaskFamily
 from jaxsaerl.envs.tasks.navigation import NAVIGATION
 from jaxsaerl.meta.advantages import task_samples
 from jaxsaerl.policies.gaussian import Gaussian
-from jaxsaerl.rollout.tasks import TaskRollouts
+from jaxsaerl.rollout.tasks import TaskCollector
 
 
 def steady(params, observations):
@@ -21,7 +21,7 @@ def steady(params, observations):
 
 def play(family, params, goals, rollouts=3, chunk=4):
     keys = jax.random.split(jax.random.key(0), len(params))
-    return TaskRollouts(family, steady, rollouts, chunk)(jnp.array(params), jnp.array(goals), keys)
+    return TaskCollector(family, steady, rollouts, chunk)(jnp.array(params), jnp.array(goals), keys)
 
 
 def walk(step=lambda x, action: x + action, **changes):

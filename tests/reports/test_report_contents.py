@@ -203,7 +203,7 @@ def test_floors_are_measured_once_and_only_on_request(tmp_path, monkeypatch):
         measured.append(folder.name)
         write_floors(folder)
 
-    monkeypatch.setitem(sys.modules, "jaxsaerl.runs.floors", SimpleNamespace(measure=measure))
+    monkeypatch.setitem(sys.modules, "jaxsaerl.runs.baselines", SimpleNamespace(measure=measure))
     write_run(tmp_path / "a")
     write_run(tmp_path / "b", seed=1)
     write_run(tmp_path / "c", tasks="navigation")

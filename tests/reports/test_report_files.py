@@ -23,8 +23,8 @@ from synthetic import (
     write_study,
 )
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.cli.report import report as command
-from jaxsaerl.errors import InputError
 from jaxsaerl.reports import drawing
 from jaxsaerl.reports.document import Figure, Line, Plot
 from jaxsaerl.reports.report import report

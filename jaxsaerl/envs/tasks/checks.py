@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.tasks.family import Simulator, TaskFamily, uniform
-from jaxsaerl.errors import InputError
 
 
 def checked(family: TaskFamily, low: float | None, high: float | None) -> TaskFamily:

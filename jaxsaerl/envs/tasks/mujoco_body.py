@@ -22,7 +22,7 @@ import numpy as np
 from jaxsaerl.envs.tasks.family import Outcome, PooledSimulator
 from jaxsaerl.envs.tasks.kinematics import centre_of_mass
 from jaxsaerl.envs.tasks.locomotion import POSITION_NOISE, VELOCITY_NOISE, Body
-from jaxsaerl.memory import usable_cores
+from jaxsaerl.runtime.memory import usable_cores
 
 _TASKS = {"half_cheetah": "HalfCheetah-v4", "ant": "Ant-v4"}
 _MODELS = Path("mujoco", "assets_gym")

@@ -1,0 +1,180 @@
+"""`maml` and `esnps`: meta-training of one model, or of a whole partition's.
+
+The equations are in meta/maml.py.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.estimates import mean_of_known
+from jaxsaerl.envs.tasks.family import TaskFamily, slices, uniform
+from jaxsaerl.meta import assemble, saved
+from jaxsaerl.meta.maml import meta_update
+from jaxsaerl.meta.partition import level, parent, partition
+from jaxsaerl.meta.sampler import Stream, exact_jit, repeat, subkey, subkeys, take
+from jaxsaerl.meta.trpo import Step
+from jaxsaerl.policies.gaussian import GaussianPolicy, Params
+from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.rollout.base import Collector
+from jaxsaerl.rollout.tasks import Summary
+from jaxsaerl.runtime import hardware
+from jaxsaerl.settings.meta import MamlSettings, PartitionSettings
+
+
+class Turn(NamedTuple):
+    """The models that an iteration trains, and whether they first become their parents."""
+
+    models: range
+    inherit: bool = False
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Who trains when: everyone always, or with warm starts the base and then each level."""
+
+    depth: int = 0
+    warm_start: int | None = None
+    base_iterations: int | None = None
+
+    def turn(self, step: int) -> Turn:
+        """The iteration after the first `step`. A run extended past the last level trains all."""
+        if self.warm_start is not None and self.base_iterations is not None:
+            if step < self.base_iterations:
+                return Turn(level(0))
+            finished, into = divmod(step - self.base_iterations, self.warm_start)
+            if finished < self.depth:
+                return Turn(level(finished + 1), inherit=into == 0)
+        return Turn(range(level(self.depth).stop))
+
+
+class MetaState(NamedTuple):
+    """All that changes. Arrays start [M], one entry for each region of the partition."""
+
+    models: Params
+    iterations: jax.Array  # that each model has had in this run
+
+
+class Maml(Algorithm[MetaState]):
+    """Its collector is its `sampler`, and a step is one meta-update.
+
+    A model's randomness depends on (seed, step, model), so the base of ESNPS is plain MAML.
+    """
+
+    def __init__(
+        self, family: TaskFamily, settings: MamlSettings, parts: PartitionSettings | None
+    ) -> None:
+        """With `parts`, of all the models of ESNPS."""
+        if settings.stratified and family.sample is not uniform:
+            raise InputError(f"{family.name} has its own sampler of goals. Leave out --stratified.")
+        self.own, self.family, self.schedule = settings, family, Schedule()
+        if parts:
+            self.schedule = Schedule(parts.depth, parts.warm_start, parts.base_iterations)
+        self.regions = partition(family.goals, family.split, self.schedule.depth)
+        self.sampler = assemble.sampler(family, settings, settings.meta_batch, len(self.regions))
+        size, tasks = family.simulator.action_size, self.sampler.collector.chunk
+        self.network = GaussianPolicy(size, settings.hidden, settings.initial_std)
+        self.models_at_once = max(tasks * len(hardware.devices()) // settings.meta_batch, 1)
+        update = partial(meta_update, self.sampler.learner)
+
+        def update_each(models: Params, tasks: Any, keys: jax.Array) -> tuple[Params, Step]:
+            tasks = jax.tree.map(lambda x: x.reshape(len(keys), -1, *x.shape[1:]), tasks)
+            if len(keys) > 1:
+                return jax.vmap(update)(models, tasks, keys)
+            # `vmap` over one model would make every product a batched one, which is slower.
+            return take(update(*take((models, tasks, keys), 0)), None)
+
+        self._update = exact_jit(update_each)
+
+    def step(self, state: MetaState, inputs: Inputs) -> tuple[MetaState, Metrics]:
+        models, turn = state.models, self.schedule.turn(inputs.step)
+        chosen = np.array(turn.models)
+        if turn.inherit:
+            models = _put(models, chosen, take(models, np.array([parent(j) for j in chosen])))
+        groups = np.split(chosen, range(self.models_at_once, len(chosen), self.models_at_once))
+        parts = [self._iterate(take(models, group), group, inputs) for group in groups]
+        trained, updates, summaries = jax.tree.map(lambda *x: np.concatenate(x), *parts)
+        state = MetaState(_put(models, chosen, trained), state.iterations.at[chosen].add(1))
+        metrics = _metrics(trained, updates, summaries)
+        if len(self.regions) > 1:
+            returns = mean_of_known(summaries[-1].returns.reshape(len(chosen), -1), axis=1)
+            metrics |= {"models": chosen, "model_returns": returns}
+        return state, metrics | {"frames": sum(s.frames.sum(dtype=np.int64) for s in summaries)}
+
+    def _iterate(self, models: Params, group: np.ndarray, inputs: Inputs) -> Any:
+        """One MAML iteration of each of `models`, which are those of the regions `group`."""
+        keys = partial(_keys, inputs.collector.seed, group)
+        tasks, summaries = self._collect(
+            inputs.collector, models, group, keys(Stream.TRAINING, inputs.step)
+        )
+        return *self._update(models, tasks, keys(Stream.FISHER, inputs.step)), summaries
+
+    def _collect(self, sampler: Any, models: Params, group: np.ndarray, keys: jax.Array) -> Any:
+        tasks = self.own.meta_batch
+        keys = jax.vmap(partial(jax.random.split, num=tasks))(keys).ravel()
+        if self.own.stratified:
+            regions = np.concatenate([slices(x, tasks) for x in self.regions[group]])
+        else:
+            regions = repeat(self.regions[group], tasks)
+        goals = sampler.goals(subkeys(keys, 0), regions)
+        return sampler.collect(repeat(models, tasks), goals, subkeys(keys, 1), self.own.inner_steps)
+
+    def init(self, collector: Collector) -> MetaState:
+        size = self.family.simulator.observation_size
+        keys = _keys(collector.seed, range(len(self.regions)), Stream.WEIGHTS)
+        models = exact_jit(jax.vmap(lambda key: self.network.initial(key, size)))(keys)
+        return MetaState(models, jnp.zeros(len(keys), jnp.int32))
+
+    def starting_from(self, collector: Collector, base: Params, _: Any) -> MetaState:
+        state = self.init(collector)
+        return state._replace(models=_put(state.models, 0, base))
+
+    def base_in(self, policy: SavedPolicy, source: str) -> Params:
+        """The base model of another run, which must fit this one's network."""
+        models = saved.unpack(policy)
+        assemble.require_fit(models, self.family, source)
+        if models.network.hidden != self.network.hidden:
+            widths = " ".join(map(str, models.network.hidden))
+            raise InputError(f"{source} has other layers than this run. Add --hidden {widths}.")
+        return take(models.params, 0)
+
+    def reported(self, state: MetaState) -> tuple[Params, Any]:
+        return take(state.models, np.zeros(1, int)), None
+
+    def test(self, state: MetaState, collector: Collector) -> dict[str, float]:
+        """The base model's return after its inner steps, on a meta-batch of held-out tasks."""
+        base, keys = self.reported(state)[0], _keys(collector.seed, [0], Stream.CHECK)
+        _, summaries = self._collect(collector, base, np.zeros(1, int), keys)
+        return {"test_return": float(mean_of_known(summaries[-1].returns))}
+
+    def saved(self, state: MetaState) -> SavedPolicy:
+        size = self.family.simulator.observation_size
+        return saved.pack(self.network, size, state.models, state.iterations, self.regions)
+
+
+def _keys(seed: Any, models: Sequence[int] | np.ndarray, *path: int) -> jax.Array:
+    return jnp.stack([subkey(jax.random.key(seed), *path, model) for model in models])
+
+
+def _put(models: Params, where: Any, values: Params) -> Params:
+    return jax.tree.map(lambda x, value: x.at[where].set(value), models, values)
+
+
+def _metrics(models: Params, updates: Step, summaries: list[Summary]) -> dict[str, Any]:
+    return {
+        "return_before": mean_of_known(summaries[0].returns),
+        "return_mean": mean_of_known(summaries[-1].returns),
+        "episode_length": mean_of_known(summaries[-1].length),
+        "action_std": np.exp(models["log_std"]).mean(),
+        "kl": updates.kl.max(),
+        "backtracks": updates.backtracks.max(),
+        "failed_line_searches": np.sum(~updates.accepted),
+        "blown_up": sum(summary.blown_up.sum() for summary in summaries),
+    }

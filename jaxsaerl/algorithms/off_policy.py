@@ -1,0 +1,183 @@
+"""The loop of `sac` and `dqn`: play a few steps, store them, and update from the replay buffer."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for
+from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.envs.base import Environment
+from jaxsaerl.learner import networks
+from jaxsaerl.learner.base import Learner
+from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
+from jaxsaerl.learner.replay import Batch, Replay
+from jaxsaerl.policies.blind import RandomActor
+from jaxsaerl.policies.module import make_policy
+from jaxsaerl.policies.normaliser import pooled_with
+from jaxsaerl.policies.policy import Context
+from jaxsaerl.policies.turn import Turn
+from jaxsaerl.rollout.base import Collector, Envs, Steps, Stream
+from jaxsaerl.runtime import compilation, loops, memory
+from jaxsaerl.settings.environment import PolicySettings
+from jaxsaerl.settings.learner import STANDARD, CriticSettings, OffPolicySettings
+
+Weights = TypeVar("Weights")
+"""A `Learner`'s state."""
+# Actions between two series of updates, and in a logged step, at least.
+_ROUND_ACTIONS, _STEP_ACTIONS = 16, 2000
+_LAST_RATE = 0.1
+_INIT, _PLAY, _ACT, _UPDATE = range(4)
+
+
+class OffPolicyState(NamedTuple, Generic[Weights]):
+    learner: Weights
+    experience: Experience
+    envs: Envs
+    rounds: jax.Array
+
+
+class OffPolicy(Algorithm[OffPolicyState[Weights]]):
+    name: ClassVar[str]
+    cpu_options = compilation.ONE_CORE
+
+    @abstractmethod
+    def make_learner(self) -> Learner[Weights]: ...
+
+    def step(
+        self, state: OffPolicyState[Weights], inputs: Inputs
+    ) -> tuple[OffPolicyState[Weights], Metrics]:
+        collector, seed = inputs.collector, inputs.collector.seed
+
+        def round_(state: OffPolicyState[Weights]) -> tuple[OffPolicyState[Weights], Metrics]:
+            learner, experience, envs, rounds = state
+            act = partial(self._act, seed, rounds, self.learner.actor(learner), experience.context)
+            key = key_for(seed, Stream.TRAIN, _PLAY, rounds) if collector.compiled else None
+            envs, played = collector.steps(envs, act, self._segment, key)
+            experience, learner, rounds, metrics = self._learn(
+                experience, learner, rounds, seed, played
+            )
+            return OffPolicyState(learner, experience, envs, rounds), metrics
+
+        state, rounds = collector.repeat(round_, state, self._rounds)
+        return state, step_metrics(rounds) | {"frames": self._rounds * self._round_frames}
+
+    def _progress(self, rounds: jax.Array) -> jax.Array:
+        return jnp.minimum(rounds * (self._round_frames / self.settings["schedule_frames"]), 1)
+
+    def _act(
+        self, seed: Any, rounds: Any, actor: networks.Params, context: Context, t: Any, seen: Any
+    ) -> tuple[jax.Array, None]:
+        key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _ACT, rounds), t)
+        inputs = standardised(self.policy, context, seen)
+        actions = self.learner.act(key, actor, inputs, self._progress(rounds))
+        early = (rounds < self._random_rounds) & (self.settings["start_from"] is None)
+
+        def at_random() -> jax.Array:
+            return jnp.where(
+                early, RandomActor(self.env.actions).act(key, seen, Turn(1, None)), actions
+            )
+
+        return loops.if_any(early, at_random, actions), None
+
+    def _learn(
+        self, experience: Experience, learner: Weights, rounds: jax.Array, seed: Any, played: Steps
+    ) -> tuple[Experience, Weights, jax.Array, Metrics]:
+        experience = self._remember(experience, played)
+        cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
+        rate = self.own.learning_rate * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
+
+        def sample(key: jax.Array) -> Batch:
+            batch = experience.sample(key, self.replay, self._batch_size, self.critic_settings)
+            return batch.seen_as(partial(standardised, self.policy, experience.context))
+
+        def update(learner: Weights, key: jax.Array) -> tuple[Weights, Metrics]:
+            return self.learner.update(key, learner, sample, rate)
+
+        keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds), self._updates)
+        updated = jax.jit(lambda: jax.lax.scan(update, learner, keys))  # Traced once for both uses.
+        idle = (
+            learner,
+            jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, x.dtype), jax.eval_shape(updated)[1]),
+        )
+        due = rounds + 1 >= self._random_rounds
+        learner, metrics = loops.if_any(
+            due, lambda: jax.tree.map(partial(jnp.where, due), updated(), idle), idle
+        )
+        return experience, learner, rounds + 1, round_metrics(played, metrics)
+
+    def _remember(self, experience: Experience, played: Steps) -> Experience:
+        steps, context = played.transitions, experience.context
+        if context.moments is not None:
+            seen = self.policy.view(steps.observations).reshape(-1, *self.env.observation_shape)
+            context = context._replace(moments=pooled_with(context.moments, seen))
+        store = self.replay.add_steps(experience.store, played)
+        return experience._replace(store=store, context=context).counting(steps, steps.live)
+
+    @classmethod
+    def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
+        network = settings["network"] or ("patch-cnn" if env.screen else None)
+        given = {**settings, "network": network, "virtual_batch_norm": False}
+        kind = make_policy(PolicySettings.pick(given), env).kind
+        standard = {k: v for k, v in STANDARD[cls.name][kind].items() if given[k] is None}
+        return super().resolve(given | standard, env)
+
+    def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
+        super().__init__(settings, env)
+        self.own: Any = OffPolicySettings.pick(settings)
+        self.critic_settings: Any = CriticSettings.pick(settings)
+        self.learner, count, critic = self.make_learner(), self.own.num_envs, self.critic_settings
+        per_step = critic.critic_updates * count * update_share(count) / self.learner.critic_steps
+        self._segment = max(-(-_ROUND_ACTIONS // count), round(1 / per_step))
+        self._updates = max(1, round(per_step * self._segment))
+        self._batch_size = critic.batch_size * batch_multiple(count)
+        self._rounds = -(-_STEP_ACTIONS // (count * self._segment))
+        self._round_frames = count * self._segment * env.frames_per_step
+        self._random_rounds = min(-(-self.own.random_frames // self._round_frames), 2**31 - 1)
+        self.replay = Replay(env, critic.replay_size, lanes=count)
+        if (least := count * 2 * (self._segment + critic.n_step + 4)) > critic.replay_size:
+            raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
+        weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
+        each = self.policy.episode_bytes
+        self.memory_share = memory.share_of_device(
+            {
+                "the replay buffer: lower --replay-size": 3 * self.replay.bytes,
+                "the weights: lower --hidden or --critic-hidden": 16 * sum(x.size for x in weights),
+                "a batch: lower --batch-size": 8 * self._batch_size * self.policy.activation_bytes,
+                "the environments: lower --num-envs": count * each,
+                "a test: lower --test-episodes": settings["test_episodes"] * each,
+            }
+        )
+        self._act = compilation.staged(self._act, self.cpu_options)
+        self._learn = compilation.staged(self._learn, self.cpu_options, donate_argnums=(0, 1))
+        self._start = compilation.staged(self._start)
+
+    def _start(self, seed: Any) -> tuple[Weights, Experience]:
+        learner = self.learner.init(key_for(seed, Stream.TRAIN, _INIT, 0))
+        return learner, Experience.none_yet(self.replay, self.policy)
+
+    def init(self, collector: Collector) -> OffPolicyState[Weights]:
+        envs = collector.start(key_for(collector.seed, Stream.TRAIN, _INIT, 1), self.own.num_envs)
+        learner, experience = self._start(collector.seed)
+        return OffPolicyState(learner, experience, envs, jnp.int32(0))
+
+    def starting_from(
+        self, collector: Collector, vector: jax.Array, context: Context
+    ) -> OffPolicyState[Weights]:
+        state = self.init(collector)
+        actor = networks.with_vector(self.policy, self.learner.actor(state.learner), vector)
+        learner = self.learner.with_actor(state.learner, actor)
+        return state._replace(
+            learner=learner, experience=state.experience._replace(context=context)
+        )
+
+    def reported(self, state: OffPolicyState[Weights]) -> tuple[Any, Context]:
+        vector = networks.to_vector(self.policy, self.learner.actor(state.learner))
+        return vector, state.experience.context
+
+    def kept(self, state: OffPolicyState[Weights]) -> OffPolicyState[Weights]:
+        return state._replace(experience=state.experience._replace(store=None), envs=None)  # type: ignore[arg-type]

@@ -1,0 +1,173 @@
+"""PE-SAERL's Algorithm 1, whose line numbers the comments give.
+
+With NCS, a random embedding and the fuzzy classifier it is `pe-fcps-ncs`. With no embedding and no
+surrogate it is its search alone: `ncs` or `ces`. The λ processes of lines 4 and 16 are the first
+axis of every array. The driver repeats `generation` until the frames are spent (lines 3 and 17).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.base.storage import INLINE, stored_as
+from jaxsaerl.embedding.decoding import Decoding, DecodingState, Space
+from jaxsaerl.embedding.random import Basis
+from jaxsaerl.evolution.rl_actor import RlActor
+from jaxsaerl.policies.policy import Context
+from jaxsaerl.rollout.base import Episodes
+from jaxsaerl.runtime.compilation import staged
+from jaxsaerl.search.base import Draw, Search, SearchState, sample, select
+from jaxsaerl.surrogate.base import Played
+from jaxsaerl.surrogate.preselection import Preselection, PreselectionState, preselect
+
+Metrics = dict[str, jax.Array]
+
+
+@stored_as(surrogate=INLINE, actor="scout")
+class PeSaerlState(NamedTuple):
+    generation: jax.Array
+    """Generations so far. In the first, a kept population plays as it is (line 2)."""
+    search: SearchState
+    decoding: DecodingState
+    surrogate: PreselectionState
+    actor: RlActor | None = None
+    """Only `saerl` has one."""
+
+
+class Proposal(NamedTuple):
+    vectors: jax.Array
+    """The policies to evaluate."""
+    draw: Draw
+    playing: jax.Array | None = None
+    """Which of them, if not all."""
+
+
+class Outcome(NamedTuple):
+    returns: jax.Array
+    """[members]. One that is not finite marks a member that failed, or did not play."""
+    progress: jax.Array | float = 0.0
+    """The share of the schedule that is gone."""
+    episodes: Episodes | None = None
+    context: Context | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PeSaerl:
+    """It maximises returns. `basis` is the random matrix A, which the caller draws (line 6)."""
+
+    search: Search
+    decoding: Decoding
+    surrogate: Preselection
+
+    def generation(
+        self,
+        keys: tuple[jax.Array, jax.Array],
+        state: PeSaerlState,
+        basis: Basis | None,
+        evaluate: Callable[[Proposal], Outcome],
+        known: jax.Array | None = None,
+    ) -> tuple[PeSaerlState, Proposal, Outcome, Metrics]:
+        ask, tell = self._compiled
+        proposal = ask(keys[0], state, basis, known)  # Lines 5 to 9.
+        outcome = evaluate(proposal)  # Line 10: real episodes.
+        state, metrics = tell(keys[1], state, basis, proposal, outcome)  # Lines 11 to 15.
+        return state, proposal, outcome, metrics
+
+    def ask(
+        self,
+        key: jax.Array,
+        state: PeSaerlState,
+        basis: Basis | None,
+        known: jax.Array | None = None,
+    ) -> Proposal:
+        """An oracle gives the `known` returns of `candidates` in place of the scores."""
+        space, first = self.space(state, basis), state.generation == 0
+
+        def candidate(index: jax.Array) -> Draw:
+            own = jax.random.fold_in(key, index)
+            points, search = sample(self.search, own, state.search, first)  # Line 5.
+            codes = space.codes(points)  # Line 7.
+            scores = self.surrogate.score(state.surrogate, codes) if known is None else known[index]
+            return Draw(points, codes, scores, search)
+
+        chosen = preselect(
+            candidate, self.search.choose, self.surrogate.count(state.surrogate)
+        )  # 8.
+        points, vectors = self.decoding.play(
+            chosen.points, space.vectors(chosen.points), first
+        )  # 9.
+        return Proposal(vectors, chosen._replace(points=points))
+
+    def tell(
+        self,
+        key: jax.Array,
+        state: PeSaerlState,
+        basis: Basis | None,
+        proposal: Proposal,
+        outcome: Outcome,
+    ) -> tuple[PeSaerlState, Metrics]:
+        draw, first = proposal.draw, state.generation == 0
+        returns = jnp.where(jnp.isfinite(outcome.returns), outcome.returns, -jnp.inf)
+        # Lines 11 to 15: diversity, acceptance and the 1/5 rule, in search/ncs.py.
+        search = select(self.search, key, draw, returns, first, outcome.progress)
+        decoding = self.decoding.observe(state.decoding, proposal.vectors, returns)
+        # The surrogate learns from the real returns.
+        steps, when = outcome.episodes and outcome.episodes.transitions, state.generation
+        played = Played(draw.codes, returns, jnp.full(len(returns), when), steps, outcome.context)
+        surrogate, metrics = self.surrogate.observe(state.surrogate, draw.scores, played)
+        after = PeSaerlState(when + 1, search, decoding, surrogate, state.actor)
+        return after, metrics | self.search.metrics(state.search, search)
+
+    def init(self, key: jax.Array, vectors: jax.Array) -> PeSaerlState:
+        """Line 1: start from policies [population, size], or [1, size] for a centred search."""
+        points, decoding = self.decoding.init(key, vectors)
+        search = self.search.start(key, points, jnp.full(self.search.population, -jnp.inf, float))
+        state = PeSaerlState(jnp.int32(0), search, decoding, PreselectionState(None, None))
+        basis = jax.eval_shape(self.decoding.draw, key)
+        codes = jax.eval_shape(lambda basis: self.space(state, basis).codes(points), basis)
+        return state._replace(surrogate=self.surrogate.init(key, codes.shape[1]))
+
+    def rebase(
+        self, key: jax.Array, state: PeSaerlState, basis: Basis, reported: jax.Array
+    ) -> PeSaerlState:
+        """Move to a new A: recentre the search, and forget what only the old one explains."""
+        if restart := self.decoding.recentre(key, state.decoding, reported):
+            search = self.search.start(key, restart.points, restart.returns)
+            state = state._replace(search=search, decoding=restart.decoding)
+        if (surrogate := self.surrogate.surrogate) is None or self.surrogate.reads_vectors:
+            return state
+        # Codes from different matrices cannot be compared, so only NCS's parents carry over.
+        points = restart.points if restart else state.search.population
+        returns = restart.returns if restart else -state.search.fitness
+        codes = self.decoding.encode(basis, points)
+        parents = Played(codes, returns, -1 - jnp.arange(len(codes)))
+        model = surrogate.observe(surrogate.init(key, codes.shape[1]), parents)
+        return state._replace(surrogate=state.surrogate._replace(model=model))
+
+    def space(self, state: PeSaerlState, basis: Basis | None) -> Space:
+        space = self.decoding.space(basis, state.decoding)
+        return space._replace(codes=space.vectors) if self.surrogate.reads_vectors else space
+
+    def centre(self, state: PeSaerlState, basis: Basis | None) -> jax.Array:
+        """The policy at the centre of a centred search."""
+        return self.space(state, basis).vectors(self.search.focus(state.search)[None])[0]
+
+    def candidates(self, key: jax.Array, state: PeSaerlState, basis: Basis | None) -> jax.Array:
+        """The policies [candidates * population, size] among which `ask` will choose."""
+
+        def candidate(index: jax.Array) -> jax.Array:
+            own, first = jax.random.fold_in(key, index), state.generation == 0
+            return self.space(state, basis).vectors(
+                sample(self.search, own, state.search, first)[0]
+            )
+
+        vectors = jax.lax.map(candidate, jnp.arange(self.surrogate.candidates))
+        return vectors.reshape(-1, vectors.shape[-1])
+
+    @cached_property
+    def _compiled(self) -> tuple[Callable, Callable]:
+        return staged(self.ask, cpu_options={}), staged(self.tell)

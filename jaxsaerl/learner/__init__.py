@@ -1,0 +1,1 @@
+"""Off-policy learners: a replay buffer, a critic, an actor-critic and a Q-learner."""

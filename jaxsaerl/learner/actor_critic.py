@@ -1,0 +1,119 @@
+"""The learner for continuous actions: a soft actor-critic with CrossQ's critics."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsaerl.envs.base import Box
+from jaxsaerl.learner import losses
+from jaxsaerl.learner.critic import Critic, CriticState
+from jaxsaerl.learner.networks import Layers, Params
+from jaxsaerl.learner.replay import Batch
+from jaxsaerl.settings.learner import ActorCriticSettings
+
+_LEAST_LOG_STD, _MOST_LOG_STD = -5.0, 2.0
+_FIRST_TEMPERATURE, _TEMPERATURE_RATE = 0.01, 1e-3
+_ADAM = optax.adam(1.0)
+
+
+class ActorCriticState(NamedTuple):
+    critic: CriticState
+    actor: Params
+    log_temperature: jax.Array
+    optimiser: optax.OptState
+    """Of the actor and the temperature."""
+
+
+def squashed_gaussian(outputs: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Actions tanh(μ + σ · noise) [n, actions], and their log densities [n].
+
+    The first half of `outputs` sets σ within its bounds, and the second half is μ.
+    """
+    spread, mean = jnp.split(outputs, 2, axis=1)
+    log_std = _LEAST_LOG_STD + (_MOST_LOG_STD - _LEAST_LOG_STD) * (jnp.tanh(spread + 0.3) + 1) / 2
+    drawn = mean + jnp.exp(log_std) * noise
+    gaussian = -(noise**2 + math.log(2 * math.pi)) / 2 - log_std
+    squashing = 2 * (math.log(2) - drawn - jax.nn.softplus(-2 * drawn))  # log(1 − tanh²), stably.
+    return jnp.tanh(drawn), jnp.sum(gaussian - squashing, axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class ActorCritic:
+    """A `Learner`."""
+
+    network: Layers
+    critic: Critic
+    space: Box
+    settings: ActorCriticSettings
+
+    @property
+    def critic_steps(self) -> int:
+        return self.settings.actor_delay
+
+    def init(self, key: jax.Array) -> ActorCriticState:
+        actor_key, critic_key = jax.random.split(key)
+        actor = self.network.init(actor_key, jnp.zeros((1, *self.critic.env.observation_shape)))
+        own = actor, jnp.array(math.log(_FIRST_TEMPERATURE), float)
+        return ActorCriticState(self.critic.init(critic_key), *own, _ADAM.init(own))
+
+    def actor(self, state: ActorCriticState) -> Params:
+        return state.actor
+
+    def with_actor(self, state: ActorCriticState, actor: Params) -> ActorCriticState:
+        return state._replace(actor=actor)
+
+    def _draw(
+        self, key: jax.Array, actor: Params, inputs: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        noise = jax.random.normal(key, (len(inputs), self.space.size))
+        return squashed_gaussian(self.network.apply(actor, inputs)[0], noise)
+
+    def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
+        return self.space.from_unit(self._draw(key, actor, inputs)[0])
+
+    def update(
+        self,
+        key: jax.Array,
+        state: ActorCriticState,
+        sample: Callable[[jax.Array], Batch],
+        rate: jax.Array,
+    ) -> tuple[ActorCriticState, dict[str, jax.Array]]:
+        """`actor_delay` updates of the critics, and then one of the actor and the temperature."""
+        temperature, keys = jnp.exp(state.log_temperature), jax.random.split(key, 3)
+
+        def update_critic(critic: CriticState, index: jax.Array) -> tuple[CriticState, Any]:
+            batch = sample(jax.random.fold_in(keys[0], index))
+            draw = partial(self._draw, jax.random.fold_in(keys[1], index), state.actor)
+            actions, log_probs = draw(batch.next_observations)
+            critic, loss = self.critic.update(
+                critic, batch, rate, actions, -temperature * log_probs
+            )
+            return critic, (loss, batch.observations)
+
+        steps = jnp.arange(self.critic_steps)
+        critic, (critic_loss, inputs) = jax.lax.scan(update_critic, state.critic, steps)
+
+        def loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            actions, log_probs = self._draw(keys[2], own[0], inputs[-1])
+            values = self.critic.outputs(critic, inputs[-1], actions)
+            entropy = -jax.lax.stop_gradient(log_probs.mean())
+            target = self.settings.target_entropy * self.space.size
+            tuning = losses.temperature_loss(own[1], entropy, target)
+            return losses.actor_loss(values, log_probs, temperature) + tuning, entropy
+
+        gradient, entropy = jax.grad(loss, has_aux=True)((state.actor, state.log_temperature))
+        (changes, change), optimiser = _ADAM.update(gradient, state.optimiser)
+        after = ActorCriticState(
+            self.critic.with_unit_weights(critic),
+            jax.tree.map(lambda x, change: x + rate * change, state.actor, changes),
+            state.log_temperature + _TEMPERATURE_RATE * change,
+            optimiser,
+        )
+        metrics = {"critic_loss": critic_loss.mean(), "entropy": entropy}
+        return after, metrics | {"temperature": temperature}

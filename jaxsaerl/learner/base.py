@@ -1,0 +1,39 @@
+"""What an off-policy learner offers."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import jax
+
+from jaxsaerl.learner.critic import Critic
+from jaxsaerl.learner.networks import Params
+from jaxsaerl.learner.replay import Batch
+
+State = TypeVar("State")
+
+
+class Learner(Protocol[State]):
+    """Pure functions of standardised observations. `progress` is the share of the schedule gone."""
+
+    @property
+    def critic(self) -> Critic:
+        """Its `value` of any policy is what makes a learner a surrogate."""
+
+    @property
+    def critic_steps(self) -> int:
+        """The critic's updates in one call of `update`."""
+
+    def init(self, key: jax.Array) -> State: ...
+
+    def actor(self, state: State) -> Params:
+        """The weights that act. `networks.to_vector` makes a policy of them."""
+
+    def with_actor(self, state: State, actor: Params) -> State: ...
+
+    def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
+        """Actions that explore."""
+
+    def update(
+        self, key: jax.Array, state: State, sample: Callable[[jax.Array], Batch], rate: jax.Array
+    ) -> tuple[State, dict[str, jax.Array]]:
+        """Learn from batches that `sample(key)` draws. Returns metrics too."""

@@ -1,0 +1,52 @@
+"""The learner for discrete actions: a dueling Q-network that explores ε-greedily."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.learner.critic import Critic, CriticState
+from jaxsaerl.learner.networks import Params
+from jaxsaerl.learner.replay import Batch
+from jaxsaerl.settings.learner import QLearnerSettings
+
+
+@dataclass(frozen=True, eq=False)
+class QLearner:
+    """A `Learner` whose critic is its policy: the best action has the highest advantage."""
+
+    critic: Critic
+    settings: QLearnerSettings
+    critic_steps = 1
+
+    def init(self, key: jax.Array) -> CriticState:
+        return self.critic.init(key)
+
+    def actor(self, state: CriticState) -> Params:
+        return state.params[0]
+
+    def with_actor(self, state: CriticState, actor: Params) -> CriticState:
+        return state._replace(params=[actor], targets=[actor])
+
+    def epsilon(self, progress: Any) -> jax.Array:
+        """From 1 down to its final value, linearly."""
+        left = jnp.maximum(1 - progress / self.settings.exploration_fraction, 0)
+        return self.settings.final_epsilon + (1 - self.settings.final_epsilon) * left
+
+    def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
+        advantages = self.critic.network.apply(actor, inputs)[0][:, 1:]
+        chance, choice = jax.random.uniform(key, (2, len(inputs)))
+        drawn = (choice * advantages.shape[1]).astype(int)
+        return jnp.where(chance < self.epsilon(progress), drawn, advantages.argmax(axis=1))
+
+    def update(
+        self,
+        key: jax.Array,
+        state: CriticState,
+        sample: Callable[[jax.Array], Batch],
+        rate: jax.Array,
+    ) -> tuple[CriticState, dict[str, jax.Array]]:
+        state, loss = self.critic.update(state, sample(key), rate)
+        return state, {"critic_loss": loss}

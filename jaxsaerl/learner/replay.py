@@ -1,0 +1,187 @@
+"""The replay buffer: rings of the latest steps, episode after episode.
+
+An episode of T steps takes T + 1 rows, the last of which holds only an observation. Environments
+that play at the same time each write a ring of their own, a lane. A screen is kept as its newest
+uint8 frame, and stacked again when it is drawn.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.rollout.base import Steps, Transition, restack
+from jaxsaerl.runtime.loops import shared_max
+
+# Whole episodes are copied in pieces, so that the work follows the steps and not the padding.
+# Pieces grow with the population, so that their number does not.
+_PIECE, _EPISODES_A_PIECE = 256, 32
+
+
+class Rows(NamedTuple):
+    observations: jax.Array
+    actions: jax.Array
+    rewards: jax.Array
+    terminated: jax.Array
+    acted: jax.Array
+    """False in an episode's last row."""
+    ages: jax.Array
+    """Steps since the episode began."""
+
+
+class Store(NamedTuple):
+    rows: Rows
+    end: jax.Array
+    """[lanes]: where in each the next row goes."""
+    filled: jax.Array
+
+
+class Batch(NamedTuple):
+    """Q(observation, action) should be reward + discount · V(next observation)."""
+
+    observations: jax.Array
+    actions: jax.Array
+    rewards: jax.Array
+    discounts: jax.Array
+    """0 after a termination, but not after a time limit."""
+    next_observations: jax.Array
+    usable: jax.Array
+
+    def seen_as(self, view: Callable[[jax.Array], jax.Array]) -> "Batch":
+        return self._replace(
+            observations=view(self.observations), next_observations=view(self.next_observations)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    env: Environment
+    capacity: int
+    lanes: int = 1
+
+    @property
+    def _length(self) -> int:
+        return self.capacity // self.lanes
+
+    @property
+    def _row(self) -> tuple[tuple[int, ...], Any]:
+        shape = self.env.observation_shape
+        if self.env.screen:
+            return shape[1:], jnp.uint8
+        return shape, jnp.float16 if len(shape) == 3 else jnp.float32
+
+    @property
+    def bytes(self) -> int:
+        shape, dtype = self._row
+        row = math.prod(shape) * jnp.dtype(dtype).itemsize + 4 * self.env.actions.size + 10
+        return self.capacity * row
+
+    def init(self) -> Store:
+        (shape, dtype), size, space = self._row, self.capacity, self.env.actions
+        discrete = isinstance(space, Discrete)
+        rows = Rows(
+            jnp.zeros((size, *shape), dtype),
+            jnp.zeros(size, jnp.int32) if discrete else jnp.zeros((size, space.size)),
+            jnp.zeros(size),
+            jnp.zeros(size, bool),
+            jnp.zeros(size, bool),
+            jnp.zeros(size, jnp.int32),
+        )
+        return Store(rows, *jnp.zeros((2, self.lanes), jnp.int32))
+
+    def _written(self, rows: Rows, places: jax.Array, new: Rows) -> Rows:
+        """Places beyond the end are dropped."""
+        seen = jnp.nan_to_num(new.observations.astype(rows.observations.dtype))
+        new = new._replace(observations=seen)
+        return jax.tree.map(lambda a, b: a.at[places].set(b, mode="drop"), rows, new)
+
+    def add_episodes(self, store: Store, transitions: Transition, kept: jax.Array) -> Store:
+        """Append the whole episodes of the members that are `kept` [members], to a single lane."""
+        steps = (transitions.live.sum(axis=2) * kept[:, None]).ravel()
+        episodes = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), transitions)
+        lengths = jnp.where(steps > 0, steps + 1, 0)
+        ends, size = jnp.cumsum(lengths), _PIECE * -(-len(steps) // _EPISODES_A_PIECE)
+        first = jnp.maximum(ends[-1] - self.capacity, 0)  # Earlier rows would be overwritten.
+
+        def copy(piece: jax.Array, rows: Rows) -> Rows:
+            numbers = first + piece * size + jnp.arange(size)
+            episode = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(ends) - 1)
+            t = numbers - (ends - lengths)[episode]
+            new = Rows(*(part[episode, t] for part in episodes[:4]), t < steps[episode], ages=t)
+            places = (store.end[0] + numbers) % self.capacity
+            return self._written(rows, jnp.where(numbers < ends[-1], places, self.capacity), new)
+
+        rows = jax.lax.fori_loop(0, shared_max(-((first - ends[-1]) // size)), copy, store.rows)
+        return self._grown(store, rows, ends[-1])
+
+    def add_steps(self, store: Store, played: Steps) -> Store:
+        """Append each environment's steps to its lane, in one scatter."""
+        steps, ages = played.transitions, played.ages
+        # A step takes over the row of its observation, unless it begins an episode.
+        grown = jnp.cumsum(1 + (ages == 0), axis=0)
+        own, lanes = store.end[None] + grown - 2, jnp.arange(self.lanes)[None]
+        last = jnp.concatenate([ages[1:] == 0, jnp.ones((1, self.lanes), bool)])
+        after = jnp.where(last, self._place(lanes, own + 1), self.capacity)
+        places = jnp.concatenate([self._place(lanes, own), after])
+        seen, following = (
+            x[:, :, -1] if self.env.screen else x
+            for x in (steps.observations, played.next_observations)
+        )
+        live = steps.live.reshape(*ages.shape, *[1] * (seen.ndim - 2))
+        acted = Rows(seen, steps.actions, steps.rewards, steps.terminated, steps.live, ages)
+        reached = acted._replace(
+            observations=jnp.where(live, following, seen), acted=jnp.zeros_like(last), ages=ages + 1
+        )
+        new = jax.tree.map(lambda *pair: jnp.concatenate(pair), acted, reached)
+        return self._grown(store, self._written(store.rows, places, new), grown[-1])
+
+    def _grown(self, store: Store, rows: Rows, count: jax.Array) -> Store:
+        filled = jnp.minimum(store.filled + count, self._length)
+        return Store(rows, (store.end + count) % self._length, filled)
+
+    def _place(self, lanes: jax.Array, positions: jax.Array) -> jax.Array:
+        return lanes * self._length + positions % self._length
+
+    def _shifted(self, places: jax.Array, by: jax.Array) -> jax.Array:
+        return self._place(places // self._length, places + by)
+
+    def _draw(self, key: jax.Array, store: Store, count: int) -> jax.Array:
+        # The oldest rows of a full ring have lost the frames before them.
+        lost = self.env.observation_shape[0] if self.env.screen else 0
+        usable = jnp.minimum(store.filled, self._length - lost)
+        drawn = jax.random.randint(key, (count,), 0, usable.max() * self.lanes)
+        back, lanes = jnp.divmod(drawn, self.lanes)
+        # Lanes fill unevenly, since each episode takes a row more than its steps.
+        back %= jnp.maximum(usable[lanes], 1)
+        return self._place(lanes, store.end[lanes] - 1 - back)
+
+    def _observations(self, store: Store, places: jax.Array) -> jax.Array:
+        kept, ages = store.rows.observations, store.rows.ages[places]
+        return restack(self.env, lambda back: kept[self._shifted(places, -back)], ages)
+
+    def observations(self, key: jax.Array, store: Store, count: int) -> jax.Array:
+        """Of steps drawn at random."""
+        return self._observations(store, self._draw(key, store, count))
+
+    def sample(
+        self, key: jax.Array, store: Store, count: int, n_step: int, discount: float
+    ) -> Batch:
+        """Steps drawn at random, with up to `n_step` rewards each."""
+        rows, places, times = store.rows, self._draw(key, store, count), jnp.arange(n_step)[None]
+        ahead = self._shifted(places[:, None], times)
+        ends = rows.terminated[ahead]  # After a lost life on Atari, the episode's rows go on.
+        going = jnp.cumsum(~rows.acted[ahead] + ends.astype(int), axis=1) == ends
+        rewards = jnp.where(going, rows.rewards[ahead] * discount**times, 0)
+        steps = going.sum(axis=1)
+        return Batch(
+            self._observations(store, places),
+            rows.actions[places],
+            rewards.sum(axis=1),
+            jnp.where((going & ends).any(axis=1), 0, discount**steps),
+            self._observations(store, self._shifted(places, steps)),
+            going[:, 0],
+        )

@@ -1,0 +1,1 @@
+"""What only makes rollouts faster on a CPU. Results are the same without it."""

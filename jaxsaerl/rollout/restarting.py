@@ -1,0 +1,123 @@
+"""`Collector.steps` on a pool, whose episodes restart as they end.
+
+A pool cannot be saved. So `Envs` counts each one's resets and keeps the actions of the episode
+under way, and a resumed run repeats both.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxsaerl.base.errors import RunError
+from jaxsaerl.envs.base import Discrete, EnvError, Pool, PooledEnvironment
+from jaxsaerl.rollout.base import Envs, Steps, Stream, Transition, is_valid
+from jaxsaerl.rollout.starts import episode_seeds
+
+# Of an episode. One that has lasted longer starts again when the run is resumed.
+_KEPT_ACTIONS = 2**15
+_logger = logging.getLogger("jaxsaerl")
+
+
+class Trail(NamedTuple):
+    """How a pool's environments came to be where they are."""
+
+    resets: np.ndarray
+    actions: np.ndarray
+    lives: np.ndarray
+
+
+def unstarted(env: PooledEnvironment, count: int) -> Envs:
+    kept, zeros = (count, min(env.max_steps, _KEPT_ACTIONS)), np.zeros(count, np.int32)
+    discrete = isinstance(env.actions, Discrete)
+    actions = np.zeros(kept, np.int32) if discrete else np.zeros((*kept, env.actions.size), "f")
+    observations: np.ndarray = np.zeros((count, *env.observation_shape), env.observation_dtype)
+    return Envs(observations, Trail(zeros, actions, zeros), zeros, np.zeros(count, np.float32))
+
+
+class RestartingPool:
+    def __init__(
+        self, env: PooledEnvironment, seed: int, cores: int, stop: threading.Event
+    ) -> None:
+        self._env, self._seed, self._cores, self._stop = env, seed, cores, stop
+        self._pool: Pool | None = None
+        self._place: list[list[int]] = []
+
+    def close(self) -> None:
+        self._pool = None
+
+    def steps(self, envs: Envs, act: Callable, length: int) -> tuple[Envs, Steps]:
+        envs, pool = jax.tree.map(np.array, envs), self._pool  # Copies, to be changed in place.
+        try:
+            if pool is None or self._place != [envs.states.resets.tolist(), envs.steps.tolist()]:
+                pool = self._pool = self._return_to(envs)
+            steps = [self._step(pool, envs, act, t) for t in range(length)]
+        except EnvError as error:
+            raise error.blaming(f"environment {error.index}") from None
+        self._place = [envs.states.resets.tolist(), envs.steps.tolist()]
+        return envs, jax.tree.map(lambda *leaves: np.stack(leaves), *steps)
+
+    def _check_stop(self) -> None:
+        if self._stop.is_set():
+            raise CancelledError
+
+    def _restart(self, pool: Pool, envs: Envs, which: np.ndarray) -> None:
+        if which.any():
+            envs.observations[which] = pool.reset(np.flatnonzero(which).astype(np.int32))
+            envs.states.resets[which] += 1
+            for array in (envs.steps, envs.returns, envs.states.actions, envs.states.lives):
+                array[which] = 0
+
+    def _return_to(self, envs: Envs) -> Pool:
+        """A pool that is where `envs` say. Those that it cannot reach start new episodes."""
+        count, (resets, actions, _) = len(envs.steps), envs.states
+        seeds = episode_seeds(self._seed, Stream.TRAIN, 0, count).tolist()
+        pool, started = self._env.make_pool(seeds, min(self._cores, count)), resets > 0
+        pool.skip(np.maximum(resets - 1, 0))
+        seen, going = np.zeros_like(envs.observations), started.copy()
+        if started.any():
+            seen[started] = pool.reset(np.flatnonzero(started).astype(np.int32))
+        for t in range(min(envs.steps.max(), actions.shape[1])):
+            self._check_stop()
+            if len(ids := np.flatnonzero(going & (envs.steps > t)).astype(np.int32)):
+                stepped = pool.step(actions[ids, t], ids)
+                seen[ids], going[ids] = stepped[0], ~(stepped.terminated | stepped.truncated)
+        arrived = going & (seen == envs.observations).reshape(count, -1).all(axis=1)
+        if (started & ~arrived).any():
+            _logger.warning("The episodes under way do not repeat, so new ones take their place.")
+        self._restart(pool, envs, ~arrived)
+        return pool
+
+    def _step(self, pool: Pool, envs: Envs, act: Callable, t: int) -> Steps:
+        self._check_stop()
+        before, ages, trail = envs.observations.copy(), envs.steps.copy(), envs.states
+        actions, extras = jax.device_get(act(t, before))
+        if not is_valid(actions).all():
+            raise RunError(
+                "the policy's actions are NaN. Train again with a lower --learning-rate."
+            )
+        ids = np.arange(len(ages), dtype=np.int32)
+        seen, rewards, terminated, truncated, lives = pool.step(actions, ids)
+        live = np.isfinite(rewards)
+        if not self._env.screen:
+            live &= np.isfinite(seen).reshape(len(seen), -1).all(axis=1)
+        rewards, terminated = np.where(live, rewards, 0).astype(np.float32), terminated | ~live
+        trail.actions[ids, np.minimum(ages, trail.actions.shape[1] - 1)] = actions
+        envs.observations[:], envs.steps[:], envs.returns[:] = (
+            seen,
+            ages + 1,
+            envs.returns + rewards,
+        )
+        truncated = ~terminated & (truncated | (envs.steps >= self._env.max_steps))
+        ended = terminated | truncated
+        if lives is not None:  # The standard on Atari: a lost life ends what is learnt from.
+            lost, trail.lives[:] = lives < trail.lives, lives
+            terminated, truncated = terminated | lost, truncated & ~lost
+        returns = np.where(ended & live, envs.returns, np.nan)
+        self._restart(pool, envs, ended)
+        step = Transition(before, actions, rewards, terminated, truncated, live)
+        return Steps(step, seen, ages, returns, extras)

@@ -1,0 +1,1 @@
+"""The machine: devices, processes, memory and compilation."""

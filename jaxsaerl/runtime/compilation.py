@@ -1,0 +1,103 @@
+"""XLA's options, its persistent cache, and the time that it takes."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxsaerl.runtime import hardware
+
+CPU_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+# For small networks, where sharing one step among the cores only costs.
+ONE_CORE = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    CPU_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+_CACHE_BYTES = 2**31
+
+
+@cache
+def _is_known(option: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda x: x, compiler_options={option: value}).lower(0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def jit(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    """`jax.jit` for a function that is called from the host, never from inside another `jit`.
+
+    `cpu_options` only tune speed, so those that this XLA does not know are left out.
+    """
+    if not hardware.on_cpu():
+        return jax.jit(function, **kwargs)
+    if cpu_options is None:
+        # JAX 0.10's library fusions make batched Brax physics 40 times slower.
+        cpu_options = {CPU_FUSIONS: ""} if jax.__version_info__ < (0, 11) else {}
+    options = {name: value for name, value in cpu_options.items() if _is_known(name, value)}
+    return jax.jit(function, compiler_options=options, **kwargs)
+
+
+def staged(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+    """`jit` when the host calls it, and part of the larger program when that is being traced."""
+    compiled = jit(function, cpu_options, **kwargs)
+
+    def call(*arguments: Any) -> Any:
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
+        return (function if traced else compiled)(*arguments)
+
+    return call
+
+
+def enable_cache() -> None:
+    """Keep compiled programs between runs, unless the user has chosen a place for them."""
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    with suppress(OSError, RuntimeError):  # Without a writable home, every run compiles.
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(home, "jaxsaerl", "xla")
+        folder.mkdir(parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        _prune(folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _prune(folder: Path) -> None:
+    """Drop the oldest programs beyond the limit. JAX's own limit lists the folder at every
+    write."""
+    entries = sorted(
+        ((path.stat(), path) for path in folder.iterdir()), key=lambda x: -x[0].st_mtime
+    )
+    for total, (_, path) in zip(accumulate(x[0].st_size for x in entries), entries, strict=True):
+        if total > _CACHE_BYTES:
+            path.unlink()
+
+
+@contextmanager
+def compile_timer() -> Iterator[Callable[[], float]]:
+    """Yield a function that gives the seconds spent tracing and compiling in the block so far."""
+    spans: list[tuple[float, float]] = []
+
+    def listen(event: str, start: float, end: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            spans.append((start, end))
+
+    def seconds() -> float:
+        total = covered = 0.0
+        for start, end in sorted(spans):  # Traces nest, so spans overlap.
+            total += max(0.0, end - max(start, covered))
+            covered = max(covered, end)
+        return total
+
+    jax.monitoring.register_event_time_span_listener(listen)  # type: ignore[arg-type]
+    try:
+        yield seconds
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(listen)  # type: ignore[arg-type]
