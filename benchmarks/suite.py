@@ -21,6 +21,7 @@ PARTS = {
     "evosax": "suite_peer:against_evosax",
     "low-rank": "suite_costs:low_rank",
     "scaling": "suite_costs:scaling",
+    "learners": "suite_costs:learners",
     "maml": "suite_costs:maml",
     "agreement": "suite_costs:agreement",
     "atari": "suite_costs:atari",
@@ -65,7 +66,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--save", type=Path, default=Path("suite.json"))
-    parser.add_argument("--minutes", type=float, default=7.9, help="the limit for all parts")
+    parser.add_argument("--minutes", type=float, default=9.9, help="the limit for all parts")
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.inside:

@@ -18,7 +18,6 @@ import jaxsaerl
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.perturbed import LowRank, Perturbed
 from jaxsaerl.policies.policy import Policy
-from jaxsaerl.rollout import pooled
 from jaxsaerl.rollout.base import Team
 from jaxsaerl.runtime import compilation, hardware
 from jaxsaerl.runtime.memory import usable_cores
@@ -44,7 +43,7 @@ def low_rank() -> dict[str, Any]:
         return partial(compilation.jit(lambda team, x: team.act(actor, x, 0)), team, screens)
 
     def one_by_one() -> Any:
-        prepare, act = jax.jit(full.prepare), compilation.jit(full.act, pooled.ALONE_OPTIONS)
+        prepare, act = jax.jit(full.prepare), compilation.jit(full.act, compilation.ONE_CORE)
         threads = ThreadPoolExecutor(usable_cores())
         pairs = [(prepare(m, context), x[None]) for m, x in zip(members, screens, strict=True)]
         return lambda: list(threads.map(lambda pair: np.asarray(act(*pair, 0)), pairs))
@@ -104,7 +103,10 @@ def agreement() -> dict[str, Any]:
         return {"skipped": "the CPU is the only device"}
     runs = {
         "returns": partial(jaxsaerl.train, "saerl", **PLAIN, population=16, frames=3 * 16 * 200),
-        "model_returns": partial(jaxsaerl.meta_train, "maml", "navigation", 2, meta_batch=4),
+        "critic_loss": partial(
+            jaxsaerl.train, "dqn", env="CartPole-v1", frames=1, critic_updates=0.01
+        ),
+        "return_mean": partial(jaxsaerl.meta_train, "maml", "navigation", 2, meta_batch=4),
     }
 
     def logged(key: str, device: str | None) -> np.ndarray:
@@ -114,9 +116,26 @@ def agreement() -> dict[str, Any]:
         return np.array([json.loads(line)[key] for line in lines])
 
     gaps = (np.abs(logged(key, None) / logged(key, "cpu") - 1).max() for key in runs)
-    return dict(zip(("evolution", "maml"), gaps, strict=True))
+    return dict(zip(("evolution", "dqn", "maml"), gaps, strict=True))
 
 
 def atari() -> dict[str, Any]:
     """Episodes are cut at 2,000 frames, so that the part is short."""
     return atari_speed.measure("Freeway", 3, peer_seconds=2, max_episode_frames=2000)
+
+
+def learners() -> dict[str, Any]:
+    """Frames a second of sac and dqn, alone and with many seeds or environments."""
+
+    def rate(algorithm: str, env: str, frames: int, count: int = 1, **more: Any) -> float:
+        more |= {"seeds": range(count), "seeds_at_once": count, "random_frames": 0}
+        (run,) = timed_run(algorithm, env=env, frames=frames, **more)
+        return count * frames / run["seconds"]
+
+    scale = 1 if hardware.on_cpu() else 4
+    return {
+        "sac_pendulum": rate("sac", "Pendulum-v1", 2000 * scale),
+        "dqn_breakout": rate("dqn", "Breakout-MinAtar", 20_000 * scale),
+        "dqn_breakout_8_seeds": rate("dqn", "Breakout-MinAtar", 4000 * scale**2, count=8),
+        "sac_pendulum_4096_envs": rate("sac", "Pendulum-v1", 4096 * scale**4, num_envs=4096),
+    }

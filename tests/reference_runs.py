@@ -30,7 +30,7 @@ RUNS = {
     "pe-fcps-ncs-literal": ("pe-fcps-ncs", _HOPPER | {"frames": 1200, "decoding": "literal"}),
     "ncs": ("ncs", _HOPPER | {"frames": 1500}),
     "ces": ("ces", _PENDULUM | {"frames": 1600, "population": 16}),
-    "saerl": ("saerl", _PENDULUM | {"frames": 600, "replay_size": 1024, "twin_critics": True}),
+    "saerl": ("saerl", _PENDULUM | {"frames": 600, "critic_updates": 0.1, "twin_critics": True}),
     "saerl-discrete": ("saerl", _SMALL | {"env": "CartPole-v1", "frames": 300, "lookahead": 3}),
     "ppo": ("ppo", _PENDULUM | _GRADIENT | {"epochs": 2, "minibatches": 2}),
     "ppo-pooled": ("ppo", _HOPPER | _GRADIENT | {"epochs": 2, "minibatches": 2}),

@@ -23,10 +23,11 @@ from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import REFERENCE_STATES, Context
 from jaxsaerl.rollout.base import Collector, Episodes, Request, Stream
 from jaxsaerl.rollout.collectors import reference_batch
-from jaxsaerl.runtime.compilation import staged
+from jaxsaerl.runtime import compilation
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.parts import Parts
+from jaxsaerl.surrogate.preselection import PreselectionState
 
 _INIT, _BASIS, _ASK, _TELL, _REBASE = range(5)
 
@@ -84,13 +85,8 @@ class Evolution(Algorithm[EvolutionState]):
         self._tie_break = plain
         self._validation = replace(plain, stream=Stream.VALIDATION, episodes=elite.VALIDATION_ROUND)
         self._keyed = parts.is_keyed
-        self._first_vectors, self._start = jax.jit(self._first_vectors), jax.jit(self._start)
         self._draw, self._rebase = jax.jit(self.method.decoding.draw), jax.jit(self.method.rebase)
-        self._candidates = staged(self.method.candidates, cpu_options={})
-        self._outcome, self._conclude = (
-            staged(self._outcome),
-            staged(self._conclude, cpu_options={}),
-        )
+        self._candidates = compilation.staged(self.method.candidates, cpu_options={})
 
     def step(self, state: EvolutionState, inputs: Inputs) -> tuple[EvolutionState, Metrics]:
         keys, basis, known, spent = (
@@ -122,12 +118,14 @@ class Evolution(Algorithm[EvolutionState]):
         assert outcome.episodes and outcome.context
         played = outcome.episodes._replace(transitions=None)
         # The surrogate stays out of the call, which would copy it.
-        lean = state._replace(search=search._replace(surrogate=None))
+        lean = state._replace(search=search._replace(surrogate=PreselectionState(None, None)))
         lean, more = self._conclude(lean, basis, proposal.vectors, played, outcome.returns, spent)
         return lean._replace(search=search, context=outcome.context), metrics | more
 
-    @staticmethod
-    def _outcome(moments: normaliser.Moments | None, played: Episodes) -> tuple[Any, jax.Array]:
+    @compilation.method()
+    def _outcome(
+        self, moments: normaliser.Moments | None, played: Episodes
+    ) -> tuple[Any, jax.Array]:
         """The normaliser after what finite members saw, and each member's fitness or NaN."""
         returns = played.returns.mean(axis=1)
         finite = jnp.isfinite(returns)
@@ -137,6 +135,7 @@ class Evolution(Algorithm[EvolutionState]):
             moments = normaliser.merge(moments, each, finite.repeat(played.steps.shape[1]))
         return moments, jnp.where(finite, returns, jnp.nan)
 
+    @compilation.method(cpu_options={})
     def _conclude(
         self,
         state: EvolutionState,
@@ -197,6 +196,7 @@ class Evolution(Algorithm[EvolutionState]):
     def kept(self, state: EvolutionState) -> EvolutionState:
         return state._replace(search=None)  # type: ignore[arg-type]
 
+    @compilation.method(cpu_options={})
     def _first_vectors(self, seed: Any) -> jax.Array:
         """Apart from `_start`, because it is slow to compile and most runs can share it."""
         search, bound = self.method.search, self.settings["initial_range"]
@@ -208,6 +208,7 @@ class Evolution(Algorithm[EvolutionState]):
             jnp.arange(1 if search.centred else search.population),
         )
 
+    @compilation.method(cpu_options={})
     def _start(self, seed: Any, vectors: jax.Array, context: Context | None) -> EvolutionState:
         context = context or self.policy.blank_context()
         search = self.method.init(key_for(seed, Stream.SEARCH, _TELL, 0), vectors)

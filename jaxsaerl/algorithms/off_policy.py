@@ -24,7 +24,7 @@ from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import Collector, Envs, Steps, Stream
 from jaxsaerl.runtime import compilation, loops, memory
 from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.settings.learner import STANDARD, CriticSettings, OffPolicySettings
+from jaxsaerl.settings.learner import STANDARD, CriticSettings
 
 Weights = TypeVar("Weights")
 """A `Learner`'s state."""
@@ -69,6 +69,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def _progress(self, rounds: jax.Array) -> jax.Array:
         return jnp.minimum(rounds * (self._round_frames / self.settings["schedule_frames"]), 1)
 
+    @compilation.method(compilation.ONE_CORE)
     def _act(
         self, seed: Any, rounds: Any, actor: networks.Params, context: Context, t: Any, seen: Any
     ) -> tuple[jax.Array, None]:
@@ -84,12 +85,13 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
 
         return loops.if_any(early, at_random, actions), None
 
+    @compilation.method(compilation.ONE_CORE, donate_argnums=(0, 1))
     def _learn(
         self, experience: Experience, learner: Weights, rounds: jax.Array, seed: Any, played: Steps
     ) -> tuple[Experience, Weights, jax.Array, Metrics]:
         experience = self._remember(experience, played)
         cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
-        rate = self.own.learning_rate * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
+        rate = self.settings["learning_rate"] * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
 
         def sample(key: jax.Array) -> Batch:
             batch = experience.sample(key, self.replay, self._batch_size, self.critic_settings)
@@ -128,18 +130,19 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
 
     def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
         super().__init__(settings, env)
-        self.own: Any = OffPolicySettings.pick(settings)
-        self.critic_settings: Any = CriticSettings.pick(settings)
-        self.learner, count, critic = self.make_learner(), self.own.num_envs, self.critic_settings
-        per_step = critic.critic_updates * count * update_share(count) / self.learner.critic_steps
+        self.critic_settings = CriticSettings.pick(settings)
+        self.learner, count = self.make_learner(), settings["num_envs"]
+        per_step = (
+            settings["critic_updates"] * count * update_share(count) / self.learner.critic_steps
+        )
         self._segment = max(-(-_ROUND_ACTIONS // count), round(1 / per_step))
         self._updates = max(1, round(per_step * self._segment))
-        self._batch_size = critic.batch_size * batch_multiple(count)
+        self._batch_size = settings["batch_size"] * batch_multiple(count)
         self._rounds = -(-_STEP_ACTIONS // (count * self._segment))
         self._round_frames = count * self._segment * env.frames_per_step
-        self._random_rounds = min(-(-self.own.random_frames // self._round_frames), 2**31 - 1)
-        self.replay = Replay(env, critic.replay_size, lanes=count)
-        if (least := count * 2 * (self._segment + critic.n_step + 4)) > critic.replay_size:
+        self._random_rounds = min(-(-settings["random_frames"] // self._round_frames), 2**31 - 1)
+        self.replay = Replay(env, settings["replay_size"], lanes=count)
+        if (least := count * 2 * (self._segment + settings["n_step"] + 4)) > self.replay.capacity:
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
         each = self.policy.episode_bytes
@@ -152,16 +155,14 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
                 "a test: lower --test-episodes": settings["test_episodes"] * each,
             }
         )
-        self._act = compilation.staged(self._act, self.cpu_options)
-        self._learn = compilation.staged(self._learn, self.cpu_options, donate_argnums=(0, 1))
-        self._start = compilation.staged(self._start)
 
+    @compilation.method()
     def _start(self, seed: Any) -> tuple[Weights, Experience]:
         learner = self.learner.init(key_for(seed, Stream.TRAIN, _INIT, 0))
         return learner, Experience.none_yet(self.replay, self.policy)
 
     def init(self, collector: Collector) -> OffPolicyState[Weights]:
-        envs = collector.start(key_for(collector.seed, Stream.TRAIN, _INIT, 1), self.own.num_envs)
+        envs = collector.start(key_for(collector.seed, Stream.TRAIN, _INIT, 1), self.replay.lanes)
         learner, experience = self._start(collector.seed)
         return OffPolicyState(learner, experience, envs, jnp.int32(0))
 

@@ -20,8 +20,7 @@ from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import Moments, pooled_with
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Collector, Envs, Steps, Stream
-from jaxsaerl.runtime import loops, memory
-from jaxsaerl.runtime.compilation import staged
+from jaxsaerl.runtime import compilation, loops, memory
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.gradient import GradientSettings
@@ -51,6 +50,8 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
     group: ClassVar[type[GradientSettings]]
     copies_an_env: ClassVar[int] = 0
     """Of the weights."""
+    own: Any
+    """Its `group`, resolved."""
 
     @abstractmethod
     def fresh(self, params: Params) -> Weights: ...
@@ -89,10 +90,12 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
         state, rounds = collector.repeat(segment, state, self._segments)
         return state, step_metrics(rounds) | {"frames": self._segments * self._segment_frames}
 
+    @compilation.method()
     def _act(self, seed: Any, state: OnPolicyState[Weights], t: Any, seen: jax.Array) -> Any:
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _DECIDE, state.segments), t)
         return self.decide(state.weights, state.context, key, seen)
 
+    @compilation.method()
     def _learn(
         self, seed: Any, state: OnPolicyState[Weights], played: Steps
     ) -> tuple[OnPolicyState[Weights], Metrics]:
@@ -137,12 +140,10 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
 
     def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
         super().__init__(settings, env)
-        self.agent, self.own = Agent(self.policy), self.group.pick(settings)  # type: Agent, Any
-        count, segment = self.own.num_envs, self.own.segment
+        self.agent, self.own = Agent(self.policy), self.group.pick(settings)
+        count, segment = settings["num_envs"], settings["segment"]
         self._segments = -(-_LEAST_ACTIONS // (count * segment))
         self._segment_frames = count * segment * env.frames_per_step
-        self._act, self._learn = staged(self._act), staged(self._learn)
-        self._start = staged(self._start)
         if settings["frames"] > settings["schedule_frames"]:
             _logger.warning(
                 "After %s frames the learning rate stays at a hundredth. To learn on at a full "
@@ -158,6 +159,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
         }
         self.memory_share = memory.share_of_device(needs)
 
+    @compilation.method()
     def _start(self, seed: Any) -> OnPolicyState[Weights]:
         params = self.agent.init(key_for(seed, Stream.TRAIN, _INIT, 0))
         scale = targets.RewardScale(jnp.zeros(self.own.num_envs), Moments.empty(()))

@@ -132,7 +132,7 @@ class PeSaerl:
         return state._replace(surrogate=self.surrogate.init(key, codes.shape[1]))
 
     def rebase(
-        self, key: jax.Array, state: PeSaerlState, basis: Basis, reported: jax.Array
+        self, key: jax.Array, state: PeSaerlState, basis: Basis | None, reported: jax.Array
     ) -> PeSaerlState:
         """Move to a new A: recentre the search, and forget what only the old one explains."""
         if restart := self.decoding.recentre(key, state.decoding, reported):

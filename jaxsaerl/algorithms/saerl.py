@@ -163,7 +163,7 @@ class Saerl(PeSaerl):
         return super().init(key, vectors)._replace(actor=actor)
 
     def rebase(
-        self, key: jax.Array, state: PeSaerlState, basis: Basis, reported: jax.Array
+        self, key: jax.Array, state: PeSaerlState, basis: Basis | None, reported: jax.Array
     ) -> PeSaerlState:
         """The actor starts again at the new anchor, whose code is 0."""
         actor = state.actor and RlActor.at(jnp.zeros_like(state.actor.point), self._burden)

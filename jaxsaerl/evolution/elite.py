@@ -82,10 +82,12 @@ def validate(elite: Elite, play_round: Callable[[int], np.ndarray], rounds: int)
 
     `play_round(i)` gives the rival's returns. Most rivals were only lucky, and cost one round.
     """
-    elite, returns = elite._replace(contested=jnp.array(False)), []
+    assert elite.validation_return is not None
+    bar, returns = float(elite.validation_return), []
+    elite = elite._replace(contested=jnp.array(False))
     for index in range(rounds):
         returns.append(play_round(index))
         mean = np.mean(returns, dtype=np.float32)
-        if not mean > elite.validation_return:
+        if not mean > bar:
             return elite
     return elite._replace(holder=elite.rival, validation_return=jnp.asarray(mean))

@@ -1,7 +1,7 @@
 """Q-functions that learn by temporal differences: the part that all the learners share."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ class Critic:
         inputs = jnp.zeros((1, *self.env.observation_shape))
         actions = None if self.discrete else jnp.zeros((1, self.env.actions.size))
         keys = jax.random.split(key, self.count)
-        params = [self.network.init(own, inputs, actions) for own in keys]
+        params: list[Params] = [self.network.init(own, inputs, actions) for own in keys]
         widths = self.network.hidden if self.network.norm == "batch" else ()
         statistics = [[Statistics(jnp.zeros(n), jnp.ones(n)) for n in widths] for _ in keys]
         targets = None if self.network.norm == "batch" else params
@@ -82,9 +82,10 @@ class Critic:
         """One critic's Q(s, ·) [n, actions], or Q(s, a) [n] for continuous actions."""
         if self.input_bound:
             inputs = jnp.clip(inputs, -self.input_bound, self.input_bound)
-        outputs, used = self.network.apply(
+        found: Any = self.network.apply(
             params, inputs, None if self.discrete else actions, statistics
         )
+        outputs, used = found
         if not self.discrete:
             return outputs[:, 0], used
         # Dueling: one value that all actions share is learnt from every step, whichever was taken.
@@ -119,8 +120,8 @@ class Critic:
             return now, after, state.statistics
         # CrossQ: both pass through as one batch, so that they are normalised alike.
         inputs = jnp.concatenate([inputs, batch.next_observations])
-        actions = None if next_actions is None else jnp.concatenate([actions, next_actions])
-        outputs, used = zip(*(self._outputs(p, inputs, actions) for p in params), strict=True)
+        both = None if next_actions is None else jnp.concatenate([actions, next_actions])
+        outputs, used = zip(*(self._outputs(p, inputs, both) for p in params), strict=True)
         now, after = jnp.split(jnp.stack(outputs), 2, axis=1)
         return now, after, list(used)
 
@@ -159,6 +160,8 @@ class Critic:
             names = [f"Dense_{first + i}" for i in range(hidden * (self.network.norm == "batch"))]
             kernels = {name: layers[name]["kernel"] for name in names}
             lengths = {n: jnp.linalg.norm(k, axis=0, keepdims=True) for n, k in kernels.items()}
-            return layers | {name: {"kernel": kernels[name] / lengths[name]} for name in names}
+            return dict(layers) | {
+                name: {"kernel": kernels[name] / lengths[name]} for name in names
+            }
 
         return state._replace(params=[{"params": scaled(p["params"])} for p in state.params])

@@ -1,6 +1,6 @@
 """The network of a critic, an actor or a Q-function, and its weights as a policy's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -12,7 +12,7 @@ from jaxsaerl.policies.folded import patches
 from jaxsaerl.policies.network import SCREEN_SCALE, Convolution
 from jaxsaerl.policies.policy import Policy
 
-Params = dict[str, Any]
+Params = Mapping[str, Any]
 """As Flax nests them."""
 
 

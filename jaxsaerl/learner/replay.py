@@ -111,7 +111,7 @@ class Replay:
             numbers = first + piece * size + jnp.arange(size)
             episode = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(ends) - 1)
             t = numbers - (ends - lengths)[episode]
-            new = Rows(*(part[episode, t] for part in episodes[:4]), t < steps[episode], ages=t)
+            new = Rows._make([*(part[episode, t] for part in episodes[:4]), t < steps[episode], t])
             places = (store.end[0] + numbers) % self.capacity
             return self._written(rows, jnp.where(numbers < ends[-1], places, self.capacity), new)
 

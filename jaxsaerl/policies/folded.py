@@ -109,5 +109,5 @@ def forward(
             x = dense(x.reshape(len(x), -1), kernel, None if index else "highest")
         x = x + jnp.broadcast_to(bias, x.shape)
         if layer_norm:
-            x = nn.LayerNorm().apply({"params": layer_norm}, x)
+            x = jnp.asarray(nn.LayerNorm().apply({"params": layer_norm}, x))
     return x

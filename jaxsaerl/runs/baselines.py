@@ -14,6 +14,9 @@ from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.saved import opened
 from jaxsaerl.settings import own
 
+# On Atari most constant actions stall for 100,000 frames, so a short trial picks the one to test.
+_TRIAL_EPISODES, _TRIAL_STALL_STEPS = 4, 1000
+
 
 def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Play them from the starts of a run's test, and write floors.json in its folder."""
@@ -26,6 +29,9 @@ def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None
             actions = np.arange(space.size)
         else:  # All at their least, their middle and their most.
             actions = space.from_unit(np.array([[-1], [0], [1]], np.float32))
+        if run.policy.env.screen:
+            trials = run.play(ConstantActor(), actions, _TRIAL_EPISODES, _TRIAL_STALL_STEPS)
+            actions = actions[None, np.argmax([trial.returns.mean() for trial in trials])]
         (random,) = run.play(RandomActor(space), [jax.random.key(settings["seed"])], episodes)
         held = run.play(ConstantActor(), actions, episodes)
     constant = [

@@ -33,7 +33,7 @@ def checkpoint(
     arrays = dict(arrays)
     if version < 2:
         for key in {"saerl/surrogate/store/end", "saerl/surrogate/store/filled"} & arrays.keys():
-            if np.ndim(blank.get(key)) == 1:  # A replay buffer now has lanes.
+            if key in blank:  # A replay buffer now has lanes.
                 arrays[key] = arrays[key][None]
         if "games/steps" not in arrays:  # PPO and A3C did not save a pool's episodes.
             arrays |= {key: value for key, value in blank.items() if key.startswith("games/")}

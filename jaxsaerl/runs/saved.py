@@ -24,11 +24,15 @@ class Opened(NamedTuple):
     vector: jax.Array
     context: Context
 
-    def play(self, actor: Actor, members: Any, episodes: int) -> list[Episodes]:
+    def play(
+        self, actor: Actor, members: Any, episodes: int, stall_steps: int | None = None
+    ) -> list[Episodes]:
         """What each member does from the starts of the run's test."""
         needs = {"the environments: lower --episodes": float(episodes * self.policy.episode_bytes)}
         memory.require(needs, memory.host_bytes())
-        request = Request(actor=actor, stream=Stream.TEST, episodes=episodes)
+        request = Request(
+            actor=actor, stream=Stream.TEST, episodes=episodes, stall_steps=stall_steps
+        )
         collector = self.collector(self.policy.env)
 
         def play(member: Any) -> Episodes:

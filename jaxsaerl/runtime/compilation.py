@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,15 @@ def staged(function: Callable, cpu_options: Mapping[str, Any] | None = None, **k
         return (function if traced else compiled)(*arguments)
 
     return call
+
+
+def method(
+    cpu_options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Callable[[Callable], Any]:
+    """A decorator that makes a method `staged`, once for each object."""
+    return lambda function: cached_property(
+        lambda self: staged(partial(function, self), cpu_options, **kwargs)
+    )
 
 
 def enable_cache() -> None:
