@@ -15,7 +15,7 @@ from jaxsaerl.envs.base import Environment
 from jaxsaerl.learner import networks
 from jaxsaerl.learner.base import Learner
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
-from jaxsaerl.learner.replay import Batch, Replay
+from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.blind import RandomActor
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
@@ -93,15 +93,16 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
         rate = self.settings["learning_rate"] * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
 
-        def sample(key: jax.Array) -> Batch:
-            batch = experience.sample(key, self.replay, self._batch_size, self.critic_settings)
-            return batch.seen_as(partial(standardised, self.policy, experience.context))
+        @jax.jit  # Traced once, for both its shapes and its use.
+        def updated() -> tuple[Weights, Metrics]:
+            # All at once, since on a CPU a small draw costs as much as a large one.
+            keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds))
+            size = self._updates * self._batch_size
+            drawn = experience.sample(keys[0], self.replay, size, self.critic_settings)
+            drawn = drawn.seen_as(partial(standardised, self.policy, experience.context))
+            batches = jax.tree.map(lambda x: x.reshape(self._updates, -1, *x.shape[1:]), drawn)
+            return self.learner.update(keys[1], learner, batches, rate)
 
-        def update(learner: Weights, key: jax.Array) -> tuple[Weights, Metrics]:
-            return self.learner.update(key, learner, sample, rate)
-
-        keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds), self._updates)
-        updated = jax.jit(lambda: jax.lax.scan(update, learner, keys))  # Traced once for both uses.
         idle = (
             learner,
             jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, x.dtype), jax.eval_shape(updated)[1]),
@@ -136,7 +137,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             settings["critic_updates"] * count * update_share(count) / self.learner.critic_steps
         )
         self._segment = max(-(-_ROUND_ACTIONS // count), round(1 / per_step))
-        self._updates = max(1, round(per_step * self._segment))
+        self._updates = max(1, round(per_step * self._segment)) * self.learner.critic_steps
         self._batch_size = settings["batch_size"] * batch_multiple(count)
         self._rounds = -(-_STEP_ACTIONS // (count * self._segment))
         self._round_frames = count * self._segment * env.frames_per_step
@@ -150,7 +151,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             {
                 "the replay buffer: lower --replay-size": 3 * self.replay.bytes,
                 "the weights: lower --hidden or --critic-hidden": 16 * sum(x.size for x in weights),
-                "a batch: lower --batch-size": 8 * self._batch_size * self.policy.activation_bytes,
+                "the batches: lower --batch-size": (8 + self._updates)
+                * self._batch_size
+                * self.policy.activation_bytes,
                 "the environments: lower --num-envs": count * each,
                 "a test: lower --test-episodes": settings["test_episodes"] * each,
             }

@@ -1,7 +1,6 @@
 """The learner for continuous actions: a soft actor-critic with CrossQ's critics."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -69,39 +68,51 @@ class ActorCritic:
         return state._replace(actor=actor)
 
     def _draw(
-        self, key: jax.Array, actor: Params, inputs: jax.Array
+        self, noise: jax.Array, actor: Params, inputs: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        noise = jax.random.normal(key, (len(inputs), self.space.size))
         return squashed_gaussian(self.network.apply(actor, inputs)[0], noise)
 
     def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
-        return self.space.from_unit(self._draw(key, actor, inputs)[0])
+        noise = jax.random.normal(key, (len(inputs), self.space.size))
+        return self.space.from_unit(self._draw(noise, actor, inputs)[0])
 
     def update(
-        self,
-        key: jax.Array,
-        state: ActorCriticState,
-        sample: Callable[[jax.Array], Batch],
-        rate: jax.Array,
+        self, key: jax.Array, state: ActorCriticState, batches: Batch, rate: jax.Array
     ) -> tuple[ActorCriticState, dict[str, jax.Array]]:
-        """`actor_delay` updates of the critics, and then one of the actor and the temperature."""
-        temperature, keys = jnp.exp(state.log_temperature), jax.random.split(key, 3)
+        """One update of the actor follows each `actor_delay` of the critics."""
+        groups = jax.tree.map(lambda x: x.reshape(-1, self.critic_steps, *x.shape[1:]), batches)
+        count, _, *shape = groups.actions.shape
+        noise = jax.random.normal(key, (count, self.critic_steps + 1, *shape))
 
-        def update_critic(critic: CriticState, index: jax.Array) -> tuple[CriticState, Any]:
-            batch = sample(jax.random.fold_in(keys[0], index))
-            draw = partial(self._draw, jax.random.fold_in(keys[1], index), state.actor)
-            actions, log_probs = draw(batch.next_observations)
-            critic, loss = self.critic.update(
-                critic, batch, rate, actions, -temperature * log_probs
+        def update_both(state: ActorCriticState, group: tuple[Batch, jax.Array]) -> tuple:
+            batches, noise = group
+            state, loss = jax.lax.scan(
+                partial(self._update_critic, rate), state, (batches, noise[1:])
             )
-            return critic, (loss, batch.observations)
+            state, metrics = self._update_actor(rate, state, batches.observations[-1], noise[0])
+            return state, metrics | {"critic_loss": loss.mean()}
 
-        steps = jnp.arange(self.critic_steps)
-        critic, (critic_loss, inputs) = jax.lax.scan(update_critic, state.critic, steps)
+        state, metrics = jax.lax.scan(update_both, state, (groups, noise))
+        return state._replace(critic=self.critic.with_unit_weights(state.critic)), metrics
+
+    def _update_critic(
+        self, rate: jax.Array, state: ActorCriticState, drawn: tuple[Batch, jax.Array]
+    ) -> tuple[ActorCriticState, jax.Array]:
+        batch, noise = drawn
+        actions, log_probs = self._draw(noise, state.actor, batch.next_observations)
+        bonus = -jnp.exp(state.log_temperature) * log_probs
+        critic, loss = self.critic.update(state.critic, batch, rate, actions, bonus)
+        return state._replace(critic=critic), loss
+
+    def _update_actor(
+        self, rate: jax.Array, state: ActorCriticState, inputs: jax.Array, noise: jax.Array
+    ) -> tuple[ActorCriticState, dict[str, jax.Array]]:
+        """And the temperature."""
+        temperature = jnp.exp(state.log_temperature)
 
         def loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            actions, log_probs = self._draw(keys[2], own[0], inputs[-1])
-            values = self.critic.outputs(critic, inputs[-1], actions)
+            actions, log_probs = self._draw(noise, own[0], inputs)
+            values = self.critic.outputs(state.critic, inputs, actions)
             entropy = -jax.lax.stop_gradient(log_probs.mean())
             target = self.settings.target_entropy * self.space.size
             tuning = losses.temperature_loss(own[1], entropy, target)
@@ -109,11 +120,7 @@ class ActorCritic:
 
         gradient, entropy = jax.grad(loss, has_aux=True)((state.actor, state.log_temperature))
         (changes, change), optimiser = _ADAM.update(gradient, state.optimiser)
-        after = ActorCriticState(
-            self.critic.with_unit_weights(critic),
-            jax.tree.map(lambda x, change: x + rate * change, state.actor, changes),
-            state.log_temperature + _TEMPERATURE_RATE * change,
-            optimiser,
-        )
-        metrics = {"critic_loss": critic_loss.mean(), "entropy": entropy}
-        return after, metrics | {"temperature": temperature}
+        actor = jax.tree.map(lambda x, change: x + rate * change, state.actor, changes)
+        log_temperature = state.log_temperature + _TEMPERATURE_RATE * change
+        after = ActorCriticState(state.critic, actor, log_temperature, optimiser)
+        return after, {"entropy": entropy, "temperature": temperature}

@@ -1,6 +1,5 @@
 """What an off-policy learner offers."""
 
-from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -21,7 +20,7 @@ class Learner(Protocol[State]):
 
     @property
     def critic_steps(self) -> int:
-        """The critic's updates in one call of `update`."""
+        """The count of batches for `update` is a multiple of this."""
 
     def init(self, key: jax.Array) -> State: ...
 
@@ -34,6 +33,6 @@ class Learner(Protocol[State]):
         """Actions that explore."""
 
     def update(
-        self, key: jax.Array, state: State, sample: Callable[[jax.Array], Batch], rate: jax.Array
+        self, key: jax.Array, state: State, batches: Batch, rate: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
-        """Learn from batches that `sample(key)` draws. Returns metrics too."""
+        """Learn from each of `batches` [updates, n, ...] in turn. Returns metrics too."""

@@ -1,7 +1,7 @@
 """The learner for discrete actions: a dueling Q-network that explores ε-greedily."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -42,11 +42,7 @@ class QLearner:
         return jnp.where(chance < self.epsilon(progress), drawn, advantages.argmax(axis=1))
 
     def update(
-        self,
-        key: jax.Array,
-        state: CriticState,
-        sample: Callable[[jax.Array], Batch],
-        rate: jax.Array,
+        self, key: jax.Array, state: CriticState, batches: Batch, rate: jax.Array
     ) -> tuple[CriticState, dict[str, jax.Array]]:
-        state, loss = self.critic.update(state, sample(key), rate)
+        state, loss = jax.lax.scan(partial(self.critic.update, rate=rate), state, batches)
         return state, {"critic_loss": loss}
