@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jaxsaerl.evolution.assembly import assemble
 
+from jaxsaerl.algorithms.assembly import assemble
 from jaxsaerl.algorithms.pe_saerl import Outcome
+from jaxsaerl.base.arrays import where
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.parts import Parts
 
@@ -25,6 +26,8 @@ def search(saerl, start, objective, generations, seed=0):
 
     def generation(state, key):
         proposal = saerl.ask(key, state, None)
+        if proposal.playing is not None:
+            proposal = proposal._replace(vectors=where(proposal.playing, proposal.vectors, jnp.nan))
         outcome = Outcome(objective(proposal.vectors, state.generation))
         state, metrics = saerl.tell(key, state, None, proposal, outcome)
         return state, metrics | {

@@ -1,4 +1,6 @@
-"""The replay store, the critic and the learned embeddings, on steps with known answers."""
+"""The replay buffer, the critic and the learned embeddings, on steps with known answers."""
+
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -6,20 +8,24 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jaxsaerl.settings.evolution import CriticSettings
 from scipy.special import softmax
-from toys import spaces
+from toys import compiled_walk, spaces
 
 from jaxsaerl.embedding.autoencoder import Autoencoder
 from jaxsaerl.embedding.behaviour import Behaviour
 from jaxsaerl.envs.base import Box, Discrete
+from jaxsaerl.evolution.footprint import kept_steps
+from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.replay import Replay
+from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.policies.policy import Policy
-from jaxsaerl.rollout.base import Transition
+from jaxsaerl.rollout.base import Request, Steps, Transition
+from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.settings.environment import PolicySettings
+from jaxsaerl.settings.learner import CriticNetworkSettings, CriticSettings
 from jaxsaerl.surrogate.base import History, Played
 from jaxsaerl.surrogate.controls import Spoiled
-from jaxsaerl.surrogate.critic import Critic
+from jaxsaerl.surrogate.critic import CriticSurrogate
 
 KEY, HORIZON = jax.random.key(0), 6
 LINEAR = PolicySettings(hidden=(), normalise_observations=False)
@@ -43,7 +49,10 @@ def counting(lengths, terminal, first=0):
 
 
 RING = Replay(spaces((1,), Discrete(2)), capacity=16)
-add, sample = jax.jit(RING.add), jax.jit(lambda store: RING.sample(KEY, store, 400, 3, 0.5))
+add, sample = (
+    jax.jit(RING.add_episodes),
+    jax.jit(lambda store: RING.sample(KEY, store, 400, 3, 0.5)),
+)
 EPISODE = st.tuples(st.integers(1, HORIZON), st.booleans(), st.booleans())
 
 
@@ -68,13 +77,79 @@ def test_screens_are_kept_as_single_bytes_and_stacked_again():
     replay = Replay(spaces((4, 2, 2), Discrete(2), screen=True), capacity=12)
     steps = counting([6, 6], [True, True])
     frames = np.broadcast_to(np.uint8(steps.observations[..., None]), (2, 1, 7, 2, 2))
-    store = jax.jit(replay.add)(
+    store = jax.jit(replay.add_episodes)(
         replay.init(), steps._replace(observations=frames), np.ones(2, bool)
     )
     assert (store.rows.observations.dtype, store.rows.observations.size) == (np.uint8, 12 * 4)
     stacks = np.unique(replay.observations(KEY, store, 200)[:, :, 0, 0], axis=0)
     second = [[10 + max(t - back, 0) for back in (3, 2, 1, 0)] for t in range(7)]
     assert stacks.tolist() == [[3, 4, 5, 6], *second]
+
+
+LANES = Replay(spaces((1,), Discrete(2)), capacity=25, lanes=2)
+add_steps, sample_lanes = (
+    jax.jit(LANES.add_steps),
+    jax.jit(lambda x: LANES.sample(KEY, x, 999, 3, 0.5)),
+)
+END = st.sampled_from(["", "", "", "terminated", "truncated", "life", "blown"])
+
+
+@given(st.lists(st.tuples(*[END] * 6), min_size=1, max_size=7))
+def test_lanes_hold_each_environments_latest_steps_with_their_n_step_returns(rounds):
+    ends, store = np.reshape(rounds, (-1, 2)), LANES.init()
+    seen = np.float32(2 * np.arange(len(ends))[:, None] + [0, 1000])
+    restarts = np.isin(ends, ["terminated", "truncated", "blown"])
+    following, ages = seen + 2 - restarts, np.zeros(ends.shape, np.int32)
+    for t in range(1, len(ends)):
+        ages[t] = (ages[t - 1] + 1) * ~restarts[t - 1]
+    final = np.isin(ends, ["terminated", "life", "blown"])
+    steps = Transition(seen[..., None], ages % 2, seen, final, ends == "truncated", ends != "blown")
+    played = Steps(steps, following[..., None], ages, None, None)
+    for first in range(0, len(ends), 3):
+        store = add_steps(store, jax.tree.map(lambda x, t=first: x[t : t + 3], played))
+    expected = set()
+    for t, lane in np.argwhere(ends != "blown"):
+        if (1 + (ages[t + 1 :, lane] == 0)).sum() + 2 <= 12:  # Its row is not yet overwritten.
+            last = t
+            while last < min(t + 2, len(ends) - 1) and not ends[last, lane]:
+                if ends[last + 1, lane] == "blown":
+                    break
+                last += 1
+            reward = sum(seen[k, lane] / 2 ** (k - t) for k in range(t, last + 1))
+            discount = 0 if final[last, lane] else 0.5 ** (last + 1 - t)
+            expected.add(
+                (seen[t, lane], ages[t, lane] % 2, reward, discount, following[last, lane])
+            )
+    batch = jax.device_get(sample_lanes(store))
+    assert set(map(tuple, np.column_stack(batch[:5])[batch.usable])) == expected
+
+
+def test_steps_beyond_the_kept_ones_are_played_but_not_stored():
+    env = replace(compiled_walk(max_steps=5000), step=lambda _, x, a: (x + 1, x + 1, a[0], False))
+    request = Request(actor=ConstantActor(), transitions=True, kept_steps=kept_steps(env))
+    played = make_collector(env, 0).episodes(request, jnp.ones((1, 1)), None, 0)
+    replay = Replay(env, capacity=8192)
+    store = jax.jit(replay.add_episodes)(replay.init(), played.transitions, np.ones(1, bool))
+    assert (played.returns.item(), store.filled.item()) == (5000, 4096 + 1)
+    batch = replay.sample(KEY, store, 50_000, 1, 0.5)
+    # The last stored step bootstraps, as after a time limit.
+    assert batch.next_observations.max() == 4096 and (batch.discounts[batch.usable] == 0.5).all()
+
+
+@pytest.mark.parametrize(
+    ("envs", "before", "after", "updates"),
+    [
+        (6, 0, 20_000, 2 * 20_000 / 2),
+        (6, 59_000, 60_000, 2 * 1000 / 4),
+        (6, 9_999_000, 10_000_000, 2 * 1000 * 0.02),
+        # However many environments there are, 32 episodes' steps earn updates.
+        (4096, 10**7, 10**7 + 4096 * 1000, 2 * 32 * 1000 * 0.02),
+        (65536, 10**7, 10**7 + 65536 * 1000, 2 * 32 * 1000 * 0.02),
+    ],
+)
+def test_updates_fall_with_the_steps_so_far_and_are_bounded(envs, before, after, updates):
+    critic = CriticSurrogate(None, None, CriticSettings(critic_updates=2), 1, 0, envs)
+    assert critic.updates_due(before, after) == pytest.approx(updates)
 
 
 def one_step_episodes(actions, rewards, terminal):
@@ -92,17 +167,26 @@ def one_step_episodes(actions, rewards, terminal):
     return Played(None, rewards, np.zeros(len(rewards), int), steps)
 
 
-def fitted(space, settings, updates):
+def fitted(space, settings, updates, twins=False):
     policy = Policy(LINEAR, spaces((1,), space))
-    critic = Critic(policy.env, policy, settings, probes=4)
+    settings, shape = (
+        replace(settings, batch_size=64),
+        CriticNetworkSettings(critic_hidden=(64, 64), twin_critics=twins),
+    )
+    critic = CriticSurrogate(policy, Critic.beside(policy, settings, shape), settings, 4, 0.2)
 
     @jax.jit
     def fit(played):
         played = played._replace(context=policy.blank_context())
         state = critic.observe(critic.init(KEY, policy.size), played)
-        guide = jnp.zeros(policy.size)
+        target = jnp.zeros(policy.size)
         return jax.lax.fori_loop(
-            0, updates, lambda i, state: critic.fit(jax.random.fold_in(KEY, i), state, guide), state
+            0,
+            updates,
+            lambda i, state: state._replace(
+                critic=critic.fit(jax.random.fold_in(KEY, i), state, target)
+            ),
+            state,
         )
 
     return critic, fit
@@ -122,12 +206,19 @@ def test_values_bootstrap_after_a_time_limit_but_not_after_a_termination():
         Spoiled(critic, flip).gradient(KEY, state, jnp.zeros(4)) for flip in (True, False)
     )
     assert flipped[0] > 0 > flipped[1]
-    np.testing.assert_array_equal(noise, Spoiled(None, flip=False).gradient(KEY, None, jnp.ones(4)))
+    # Noise ignores what was learnt, where the true gradient does not.
+    unfitted = critic.init(KEY, 4)
+    np.testing.assert_array_equal(
+        noise, Spoiled(critic, False).gradient(KEY, unfitted, jnp.zeros(4))
+    )
+    assert noise.all() and not np.allclose(
+        toward_second, critic.gradient(KEY, unfitted, jnp.zeros(4))
+    )
 
 
 def test_a_continuous_critic_finds_the_best_action_and_ignores_failed_members():
-    settings = CriticSettings(twin_critics=True, replay_size=1024)
-    critic, fit = fitted(Box((0.0,), (4.0,)), settings, 1000)
+    settings = CriticSettings(replay_size=1024)
+    critic, fit = fitted(Box((0.0,), (4.0,)), settings, 1000, twins=True)
     actions = np.linspace(0, 4, 200, dtype=np.float32)
     rewards = -((actions - 3) ** 2)
     rewards[::10] = np.nan

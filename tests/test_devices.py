@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from folders import metrics
-from jaxsaerl.trainer import Limit
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
@@ -21,6 +20,7 @@ from jaxsaerl.meta.maml import meta_update
 from jaxsaerl.meta.sampler import repeat
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime import hardware, hosts
+from jaxsaerl.runtime.blocks import Limit
 from jaxsaerl.settings.launch import DeviceSettings
 
 slow = pytest.mark.slow
@@ -106,7 +106,7 @@ def test_when_a_process_is_killed_the_other_ends_and_the_run_resumes(victim, sta
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("algorithm", ["saerl", "pe-fcps-ncs", "maml"])
+@pytest.mark.parametrize("algorithm", ["saerl", "pe-fcps-ncs", "sac", "dqn", "maml"])
 def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
     algorithm, platform, monkeypatch
 ):
@@ -114,8 +114,8 @@ def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
     key = jax.random.key(0)
     if algorithm == "maml":
         settings = {"tasks": "navigation", "iterations": 1, "meta_batch": 2, "rollouts": 2}
-        trainer = prepare(algorithm, settings).trainer
-        sampler, params = trainer.sampler, trainer.network.initial(key, 2)
+        driver = prepare(algorithm, settings).driver
+        sampler, params = driver.collector, driver.algorithm.network.initial(key, 2)
 
         def collect(keys):
             return sampler.collect(
@@ -125,10 +125,11 @@ def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
         function = partial(meta_update, sampler.learner)
         arguments = params, jax.eval_shape(collect, jax.random.split(key)), key
     else:
-        trainer = prepare(algorithm, {"env": "CartPole-v1", "frames": 1}).trainer
-        basis = jax.eval_shape(trainer._draw, np.uint32(0), 0)
-        function = trainer.blocks.block
-        arguments = Limit(1, 1), np.uint32(0), jax.eval_shape(trainer.init), basis
+        env = "Pendulum-v1" if algorithm == "sac" else "CartPole-v1"
+        driver = prepare(algorithm, {"env": env, "frames": 1}).driver
+        basis = jax.eval_shape(driver.algorithm.constants, np.uint32(0), 0)
+        function = driver.blocks.block
+        arguments = Limit(1, 1), np.uint32(0), 0, jax.eval_shape(driver.init), basis
     leaves, structure = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *x: jax.tree.leaves(function(*jax.tree.unflatten(structure, x))))
     exported = jax.export.export(flat, platforms=[platform])(*leaves)

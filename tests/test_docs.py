@@ -1,5 +1,6 @@
 """The docs against the code."""
 
+import ast
 import inspect
 import re
 import shlex
@@ -82,16 +83,25 @@ def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch)
         assert main(command) == 130, command
 
 
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
 def test_imports_point_down_the_map():
-    rows = re.findall(
-        r"^\| ([^|]*(?:/`|own modules)) \|", (ROOT / "docs/development.md").read_text(), re.M
-    )
+    rows = re.findall(r"^\| ([^|]*/`) \|", (ROOT / "docs/development.md").read_text(), re.M)
     levels = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)/`", row)}
-    own = rows.index("The package's own modules")
+    # The public names are the command line's to use, and the version is anyone's.
+    levels |= dict.fromkeys(["", *jaxsaerl.__all__], 0) | {"__version__": len(rows)}
+    assert {path.stem for path in ROOT.glob("jaxsaerl/*.py")} == {"__init__", "__main__"}
     for path in ROOT.glob("jaxsaerl/*/**/*.py"):
         level = levels[path.relative_to(ROOT).parts[1]]
-        for name in set(re.findall(r"from jaxsaerl\.(\w+)", path.read_text())) - {"errors"}:
-            assert levels.get(name, own) >= level, f"{path} imports {name}"
+        for top, name, *_ in (f"{name}.".split(".") for name in imported_by(path)):
+            assert top != "jaxsaerl" or levels[name] >= level, f"{path} imports {name}"
 
 
 def test_each_line_of_algorithm_1_maps_to_a_function_that_exists():

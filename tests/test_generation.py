@@ -11,7 +11,7 @@ from searches import build as build_any
 
 from jaxsaerl.algorithms.pe_saerl import Outcome
 from jaxsaerl.embedding.random import RandomEmbedding
-from jaxsaerl.evolution.elite import MOST_DEFENCES, Elite, Entrant, challenge, settle
+from jaxsaerl.evolution.elite import MOST_DEFENCES, Elite, Entrant, break_tie, challenge, validate
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY, SIZE, CODE = jax.random.key(0), 203, 8
@@ -54,8 +54,8 @@ def generations(saerl, count, objective=closeness):
     state, phase, basis = saerl.init(KEY, START), 0, saerl.decoding.draw(KEY)
     for generation in range(count):
         keys = jax.random.split(jax.random.key(generation), 3)
-        if saerl.phase_of(generation)[0] != phase:
-            phase, basis = saerl.phase_of(generation)[0], saerl.decoding.draw(keys[0])
+        if (due := max(generation - 1, 0) // (saerl.decoding.phase or count)) != phase:
+            phase, basis = due, saerl.decoding.draw(keys[0])
             state = rebase(KEY, state, basis, START[0])
         proposal = ask(keys[1], state, basis)
         after, metrics = tell(keys[2], state, basis, proposal, Outcome(objective(proposal.vectors)))
@@ -96,7 +96,7 @@ def test_a_new_phase_moves_each_anchor_to_its_best_and_starts_again():
     assert not np.array_equal(matrix, phase[-1][1])
     assert (phase[-1][0].search.std != np.float32(0.01)).any()
     assert (state.search.std == np.float32(0.01)).all() and not state.search.population.any()
-    assert np.isfinite(state.surrogate.returns).sum() == 6
+    assert np.isfinite(state.surrogate.model.returns).sum() == 6
 
 
 def test_the_surrogate_raises_the_returns_of_what_plays_where_it_can_predict_them():
@@ -143,21 +143,41 @@ def contest(*rounds, elite=None):
         ([[[1, 1], [5, 5]], [[5, 5], [0, 5]]], 1, 5, True),
     ],
 )
-def test_the_champion_is_the_best_so_far(rounds, holder, best, tied):
+def test_the_elite_is_the_best_so_far(rounds, holder, best, tied):
     elite = contest(*rounds)
-    assert (elite.holder.vector[0], elite.best_return, elite.tied) == (holder, best, tied)
+    assert (elite.holder.vector[0], elite.best_return, elite.contested) == (holder, best, tied)
 
 
 @pytest.mark.parametrize(("replay", "holder"), [([5, 5], 1), ([5, 4], 10), ([5, np.nan], 10)])
 def test_a_holder_keeps_its_place_only_by_matching_its_rival(replay, holder):
-    elite = settle(contest([[1, 1], [5, 5]], [[5, 5], [0, 5]]), jnp.array([replay], float))
-    assert (elite.holder.vector[0], elite.tied) == (holder, False)
+    elite = break_tie(contest([[1, 1], [5, 5]], [[5, 5], [0, 5]]), jnp.array(replay, float))
+    assert (elite.holder.vector[0], elite.contested) == (holder, False)
 
 
-def test_play_offs_end_once_the_holder_is_proven():
+def test_tie_breaks_end_once_the_holder_is_proven():
     elite, played = contest([[5, 5], [0, 0]]), 0
     for _ in range(2 * MOST_DEFENCES):
         elite = contest([[0, 0], [5, 5]], elite=elite)
-        if elite.tied:
-            elite, played = settle(elite, jnp.full((1, 2), 5.0)), played + 1
+        if elite.contested:
+            elite, played = break_tie(elite, jnp.full(2, 5.0)), played + 1
     assert (played, elite.holder.vector[0]) == (MOST_DEFENCES, 0)
+
+
+@pytest.mark.parametrize(
+    ("rounds", "holder", "mean", "played"),
+    [
+        ([[5, 5], [4, 6], [9, 1]], 11, 5, 3),
+        ([[4, 4], [9, 9], [9, 9]], 1, 4, 1),  # A tie keeps the elite, and ends the validation.
+        ([[9, 9], [0, 0], [0, 0]], 1, 4, 3),
+        ([[9, np.nan], [9, 9], [9, 9]], 1, 4, 1),
+    ],
+)
+def test_with_validation_a_lucky_fitness_does_not_make_the_elite(rounds, holder, mean, played):
+    elite = contest([[0], [9]], elite=Elite.none_yet(Entrant(jnp.array([-1.0]), None), True))
+    elite, asked = validate(elite, lambda _: np.array([3, 5]), 3), []
+    assert not contest([[4], [3]], elite=elite).contested
+    elite = contest([[0], [0]], [[0], [100]], elite=elite)
+    assert elite.contested and elite.holder.vector[0] == 1
+    elite = validate(elite, lambda i: asked.append(i) or np.array(rounds[i]), 3)
+    assert (elite.holder.vector[0], elite.validation_return, len(asked)) == (holder, mean, played)
+    assert elite.best_return == 100 and not elite.contested

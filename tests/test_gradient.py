@@ -1,8 +1,5 @@
 """PPO and A3C: their equations, their segments of play, and whole runs."""
 
-import threading
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,18 +8,17 @@ from folders import metrics, results
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from toys import WalkPool, compiled_walk, pooled_walk, spaces
+from toys import spaces
 
 import jaxsaerl
 from jaxsaerl.algorithms.a3c import A3c
 from jaxsaerl.algorithms.ppo import clipped_objective
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.gradient import targets
-from jaxsaerl.gradient.agent import Agent, Decision
+from jaxsaerl.gradient.agent import Agent
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout import segments
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.gradient import GradientSettings
 
@@ -63,11 +59,14 @@ def test_a_long_gradient_is_shortened_and_a_broken_one_dropped():
 
 def test_an_actor_learner_differentiates_its_stale_copy_and_then_takes_a_new_one():
     class Bowl(A3c):
+        def __init__(self):
+            self.own = GradientSettings(num_envs=3, max_gradient_norm=40)
+
         def loss(self, params, context, batch):
             return jnp.sum(params**2) / 2, {}
 
-    learner = Bowl(None, GradientSettings(games=3, max_gradient_norm=40))
-    state, batch = learner.init(jnp.array([2.0])), jnp.zeros((1, 3))
+    learner = Bowl()
+    state, batch = learner.fresh(jnp.array([2.0])), jnp.zeros((1, 3))
     shared, square, copies = 2.0, 0.0, [2.0] * 3
     for _ in range(2):
         state, _ = learner.update(KEY, state, None, batch, 0.1)
@@ -101,41 +100,6 @@ def test_the_saved_policy_is_the_agents_own_and_its_odds_are_scipys(shape):
     np.testing.assert_allclose(actions, np.tanh(decision.choice) * [2, 0.5] + [0, 0.5], atol=1e-6)
 
 
-def walking(t, observations):
-    """One game ends in three steps, one meets the time limit of four, and one blows up."""
-    return jnp.array([[1.0], [0.5], [-1.0]]), Decision(*(jnp.zeros(3),) * 3)
-
-
-ACTING = segments.Acting(walking, lambda observations: 10 * observations[:, 0])
-
-
-@pytest.mark.parametrize("pooled", [False, True])
-def test_a_segment_starts_games_again_and_bootstraps_only_after_a_time_limit(pooled):
-    if pooled:
-        games = segments.PooledSegments(pooled_walk(4), [1, 2, 3], 1, threading.Event())
-        played = games.play(ACTING, 5)
-    else:
-        env = compiled_walk(4)
-        _, played = segments.play_segment(env, KEY, segments.start(env, KEY, 3), ACTING, 5)
-    assert played.observations[..., 0].T.tolist() == [[0, 1, 2, 0, 1], [0, 0.5, 1, 1.5, 0], [0] * 5]
-    assert played.ended.T.tolist() == [[0, 0, 1, 0, 0], [0, 0, 0, 1, 0], [1] * 5]
-    assert played.tails.T.tolist() == [[0] * 5, [0, 0, 0, 20, 0], [0] * 5]
-    assert np.nan_to_num(played.returns.T).tolist() == [[0, 0, 3, 0, 0], [0, 0, 0, 2, 0], [0] * 5]
-    assert not played.rewards[:, 2].any() and played.last_values.tolist() == [20, 5, 0]
-
-
-def test_a_lost_life_ends_what_is_learnt_from_but_not_the_episode():
-    class Mortal(WalkPool):
-        def step(self, actions, games):
-            outcome = super().step(actions, games)
-            return outcome._replace(lives=np.where(outcome.observations[:, 0] < 1.5, 3, 2))
-
-    env = replace(pooled_walk(9), make_pool=lambda seeds, threads: Mortal(seeds, 0))
-    played = segments.PooledSegments(env, [1, 2, 3], 1, threading.Event()).play(ACTING, 6)
-    assert played.ended[:, 1].tolist() == [0, 0, 1, 0, 0, 1]
-    assert np.nan_to_num(played.returns[:, 1]).tolist() == [0, 0, 0, 0, 0, 3]
-
-
 def test_sampled_actions_follow_the_softmax():
     policy = Policy(PolicySettings(sample_actions=True), spaces((1,), Discrete(2)))
     actions = policy.choose(
@@ -167,9 +131,11 @@ def test_cartpole_is_solved_and_a_stop_changes_nothing(algorithm, tmp_path):
     ],
     ids=lambda settings: settings["env"],
 )
-def test_on_envpool_a_resumed_run_starts_new_episodes(settings, tmp_path):
-    first = jaxsaerl.train(**settings, test_episodes=2, out=tmp_path, max_seconds=1e-6)
-    before, summary = metrics(tmp_path), jaxsaerl.resume(tmp_path)
-    assert metrics(tmp_path)[:1] == before and summary["frames"] >= 2 * first["frames"]
-    assert all(line["episodes"] > 0 for line in metrics(tmp_path))
-    assert jaxsaerl.evaluate(tmp_path, episodes=2)["mean"] == summary["test_return"]
+def test_on_envpool_a_run_resumes_exactly_in_mid_episode(settings, tmp_path):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    summary = jaxsaerl.train(**settings, test_episodes=2, out=whole)
+    assert not jaxsaerl.train(**settings, test_episodes=2, out=parts, max_seconds=1e-6)["finished"]
+    jaxsaerl.resume(parts)
+    assert results(parts) == results(whole)
+    assert all(line["episodes"] > 0 for line in metrics(whole))
+    assert jaxsaerl.evaluate(whole, episodes=2)["mean"] == summary["test_return"]

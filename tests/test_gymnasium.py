@@ -14,7 +14,6 @@ from folders import metrics, results
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from jaxsaerl.rollout.play import make_player
 from own_parts import Dial, with_spaces
 
 import jaxsaerl
@@ -24,6 +23,7 @@ from jaxsaerl.envs.gymnasium import _layout
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.rollout.base import Request, Stream
+from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.rollout.starts import episode_seeds
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
@@ -36,11 +36,9 @@ def workers():
 
 
 def play(members, **settings):
-    request = Request(
-        seed=0, stream=Stream.TRAIN, members=len(members), episodes=2, transitions=True
-    )
+    request = Request(actor=ConstantActor(), members=len(members), episodes=2, transitions=True)
     with closing(load(EnvSettings(**own.adopt(settings)))) as env:
-        return make_player(env, ConstantActor(), request).play(np.array(members), None, 0)
+        return make_collector(env, 0).episodes(request, np.array(members), None, 0)
 
 
 @given(st.integers(0, 2**16))

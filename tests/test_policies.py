@@ -83,7 +83,7 @@ def test_folded_weights_compute_the_flax_network(env, alone, norm):
     @jax.jit
     def both(context):
         vector = policy.initial(KEY, 5.0 if norm else 0.1)
-        fast = folded.forward(policy.network, policy.prepare(vector, context), raw, alone)
+        fast = policy.forward(policy.prepare(vector, context), raw)
         return fast, policy.network.apply(policy.variables(vector, context), seen)
 
     fast, plain = both(context)

@@ -1,29 +1,31 @@
 """Both kinds of rollout on a toy whose episodes can be worked out by hand."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxsaerl.rollout.play import make_player, reference_batch
-from toys import compiled_walk, pooled_walk
+from toys import WalkPool, compiled_walk, pooled_walk
 
 from jaxsaerl.policies.blind import ConstantActor
-from jaxsaerl.rollout import heats
 from jaxsaerl.rollout.base import Request, Stream, Team
+from jaxsaerl.rollout.collectors import make_collector, reference_batch
+from jaxsaerl.rollout.cpu import compaction
 
 NAN = np.nan
 both_kinds = pytest.mark.parametrize("walk", [compiled_walk, pooled_walk])
 
 
-def player(env, members, episodes=2, seed=0, stream=Stream.TRAIN, **more):
-    request = Request(seed=seed, stream=stream, members=members, episodes=episodes, **more)
-    return closing(make_player(env, ConstantActor(), request))
+def request_for(members, episodes=2, **more):
+    return Request(actor=ConstantActor(), members=members, episodes=episodes, **more)
 
 
-def play(env, speeds, round_=0, **request):
-    with player(env, len(speeds), **request) as own:
-        return jax.device_get(own.play(np.float32(speeds)[:, None], None, round_))
+def play(env, speeds, round_=0, seed=0, playing=None, **more):
+    members, request = np.float32(speeds)[:, None], request_for(len(speeds), **more)
+    with closing(make_collector(env, seed)) as collector:
+        return jax.device_get(collector.episodes(request, members, None, round_, playing))
 
 
 @both_kinds
@@ -35,11 +37,11 @@ def test_returns_and_steps_stop_with_the_episode_and_failures_stay_apart(walk, c
 
 
 @pytest.mark.parametrize("spread", [0.0, 1.0])
-def test_heats_play_the_same_episodes_as_one_batch(monkeypatch, spread):
+def test_compaction_plays_the_same_episodes_as_one_batch(monkeypatch, spread):
     speeds, keep = [0.25, 1, NAN, 3, 0.75, 0.5, 0.25], {"transitions": True, "moments": True}
     whole, sizes = play(compiled_walk(spread=spread), speeds, **keep), []
-    monkeypatch.setattr(heats, "_FIRST_LAP", 1)
-    monkeypatch.setattr(heats, "_heat_size", lambda team, members: sizes.append(members) or 3)
+    monkeypatch.setattr(compaction, "_FIRST_PASS", 1)
+    monkeypatch.setattr(compaction, "_batch_size", lambda team, members: sizes.append(members) or 3)
     regrouped = play(compiled_walk(spread=spread), speeds, **keep)
     assert sizes == [7]
     jax.tree.map(np.testing.assert_array_equal, regrouped, whole)
@@ -51,12 +53,12 @@ def test_heats_play_the_same_episodes_as_one_batch(monkeypatch, spread):
     ("members", "weights", "size"),
     [(6, 2**20, 6), (15, 2**20, 15), (17, 2**20, 9), (2048, 1024, 64), (100, 1024, 100)],
 )
-def test_a_heat_fits_the_cache_but_is_never_tiny(monkeypatch, members, weights, size):
+def test_a_compacted_batch_fits_the_cache_but_is_never_tiny(monkeypatch, members, weights, size):
     team = Team(np.broadcast_to(np.float32(0), (members, weights)), None)
-    monkeypatch.setattr(heats.hardware, "on_cpu", lambda: True)
-    assert heats._heat_size(team, members) == size
-    monkeypatch.setattr(heats.hardware, "on_cpu", lambda: False)
-    assert heats._heat_size(team, members) == members
+    monkeypatch.setattr(compaction.hardware, "on_cpu", lambda: True)
+    assert compaction._batch_size(team, members) == size
+    monkeypatch.setattr(compaction.hardware, "on_cpu", lambda: False)
+    assert compaction._batch_size(team, members) == members
 
 
 @both_kinds
@@ -101,8 +103,12 @@ def test_members_share_starts_but_episodes_rounds_seeds_and_streams_do_not(walk)
 )
 def test_a_round_does_not_depend_on_what_was_played_before(env):
     members = np.ones((1, 1), np.float32)
-    with player(env, 1, transitions=True) as own:
-        rounds = [first_positions(own.play(members, None, round_)) for round_ in (0, 1, 2, 3, 1)]
+    request = request_for(1, transitions=True)
+    with closing(make_collector(env, 0)) as own:
+        rounds = [
+            first_positions(own.episodes(request, members, None, round_))
+            for round_ in (0, 1, 2, 3, 1)
+        ]
     np.testing.assert_array_equal(rounds[1], rounds[4])
     np.testing.assert_array_equal(rounds[3], first_positions(play(env, [1], 3, transitions=True)))
 
@@ -112,3 +118,74 @@ def test_a_reference_batch_holds_only_real_states_and_counts_its_frames(walk):
     observations, frames = reference_batch(walk(max_steps=2, spread=1.0), seed=0, size=20)
     assert (observations.shape, frames) == ((20, 1), 4 * 2)
     assert observations.all() and 1 < len(np.unique(observations)) <= frames
+
+
+@both_kinds
+def test_members_that_are_not_playing_cost_no_frames(walk):
+    played = play(walk(), [1, 0.5, 1], playing=np.array([False, True, False]))
+    np.testing.assert_array_equal(played.returns.T, [[NAN, 3, NAN]] * 2)
+    np.testing.assert_array_equal(played.steps.T, [[0, 6, 0]] * 2)
+
+
+@both_kinds
+def test_an_episode_without_rewards_is_truncated_as_stalled(walk):
+    played = play(walk(), [0, 0.25], episodes=1, stall_steps=2, transitions=True)
+    assert played.steps.ravel().tolist() == [2, 6] and not played.transitions.terminated.any()
+    assert np.argwhere(played.transitions.truncated[:, 0]).tolist() == [[0, 1], [1, 5]]
+
+
+def test_testing_the_predicate_once_a_block_plays_the_same_episodes(monkeypatch):
+    arguments = compiled_walk(max_steps=21, spread=1.0), [0.1, 1, NAN, 0.15]
+    each_step = play(*arguments, transitions=True, moments=True)
+    monkeypatch.setattr(compaction.hardware, "on_cpu", lambda: False)
+    in_blocks = play(*arguments, transitions=True, moments=True)
+    jax.tree.map(np.testing.assert_array_equal, in_blocks, each_step)
+    assert each_step.steps.max() == 21
+
+
+def walking(t, observations):
+    """One ends in three steps, one meets a time limit of four, and one blows up."""
+    return jnp.array([[1.0], [0.5], [-1.0]]), t
+
+
+def stretches(env, *lengths, envs=None):
+    """The `Envs` at the end, and the last stretch's steps."""
+    with closing(make_collector(env, 0)) as collector:
+        envs = envs or collector.start(jax.random.key(0), 3)
+        for length in lengths:
+            envs, played = collector.steps(envs, walking, length, jax.random.key(1))
+    return envs, jax.device_get(played)
+
+
+@both_kinds
+def test_steps_restart_episodes_and_keep_the_observation_that_ended_each(walk):
+    steps, following, ages, returns, extras = stretches(walk(4), 5)[1]
+    assert steps.observations[..., 0].T.tolist() == [[0, 1, 2, 0, 1], [0, 0.5, 1, 1.5, 0], [0] * 5]
+    assert following[:, :2, 0].T.tolist() == [[1, 2, 3, 1, 2], [0.5, 1, 1.5, 2, 0.5]]
+    assert steps.terminated.T.tolist() == [[0, 0, 1, 0, 0], [0] * 5, [1] * 5]
+    assert np.argwhere(steps.truncated).tolist() == [[3, 1]]
+    assert ages.T.tolist() == [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0], [0] * 5]
+    assert np.nan_to_num(returns.T).tolist() == [[0, 0, 3, 0, 0], [0, 0, 0, 2, 0], [0] * 5]
+    assert steps.live.all(axis=0).tolist() == [1, 1, 0] and not steps.rewards[:, 2].any()
+    assert extras.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_lost_life_ends_what_is_learnt_from_but_not_the_episode():
+    class Mortal(WalkPool):
+        def step(self, actions, envs):
+            outcome = super().step(actions, envs)
+            return outcome._replace(lives=np.where(outcome.observations[:, 0] < 1.5, 3, 2))
+
+    played = stretches(replace(pooled_walk(9), make_pool=lambda seeds, _: Mortal(seeds, 0)), 6)[1]
+    assert played.transitions.terminated[:, 1].tolist() == [0, 0, 1, 0, 0, 1]
+    assert np.nan_to_num(played.returns[:, 1]).tolist() == [0, 0, 0, 0, 0, 3]
+
+
+def test_a_new_pool_returns_to_the_middle_of_an_episode_or_says_that_it_cannot(caplog):
+    env = pooled_walk(4, spread=1.0)
+    paused, expected = stretches(env, 7)[0], stretches(env, 7, 6)
+    assert paused.steps.any() and paused.states.resets.min() > 1
+    jax.tree.map(np.testing.assert_array_equal, stretches(env, 6, envs=paused), expected)
+    assert not caplog.text
+    played = stretches(pooled_walk(4, spread=0.5), 1, envs=paused)[1]
+    assert not played.ages.any() and "do not repeat" in caplog.text

@@ -1,4 +1,4 @@
-"""The loop and the run folder, with a trainer that only counts."""
+"""The loop and the run folder, with a driver that only counts."""
 
 import errno
 import json
@@ -12,12 +12,13 @@ from contextlib import suppress
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxsaerl.trainer import Record, SavedPolicy
 
 from jaxsaerl import InputError
 from jaxsaerl.base.errors import RunError
+from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.runs import files, loop
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.runtime.blocks import Record
 
 EVERY_STEP = {"checkpoint_seconds": 1e-9}
 
@@ -38,7 +39,7 @@ class Counter:
         return state, [Record(self.frames, {**state, "broken": [np.nan, -np.inf]})]
 
     def test(self, state):
-        return float(state["sum"])
+        return {"test_return": float(state["sum"])}
 
     def policy(self, state):
         return SavedPolicy({}, state)
@@ -52,9 +53,9 @@ def folder(tmp_path):
     return RunFolder(tmp_path)
 
 
-def run(folder, trainer=None, **plan):
+def run(folder, driver=None, **plan):
     with folder.locked():
-        return loop.run(loop.Run(trainer or Counter(), folder, loop.Plan(**plan)))[0]
+        return loop.run(loop.Run(driver or Counter(), folder, loop.Plan(**plan)))[0]
 
 
 def logged(folder):
@@ -119,11 +120,11 @@ def flip_a_bit_of_the_array(data):
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda d: d[:-30], flip_a_bit_of_the_array])
 def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before(folder, damage, caplog):
     run(folder, frames=50, **EVERY_STEP)
-    newest, trainer = checkpoints(folder)[-1], Counter()
+    newest, driver = checkpoints(folder)[-1], Counter()
     newest.write_bytes(damage(newest.read_bytes()))
-    run(folder, trainer, frames=60)
+    run(folder, driver, frames=60)
     check_whole(folder, 6)
-    assert trainer.taken == [5, 6] and "damaged" in caplog.text
+    assert driver.taken == [5, 6] and "damaged" in caplog.text
 
 
 def test_with_no_usable_checkpoint_nothing_is_lost(folder):
@@ -145,10 +146,10 @@ def test_a_run_whose_checkpoints_were_deleted_is_not_trained_over(folder):
 
 def test_a_checkpoint_of_another_state_is_no_damage(folder):
     run(folder, frames=50)
-    trainer = Counter()
-    trainer.init = lambda: {"other": jnp.zeros(())}
+    driver = Counter()
+    driver.init = lambda: {"other": jnp.zeros(())}
     with pytest.raises(InputError, match="has no 'other'"):
-        run(folder, trainer, frames=60)
+        run(folder, driver, frames=60)
     check_whole(folder, 5)
 
 
@@ -187,9 +188,9 @@ def test_a_full_disk_leaves_the_checkpoint_before(folder, monkeypatch):
         run(folder, Counter(fill_the_disk), frames=60, **EVERY_STEP)
     monkeypatch.undo()
     assert sorted(folder.checkpoints.iterdir()) == checkpoints(folder)
-    run(folder, trainer := Counter(), frames=60)
+    run(folder, driver := Counter(), frames=60)
     check_whole(folder, 6)
-    assert trainer.taken == [4, 5, 6]
+    assert driver.taken == [4, 5, 6]
 
 
 @pytest.mark.parametrize(
@@ -206,8 +207,8 @@ def test_a_signal_drops_the_step_under_way_and_saves_the_last_whole_one(folder, 
         run(folder, Counter(interrupt), frames=60)
     check_whole(folder, 3)
     assert signal.getsignal(number) == handler
-    run(folder, trainer := Counter(), frames=60)
-    assert trainer.taken == [4, 5, 6]
+    run(folder, driver := Counter(), frames=60)
+    assert driver.taken == [4, 5, 6]
 
 
 def test_an_error_in_a_step_keeps_the_steps_before_it(folder):
@@ -231,7 +232,7 @@ def test_a_changed_byte_is_noticed_or_changes_nothing(tmp_path, change):
         path.write_bytes(whole[:place] + bytes([byte ^ change]) + whole[place + 1 :])
         with suppress(files.DamagedFileError):
             read = files.read_arrays(path)
-            np.testing.assert_equal(read, ({"format_version": 1, "step": 3}, arrays))
+            np.testing.assert_equal(read, ({"format_version": 2, "step": 3}, arrays))
 
 
 def test_a_pickle_is_never_loaded(tmp_path):

@@ -3,31 +3,107 @@
 import json
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import numpy as np
 import pytest
-from folders import metrics
+from folders import contents, metrics
 
 import jaxsaerl
+from jaxsaerl.base.storage import INLINE, from_arrays, stored_as, to_arrays
+from jaxsaerl.runs import checkpoint, files, job, migrate
+from jaxsaerl.runs.folder import RunFolder
 
 SAVED = Path(__file__).parent / "saved_runs"
+NAMES = ["evolution", "critic", "gaussian-process", "ces", "ppo", "a3c"]
 
 
-@pytest.mark.parametrize("name", ["evolution", "critic", "gaussian-process", "ces", "ppo", "a3c"])
-def test_a_run_of_format_1_evaluates_and_resumes(name, tmp_path):
-    folder = shutil.copytree(SAVED / f"1-{name}", tmp_path / "run")
-    summary, before = json.loads((folder / "summary.json").read_text()), metrics(folder)
-    assert jaxsaerl.evaluate(folder)["mean"] == pytest.approx(summary["test_return"], rel=0.05)
-    policy = jaxsaerl.load_policy(folder)
+@pytest.fixture
+def copy(request, tmp_path):
+    return shutil.copytree(SAVED / f"1-{request.param}", tmp_path / "run")
+
+
+def newest(folder):
+    return files.read_arrays(max(folder.glob("checkpoints/*.npz")))[1]
+
+
+@pytest.mark.parametrize("copy", [*NAMES, "meta"], indirect=True)
+def test_every_array_of_format_1_reaches_the_resumed_state(copy):
+    config, saved = RunFolder(copy).read_config(), newest(copy)
+    driver = job.prepare(config["algorithm"], config["settings"]).driver
+    restored = to_arrays(checkpoint.restore(RunFolder(copy), driver.init())[0])
+    assert restored.keys() == saved.keys()
+    for key, array in saved.items():
+        np.testing.assert_array_equal(np.ravel(restored[key]), array.ravel(), key)
+
+
+@pytest.mark.parametrize("copy", NAMES, indirect=True)
+def test_a_run_of_format_1_evaluates_and_takes_the_steps_that_its_release_took(copy, request):
+    summary, before = json.loads((copy / "summary.json").read_text()), metrics(copy)
+    untouched, name = contents(copy), request.node.callspec.params["copy"]
+    assert jaxsaerl.evaluate(copy)["mean"] == pytest.approx(summary["test_return"], rel=0.05)
+    policy = jaxsaerl.load_policy(copy)
     assert [policy(np.array([0, 0, 1, 1]) * lean) for lean in (-0.2, 0.2)] == [0, 1]
+    assert contents(copy) == untouched
+    saved = newest(copy)
     # Training from nothing would score about 20.
-    assert jaxsaerl.resume(folder, frames=summary["frames"] + 1)["test_return"] > 80
-    assert metrics(folder)[:-1] == before
+    assert jaxsaerl.resume(copy, frames=summary["frames"] + 1)["test_return"] > 80
+    assert metrics(copy)[:-1] == before
+    # Optimisers and replay buffers count on from where they were.
+    after = newest(copy)
+    for key in saved:
+        if key.endswith(("optimiser/count", "optimiser/0/count", "surrogate/steps", "segments")):
+            assert after[key] > saved[key] > 0, key
+    released = json.loads((SAVED / "1-next-step.json").read_text())[name]
+    for key, value in released.items():
+        assert metrics(copy)[-1][key] == pytest.approx(value, rel=0.02, abs=1e-4), key
 
 
-def test_a_meta_run_of_format_1_adapts_and_resumes(tmp_path):
-    folder = shutil.copytree(SAVED / "1-meta", tmp_path / "run")
-    summary, before = json.loads((folder / "summary.json").read_text()), metrics(folder)
-    assert jaxsaerl.adapt(folder, goal=(0.3, -0.2)).gradient_steps > 0
-    resumed = jaxsaerl.resume(folder, iterations=summary["steps"] + 1)
-    assert metrics(folder)[:-1] == before and resumed["frames"] > summary["frames"]
+@pytest.mark.parametrize("copy", ["meta"], indirect=True)
+def test_a_meta_run_of_format_1_adapts_and_resumes(copy):
+    summary, before = json.loads((copy / "summary.json").read_text()), metrics(copy)
+    assert jaxsaerl.adapt(copy, goal=(0.3, -0.2)).gradient_steps > 0
+    resumed = jaxsaerl.resume(copy, iterations=summary["steps"] + 1)
+    assert metrics(copy)[:-1] == before and resumed["frames"] > summary["frames"]
+
+
+def test_an_atari_run_of_format_1_keeps_its_own_protocol():
+    config = json.loads((SAVED / "1-evolution/config.json").read_text())
+    config["settings"] |= {"env": "atari:Pong", "network": "nature-cnn", "lookahead": 7}
+    settings = migrate.config(config)["settings"]
+    assert (settings["stall_frames"], settings["validation_episodes"]) == (0, 0)
+    assert (settings["n_step"], settings["activation"], settings["episodes"]) == (7, "relu", 3)
+
+
+@pytest.mark.parametrize("copy", ["ppo"], indirect=True)
+def test_ppo_of_format_1_on_a_pool_saved_no_episodes_and_resumes_with_new_ones(copy):
+    config, (path,) = json.loads((copy / "config.json").read_text()), copy.glob("checkpoints/*")
+    config["settings"] |= {"env": "gymnasium:CartPole-v1", "test_episodes": 3}
+    files.write_json(copy / "config.json", config)
+    header, arrays = files.read_arrays(path)
+    files.write_arrays(path, header, {k: v for k, v in arrays.items() if "games" not in k})
+    assert jaxsaerl.resume(copy, frames=header["position"]["frames"] + 1)["test_return"] > 80
+
+
+def test_fields_can_be_renamed_and_regrouped_under_the_same_keys():
+    class Old(NamedTuple):
+        weights: dict
+        count: int
+        key: jax.Array
+
+    @stored_as(updates="count")
+    class Progress(NamedTuple):
+        updates: int
+
+    @stored_as(progress=INLINE, kernel="weights/a/0")
+    class New(NamedTuple):
+        key: jax.Array
+        progress: Progress
+        kernel: float
+        absent: None = None
+
+    arrays = to_arrays(Old({"a": [1.5]}, 3, jax.random.key(7)))
+    assert list(arrays) == ["weights/a/0", "count", "key"]
+    new = from_arrays(New(jax.random.key(0), Progress(0), 0.0), arrays)
+    assert (new.key == jax.random.key(7), new.progress.updates, new.kernel) == (True, 3, 1.5)

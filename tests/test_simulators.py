@@ -2,13 +2,13 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import envpool
 import gymnax
 import jax
 import numpy as np
 import pytest
-from jaxsaerl.rollout.play import make_player, reference_batch
 
 from jaxsaerl.envs.base import Discrete
 from jaxsaerl.envs.brax import quietly
@@ -16,11 +16,12 @@ from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import RandomActor
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Request, Stream, stream_key
+from jaxsaerl.rollout.collectors import make_collector, reference_batch
 from jaxsaerl.rollout.starts import episode_seeds
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
-REQUEST = Request(seed=3, stream=Stream.TRAIN, members=2, episodes=2)
+SEED, REQUEST = 3, Request(actor=None, members=2, episodes=2)
 slow = pytest.mark.slow
 
 
@@ -38,9 +39,10 @@ def population(name, **protocol):
     return env, policy, context, np.stack([policy.initial(key, 5 * env.screen) for key in keys])
 
 
-def play(env, policy, context, vectors, round_):
-    with closing(make_player(env, policy, REQUEST)) as player:
-        return jax.device_get(player.play(vectors, context, round_))
+def play(env, policy, context, vectors, round_, **more):
+    request = replace(REQUEST, actor=policy, **more)
+    with closing(make_collector(env, SEED)) as collector:
+        return jax.device_get(collector.episodes(request, vectors, context, round_))
 
 
 def plain_actor(env, policy, context, vector):
@@ -95,11 +97,16 @@ def test_atari_members_score_as_they_do_alone(game, steps, sticky):
 @pytest.mark.parametrize("game", ["IceHockey", "Hangman", "Seaquest"])
 def test_an_atari_round_does_not_depend_on_what_was_played_before(game):
     env = load(EnvSettings(env=f"atari:{game}", max_episode_frames=400))
-    request, keys = replace(REQUEST, members=1, transitions=True), jax.random.key(0)[None]
+    request, keys = (
+        replace(REQUEST, actor=RandomActor(env.actions), members=1, transitions=True),
+        jax.random.key(0)[None],
+    )
 
     def last_seen(*rounds):
-        with closing(make_player(env, RandomActor(env.actions), request)) as player:
-            return [player.play(keys, None, round_) for round_ in rounds][-1].transitions[0]
+        with closing(make_collector(env, SEED)) as collector:
+            return [collector.episodes(request, keys, None, round_) for round_ in rounds][
+                -1
+            ].transitions[0]
 
     assert np.array_equal(last_seen(0, 1), last_seen(1))
 
@@ -187,10 +194,8 @@ def test_every_brax_environment_loads_silently_and_traces(name, tmp_path, monkey
     env = load(EnvSettings(env=f"brax:{name}"))
     assert not any(capfd.readouterr()) and not list(tmp_path.iterdir())
     policy = Policy(PolicySettings(), env)
-    player = make_player(env, policy, REQUEST)
-    shapes = jax.eval_shape(
-        player.play_traced, 0, np.zeros((2, policy.size)), policy.blank_context(), 0
-    )
+    episodes = partial(make_collector(env, SEED).episodes, replace(REQUEST, actor=policy))
+    shapes = jax.eval_shape(episodes, np.zeros((2, policy.size)), policy.blank_context(), 0)
     assert shapes.returns.shape == (2, 2)
 
 
@@ -199,10 +204,23 @@ def test_sampled_actions_are_drawn_afresh_for_every_episode_and_seed(name):
     env = replace(load(EnvSettings(env=name)), max_steps=20)
     network = "patch-cnn" if env.screen else "mlp"
     policy = Policy(PolicySettings(network=network, hidden=(), sample_actions=True), env)
-    request = Request(seed=0, stream=Stream.TEST, members=1, episodes=5, transitions=True)
+    request = Request(actor=policy, stream=Stream.TEST, episodes=5, transitions=True)
     taken = []
-    with closing(make_player(env, policy, request)) as first, closing(first.for_seed(1)) as second:
-        for player in (first, second):
-            played = player.play(np.zeros((1, policy.size), "f"), policy.blank_context(), 0)
+    with closing(make_collector(env, 0)) as first, closing(first.for_seed(1)) as second:
+        for collector in (first, second):
+            played = collector.episodes(
+                request, np.zeros((1, policy.size), "f"), policy.blank_context(), 0
+            )
             taken += np.asarray(played.transitions.actions[0]).tolist()
     assert len(set(map(tuple, taken))) == 10
+
+
+def test_the_fused_loop_and_the_plain_one_cut_a_stalled_game_at_the_same_step():
+    parts = population("atari:Alien", max_episode_frames=1600)
+    fused, plain = (play(*parts, 0, stall_steps=60, transitions=keeps) for keeps in (False, True))
+    assert np.array_equal(fused.steps, plain.steps) and np.array_equal(fused.returns, plain.returns)
+    last_reward = ((plain.transitions.rewards != 0) * (1 + np.arange(plain.steps.max()))).max(
+        axis=2
+    )
+    stalled = plain.steps < 400
+    assert last_reward[stalled].any() and (plain.steps == last_reward + 60)[stalled].all()

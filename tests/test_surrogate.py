@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jaxsaerl.search.preselection import preselect
 from scipy import stats
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist, pdist
@@ -16,6 +15,7 @@ from jaxsaerl.surrogate import gaussian_process
 from jaxsaerl.surrogate.base import Played, rank_correlation
 from jaxsaerl.surrogate.controls import RandomScores
 from jaxsaerl.surrogate.fuzzy import FuzzyNeighbours, membership, promising
+from jaxsaerl.surrogate.preselection import preselect
 from jaxsaerl.surrogate.trust import Record
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")

@@ -56,8 +56,8 @@ def test_the_log_counts_every_frame_and_reports_each_part(cartpole):
     for line in lines:
         np.testing.assert_allclose(3 * np.array(line["returns"]), line["member_frames"], 1e-6)
     spent = np.diff([0, *(line["frames"] for line in lines)])
-    play_offs = spent - [sum(line["member_frames"]) for line in lines]
-    assert (play_offs >= 0).all() and play_offs.max() == 3 * 500
+    tie_breaks = spent - [sum(line["member_frames"]) for line in lines]
+    assert (tie_breaks >= 0).all() and tie_breaks.max() == 3 * 500
     best = np.maximum.accumulate([line["return_max"] for line in lines])
     assert [line["best_return"] for line in lines] == best.tolist()
     for key in ("diversity", "acceptance_rate", "surrogate_correlation"):
@@ -70,7 +70,8 @@ def test_stops_tests_and_resumes_change_nothing(cartpole, tmp_path):
     jaxsaerl.train("pe-fcps-ncs", **first, out=tmp_path, resume_if_exists=True)
     jaxsaerl.resume(tmp_path, frames="400k")
     lines, policy = results(tmp_path)
-    next(line for line in lines if "test_return" in line).pop("test_return")
+    tested = next(line for line in lines if "test_return" in line)
+    del tested["test_return"], tested["test_episode_frames"]
     assert (lines, policy) == results(cartpole)
 
 
@@ -99,7 +100,7 @@ def test_a_run_is_never_overwritten(copy, algorithm, more, cause):
 @pytest.mark.parametrize("function", [jaxsaerl.resume, jaxsaerl.evaluate])
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [('{"format_version": 2}', "newer format"), ("[1]", "not a run"), ('{"form', "not a run")],
+    [('{"format_version": 3}', "newer format"), ("[1]", "not a run"), ('{"form', "not a run")],
 )
 def test_a_config_that_cannot_be_used(copy, function, text, cause):
     (copy / "config.json").write_text(text)
@@ -125,7 +126,7 @@ def test_members_that_blow_up_are_counted_and_harm_nothing(tmp_path, monkeypatch
         outcome = walk.step(key, state, action)
         return *(jnp.where(action[0] > 0.5, jnp.inf, part) for part in outcome[:3]), outcome[3]
 
-    monkeypatch.setattr("jaxsaerl.runs.evolution.load", lambda _: replace(walk, step=step))
+    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: replace(walk, step=step))
     summary = jaxsaerl.train("ncs", env="Pendulum-v1", frames=3000, hidden=[], out=tmp_path)
     lines, saved = metrics(tmp_path), np.load(tmp_path / "policy.npz")
     assert [line["failed_members"] for line in lines] == [
@@ -174,13 +175,15 @@ def test_saerl_swings_the_pendulum_up_from_few_frames_and_resumes_exactly(tmp_pa
     jaxsaerl.train("saerl", **settings, out=whole)
     lines = metrics(whole)
     # Hanging still scores about -1200, and the best policies about -150. Any one test can meet a
-    # stumble, and which one does depends on the CPU's rounding.
+    # worse policy, and which one does depends on the CPU's rounding.
     assert np.median([line["test_return"] for line in lines if "test_return" in line][-3:]) > -300
     assert lines[-1]["trust"] == 1 and sum(line["scout_adopted"] for line in lines) > 3
-    duels = np.array([line["scout_return"] is not None for line in lines])
-    assert np.diff([0, *(line["frames"] for line in lines)]).tolist() == list(200 * (4 + 2 * duels))
+    compared = np.array([line["scout_return"] is not None for line in lines])
+    assert np.diff([0, *(line["frames"] for line in lines)]).tolist() == list(
+        200 * (4 + 2 * compared)
+    )
 
-    # By then the replay store has come full circle.
+    # By then the replay buffer has come full circle.
     jaxsaerl.train("saerl", **settings | {"frames": 12_000}, schedule_frames=24_000, out=parts)
     jaxsaerl.resume(parts, frames=24_000)
     assert results(parts) == results(whole)

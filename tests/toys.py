@@ -45,17 +45,21 @@ class WalkPool:
         self.generators, self.spread = [np.random.default_rng(seed) for seed in seeds], spread
         self.positions, self.ended = np.zeros((len(seeds), 1), "f"), np.ones(len(seeds), bool)
 
-    def reset(self, games=None):
-        games = np.arange(len(self.ended)) if games is None else games
-        self.positions[games] = [self.spread * self.generators[g].random(1) for g in games]
-        self.ended[games] = False
-        return self.positions[games]
+    def reset(self, envs=None):
+        envs = np.arange(len(self.ended)) if envs is None else envs
+        self.positions[envs] = [self.spread * self.generators[g].random(1) for g in envs]
+        self.ended[envs] = False
+        return self.positions[envs]
 
-    def step(self, actions, games):
+    def skip(self, episodes):
+        for generator, count in zip(self.generators, episodes, strict=True):
+            generator.random(count)
+
+    def step(self, actions, envs):
         assert np.isfinite(actions).all(), "a broken action reached the simulator"
-        assert not self.ended[games].any(), "an ended game was stepped"
-        positions, rewards, ended = walk(self.positions[games], actions, np)
-        self.positions[games], self.ended[games] = positions, ended
+        assert not self.ended[envs].any(), "an ended episode was stepped"
+        positions, rewards, ended = walk(self.positions[envs], actions, np)
+        self.positions[envs], self.ended[envs] = positions, ended
         return Stepped(positions, rewards, ended, np.zeros_like(ended))
 
 

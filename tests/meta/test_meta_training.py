@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxsaerl.trainer import Limit
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsaerl
@@ -19,6 +18,7 @@ from jaxsaerl.algorithms.maml import Schedule
 from jaxsaerl.meta import assemble
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.runtime.blocks import Limit
 from jaxsaerl.settings import own
 
 
@@ -134,14 +134,14 @@ def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
             jaxsaerl.meta_train("maml", "ant-velocity", 1, **settings | other)
 
 
-def test_starting_from_a_run_builds_one_trainer_and_resuming_needs_no_source(
+def test_starting_from_a_run_builds_one_driver_and_resuming_needs_no_source(
     dial, small, dial_run, tmp_path, monkeypatch
 ):
     source = shutil.copytree(dial_run, tmp_path / "source")
     settings = small | {"start_from": source, "out": tmp_path / "run", "resume_if_exists": True}
-    monkeypatch.setattr(assemble, "trainer", Mock(wraps=assemble.trainer))
+    monkeypatch.setattr(assemble, "sampler", Mock(wraps=assemble.sampler))
     jaxsaerl.meta_train("maml", dial, 1, **settings)
-    assert assemble.trainer.call_count == 1
+    assert assemble.sampler.call_count == 1
     shutil.rmtree(source)
     assert jaxsaerl.meta_train("maml", dial, 1, **settings)["finished"]
 
@@ -149,29 +149,29 @@ def test_starting_from_a_run_builds_one_trainer_and_resuming_needs_no_source(
 def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, small):
     family = replace(dial, reward=lambda goal, outcome, action: jnp.nan * goal)
     warm = {"iterations": 3, "depth": 2, "warm_start": 1, "chunk": 4}
-    trainer = prepare("esnps", small | warm | {"tasks": family}).trainer
-    start = trainer.init()
-    state, (record,) = trainer.advance(start, 0, Limit(1, 1))
+    driver = prepare("esnps", small | warm | {"tasks": family}).driver
+    start = driver.init()
+    state, (record,) = driver.advance(start, 0, Limit(1, 1))
     assert (record.metrics["blown_up"], record.metrics["failed_line_searches"]) == (2 * 4 * 16, 1)
     jax.tree.map(assert_array_equal, state.models, start.models)
     # With no learning to blur it, the last level is seen to be a copy of its parents.
-    state, _ = trainer.advance(start, 2, Limit(1, 1))
+    state, _ = driver.advance(start, 2, Limit(1, 1))
     parents = np.array([0, 1, 2, 1, 1, 2, 2])
     jax.tree.map(lambda x, y: assert_array_equal(x, y[parents]), state.models, start.models)
 
 
 def test_a_new_policy_has_the_given_spread(dial, small):
     settings = small | {"tasks": dial, "iterations": 1, "initial_std": 0.25}
-    assert_allclose(np.exp(prepare("maml", settings).trainer.init().models["log_std"]), 0.25, 1e-6)
+    assert_allclose(np.exp(prepare("maml", settings).driver.init().models["log_std"]), 0.25, 1e-6)
 
 
 def test_a_stratified_batch_has_a_goal_in_each_slice_of_each_models_region(dial, small):
     settings = small | {"tasks": dial, "iterations": 1, "depth": 1, "stratified": True}
-    trainer = prepare("esnps", settings).trainer
-    trainer.sampler.collect = Mock(side_effect=InterruptedError)
+    driver = prepare("esnps", settings).driver
+    driver.collector.collect = Mock(side_effect=InterruptedError)
     with pytest.raises(InterruptedError):
-        trainer.advance(trainer.init(), 0, Limit(1, 1))
-    goals = trainer.sampler.collect.call_args.args[1].reshape(3, 4)
+        driver.advance(driver.init(), 0, Limit(1, 1))
+    goals = driver.collector.collect.call_args.args[1].reshape(3, 4)
     lows, widths = np.array([[-0.8], [-0.8], [0]]), np.array([[0.4], [0.2], [0.2]])
     assert_array_equal((goals - lows) // widths, [[0, 1, 2, 3]] * 3)
     with pytest.raises(jaxsaerl.InputError, match="Leave out --stratified"):
@@ -185,8 +185,8 @@ def test_a_family_may_have_its_own_sampler_and_split(dial, small):
         sample=lambda key, on: jax.random.choice(key, jnp.array([-9, -3, 3, 9.0]), p=on / on.sum()),
         split=lambda on: (on * [1, 0, 0, 1], on * [0, 1, 1, 0]),
     )
-    trainer = prepare("esnps", small | {"tasks": family, "iterations": 1, "depth": 1}).trainer
-    _, (record,) = trainer.advance(trainer.init(), 0, Limit(1, 1))
+    driver = prepare("esnps", small | {"tasks": family, "iterations": 1, "depth": 1}).driver
+    _, (record,) = driver.advance(driver.init(), 0, Limit(1, 1))
     assert_allclose(record.metrics["model_returns"][1:], [-4 * 9, -4 * 3], atol=3)
 
 
