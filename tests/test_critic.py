@@ -16,6 +16,7 @@ from jaxsaerl.embedding.behaviour import Behaviour
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.learner.critic import Critic
+from jaxsaerl.learner.experience import Experience
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.policies.policy import Policy
@@ -122,6 +123,15 @@ def test_lanes_hold_each_environments_latest_steps_with_their_n_step_returns(rou
             )
     batch = jax.device_get(sample_lanes(store))
     assert set(map(tuple, np.column_stack(batch[:5])[batch.usable])) == expected
+
+
+@pytest.mark.parametrize(
+    ("n_step", "falls", "reach"), [(None, False, 1), (None, True, 3), (2, False, 2)]
+)
+def test_an_open_n_step_is_one_until_an_episode_terminates(n_step, falls, reach):
+    store = add(RING.init(), counting([6], [falls]), np.ones(1, bool))
+    batch = Experience(store, 6, 1, None).sample(KEY, RING, 99, CriticSettings(n_step=n_step))
+    assert (batch.next_observations - batch.observations).max() == reach
 
 
 def test_steps_beyond_the_kept_ones_are_played_but_not_stored():

@@ -26,7 +26,7 @@ slow = pytest.mark.slow
 
 
 def seeds_of(round_):
-    return episode_seeds(REQUEST.seed, REQUEST.stream, round_, REQUEST.episodes)
+    return episode_seeds(SEED, REQUEST.stream, round_, REQUEST.episodes)
 
 
 def population(name, **protocol):
@@ -127,7 +127,7 @@ def check_compiled(parts, reset, step):
     played = play(*parts, round_=4)
     for member, episode in np.ndindex(played.steps.shape):
         act = plain_actor(*parts[:3], parts[3][member])
-        key = jax.random.fold_in(stream_key(REQUEST.seed, Stream.TRAIN, 4), episode)
+        key = jax.random.fold_in(stream_key(SEED, Stream.TRAIN, 4), episode)
         (observation, state), total, t, ended = reset(jax.random.fold_in(key, 0)), 0.0, 0, False
         while not ended:
             t += 1

@@ -31,6 +31,8 @@ Weights = TypeVar("Weights")
 # Actions between two series of updates, and in a logged step, at least.
 _ROUND_ACTIONS, _STEP_ACTIONS = 16, 2000
 _LAST_RATE = 0.1
+# A lane of the replay buffer must hold a round's steps, and some before them to learn from.
+_SPARE_ROWS = 7
 _INIT, _PLAY, _ACT, _UPDATE = range(4)
 
 
@@ -143,7 +145,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self._round_frames = count * self._segment * env.frames_per_step
         self._random_rounds = min(-(-settings["random_frames"] // self._round_frames), 2**31 - 1)
         self.replay = Replay(env, settings["replay_size"], lanes=count)
-        if (least := count * 2 * (self._segment + settings["n_step"] + 4)) > self.replay.capacity:
+        if (least := count * 2 * (self._segment + _SPARE_ROWS)) > self.replay.capacity:
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
         each = self.policy.episode_bytes

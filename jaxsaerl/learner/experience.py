@@ -9,7 +9,7 @@ from jaxsaerl.envs.base import Box
 from jaxsaerl.learner.replay import Batch, Replay, Store
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Transition
-from jaxsaerl.settings.learner import CriticSettings
+from jaxsaerl.settings.learner import N_STEP_WITH_TERMINATIONS, CriticSettings
 
 # Rewards are scaled to this root mean square, so that one learning rate serves every task.
 _REWARD_SIZE = 0.1
@@ -38,7 +38,9 @@ class Experience(NamedTuple):
 
     def sample(self, key: jax.Array, replay: Replay, size: int, settings: CriticSettings) -> Batch:
         """A batch with scaled rewards, and with continuous actions in [−1, 1]."""
-        batch = replay.sample(key, self.store, size, settings.n_step, settings.discount)
+        n_step = settings.n_step or N_STEP_WITH_TERMINATIONS
+        reach = settings.n_step or jnp.where(self.store.rows.terminated.any(), n_step, 1)
+        batch = replay.sample(key, self.store, size, n_step, settings.discount, reach)
         scale = _REWARD_SIZE * jax.lax.rsqrt(jnp.where(self.reward_power > 0, self.reward_power, 1))
         space = replay.env.actions
         actions = space.to_unit(batch.actions) if isinstance(space, Box) else batch.actions

@@ -168,13 +168,21 @@ class Replay:
         return self._observations(store, self._draw(key, store, count))
 
     def sample(
-        self, key: jax.Array, store: Store, count: int, n_step: int, discount: float
+        self,
+        key: jax.Array,
+        store: Store,
+        count: int,
+        n_step: int,
+        discount: float,
+        reach: Any = None,
     ) -> Batch:
-        """Steps drawn at random, with up to `n_step` rewards each."""
+        """Steps drawn at random, with up to `n_step` rewards each. A traced `reach` may lower
+        that."""
         rows, places, times = store.rows, self._draw(key, store, count), jnp.arange(n_step)[None]
         ahead = self._shifted(places[:, None], times)
         ends = rows.terminated[ahead]  # After a lost life on Atari, the episode's rows go on.
         going = jnp.cumsum(~rows.acted[ahead] + ends.astype(int), axis=1) == ends
+        going &= times < (n_step if reach is None else reach)
         rewards = jnp.where(going, rows.rewards[ahead] * discount**times, 0)
         steps = going.sum(axis=1)
         return Batch(

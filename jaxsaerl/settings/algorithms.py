@@ -81,7 +81,7 @@ ALGORITHMS = {
         "sac:Sac",
         "the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics",
         (learner.OffPolicySettings, learner.ActorCriticSettings, *_CRITIC),
-        {"n_step": 3, "critic_norm": "batch", "twin_critics": True, "replay_size": 250_000},
+        {"n_step": None, "critic_norm": "batch", "twin_critics": True, "replay_size": 250_000},
     ),
     "dqn": Entry(
         "dqn:Dqn",

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from jaxsaerl.settings.fields import Count, Range, Settings
 
+# Longer returns bias the values, but carry the news of a fall back sooner.
+N_STEP_WITH_TERMINATIONS = 3
 _SAC = {
     "hidden": (128, 128),
     "critic_hidden": (128, 128),
@@ -49,8 +51,9 @@ class CriticSettings(Settings):
     """Transitions in an update. It grows by as many again for every 32 environments in play."""
     discount: Annotated[float, Range(0, 0.9999)] = 0.99
     """Of future rewards."""
-    n_step: Annotated[int, Range(1, 100)] = 5
-    """Real rewards in a target before the critic's own estimate. Also --lookahead."""
+    n_step: Annotated[int, Range(1, 100)] | None = 5
+    """Real rewards in a target before the critic's own estimate. Also --lookahead. By default sac
+    takes 1, and 3 while its replay buffer holds a termination."""
     target_rate: Annotated[float, Range(1e-6, 1)] = 0.02
     """The share of its gap that a target network closes at each update."""
     replay_size: Annotated[int, Range(1024, 2**30)] = 100_000
