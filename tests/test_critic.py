@@ -130,7 +130,7 @@ def test_lanes_hold_each_environments_latest_steps_with_their_n_step_returns(rou
 )
 def test_an_open_n_step_is_one_until_an_episode_terminates(n_step, falls, reach):
     store = add(RING.init(), counting([6], [falls]), np.ones(1, bool))
-    batch = Experience(store, 6, 1, None).sample(KEY, RING, 99, CriticSettings(n_step=n_step))
+    batch = Experience(store, 6.0, 1.0, None).sample(KEY, RING, 99, CriticSettings(n_step=n_step))
     assert (batch.next_observations - batch.observations).max() == reach
 
 

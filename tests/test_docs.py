@@ -14,6 +14,7 @@ import pytest
 import jaxsaerl
 from jaxsaerl.cli.main import main
 from jaxsaerl.runs import launch
+from jaxsaerl.settings import algorithms
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -81,6 +82,19 @@ def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch)
     Path("tank.py").write_text("def Tank(leak): ...")
     for command in commands:  # Each is stopped once it has passed its checks.
         assert main(command) == 130, command
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "mujoco:InvertedPendulum-v4"])
+def test_a_new_algorithm_takes_one_file_and_one_line(env, tmp_path, monkeypatch):
+    file, line = blocks("python", ROOT / "docs/development.md")
+    (tmp_path / "climber.py").write_text(file)
+    package = import_module("jaxsaerl.algorithms")
+    monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
+    exec(line, {"ALGORITHMS": (table := {}), "Entry": algorithms.Entry})
+    monkeypatch.setitem(algorithms.ALGORITHMS, "climber", table["climber"])
+    command = f"train climber --env {env} --frames 15k --hidden --max-episode-frames 60 --out"
+    assert main([*command.split(), str(tmp_path / "run"), "--max-seconds", "1e-6"]) == 0
+    assert jaxsaerl.resume(tmp_path / "run")["test_return"] > 45  # Random play scores 22 or 6.
 
 
 def imported_by(path):

@@ -57,7 +57,9 @@ def test_a_run_of_format_1_evaluates_and_takes_the_steps_that_its_release_took(c
             assert after[key] > saved[key] > 0, key
     released = json.loads((SAVED / "1-next-step.json").read_text())[name]
     for key, value in released.items():
-        assert metrics(copy)[-1][key] == pytest.approx(value, rel=0.02, abs=1e-4), key
+        np.testing.assert_allclose(
+            np.float64(metrics(copy)[-1][key]), np.float64(value), 0.02, 1e-4, err_msg=key
+        )
 
 
 @pytest.mark.parametrize("copy", ["meta"], indirect=True)
