@@ -6,12 +6,12 @@ import sys
 from dataclasses import fields
 
 import pytest
-from jaxsaerl.settings.evolution import GROUPS
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
 from jaxsaerl.runs.progress import Progress
 from jaxsaerl.runtime import memory
+from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.fields import flag
 
 TRAIN = "train pe-fcps-ncs --env CartPole-v1 --frames 1k"
@@ -58,7 +58,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, cause, capsys, tmp_
 def test_no_setting_takes_a_number_that_makes_no_sense(value, capsys):
     may_be_zero = {"seed", "sticky_actions", "initial_range", "diversity_weight"}
     may_be_zero |= {"surrogate_generations", "optimism", "discount", "target_noise"}
-    every = (field for group in GROUPS for field in fields(group))
+    every = (field for group in ALGORITHMS["saerl"].groups for field in fields(group))
     names = {field.name for field in every if field.type not in (bool, bool | None)}
     names -= {"env", "start_from"}
     for name in names - (may_be_zero if value == "0" else set()):

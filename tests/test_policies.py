@@ -11,7 +11,8 @@ from toys import spaces
 
 from jaxsaerl import InputError
 from jaxsaerl.envs.base import Box, Discrete
-from jaxsaerl.policies import folded, winograd
+from jaxsaerl.policies import folded
+from jaxsaerl.policies.cpu import winograd
 from jaxsaerl.policies.normaliser import Moments, merge
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.settings.environment import PolicySettings
@@ -107,7 +108,7 @@ def test_winograd_matches_scipy(stride, height, products):
     kernel = random.normal(size=(2 * stride, 2 * stride, 2, 1)).astype("f")
     kernels = winograd.transform_kernel(kernel, stride, height)
     assert len(kernels) == products
-    got = jax.jit(lambda: winograd.convolve(x, kernels, stride, folded.convolve_alone))()
+    got = jax.jit(lambda: winograd.convolve(x, kernels, stride, folded.convolve))()
     expected = correlate(x[0], kernel[..., 0], mode="valid")[::stride, ::stride]
     assert_allclose(got[0], expected, atol=1e-4)
 

@@ -3,7 +3,6 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jaxsaerl.settings.evolution import SearchSettings
 
 from jaxsaerl import InputError
 from jaxsaerl.settings import algorithms, unread
@@ -12,6 +11,7 @@ from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import flatten, parse_count
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.run import BudgetSettings
+from jaxsaerl.settings.search import SearchSettings
 
 
 @pytest.mark.parametrize(

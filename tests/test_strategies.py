@@ -13,7 +13,6 @@ from searches import build, nearness, search
 
 from jaxsaerl import InputError
 from jaxsaerl.algorithms.pe_saerl import Outcome
-from jaxsaerl.settings import evolution
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.parts import Parts
