@@ -8,10 +8,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint
 
-# Short episodes, so that there are generations to watch. Each demo gets a folder of its own.
+# Only the opening of each game, so that there are generations to watch.
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(VENV)/.installed
-	$(BIN)/jaxsaerl train pe-fcps-ncs --env atari:Seaquest --frames 10M --max-seconds 90 \
-		--max-episode-frames 1000 --test-episodes 10 --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/jaxsaerl train pe-fcps-ncs --env atari:Alien --frames 240k --max-episode-frames 800 \
+		--validation-episodes 4 --test-every 20k --test-episodes 4 --out $(DEMO)
+	$(BIN)/jaxsaerl render $(DEMO)
+	$(BIN)/jaxsaerl report $(DEMO)
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist loadfile

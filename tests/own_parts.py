@@ -1,4 +1,4 @@
-"""Parts that a user might write, finite and broken."""
+"""Parts that a user might write, working and broken."""
 
 import ctypes
 import os

@@ -114,9 +114,9 @@ def test_parts_that_cannot_go_together_are_refused_with_the_reason(settings, cau
 def test_resolved_settings_resolve_to_themselves_as_resuming_needs():
     choices = {
         "search": ("ncs", "open-es", "cma-es", "simple-ga"),
-        "embedding": (None, *get_args(evolution.EmbeddingName)),
-        "decoding": (None, *get_args(evolution.DecodingName)),
-        "surrogate": get_args(evolution.SurrogateName),
+        "embedding": (None, *get_args(EmbeddingName)),
+        "decoding": (None, *get_args(DecodingName)),
+        "surrogate": get_args(SurrogateName),
         "surrogate_generations": (0, 2),
     }
     network, accepted = PolicySettings(network="mlp"), 0

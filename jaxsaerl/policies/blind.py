@@ -1,4 +1,4 @@
-"""Actors that ignore what they see: for reference batches, and as floors under a score."""
+"""Actors that ignore what they see: for reference batches, and as trivial baselines."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -24,34 +24,34 @@ _MODE = "rgb_array"
 
 def _make(name: str) -> Any:
     if isinstance(name, Own):  # A copy, as in a worker, since the user may have given an object.
-        game = cloudpickle.loads(cloudpickle.dumps(name.make))()
+        instance = cloudpickle.loads(cloudpickle.dumps(name.make))()
     else:
         spec = find_spec(name.partition(":")[2])
-        game = gymnasium.make(spec, max_episode_steps=-1, disable_env_checker=True)
+        instance = gymnasium.make(spec, max_episode_steps=-1, disable_env_checker=True)
     # Given to `make`, the mode would fail an environment that takes no such argument.
-    getattr(game, "unwrapped", game).render_mode = _MODE
-    return game
+    getattr(instance, "unwrapped", instance).render_mode = _MODE
+    return instance
 
 
 def _replay(
     name: str, env: Environment, episode: Episode, look: Callable[[Any], Any], steps: Sequence[int]
 ) -> Iterator[Any]:
-    """`look` at the game after each of `steps`."""
+    """`look` at the instance after each of `steps`."""
     wanted = set(steps)
-    with closing(_make(name)) as game:
+    with closing(_make(name)) as instance:
         for step, expected in enumerate(episode.observations):
             if step:
-                seen = game.step(raw.action(env.raw, np.asarray(episode.actions[step - 1])))[0]
+                seen = instance.step(raw.action(env.raw, np.asarray(episode.actions[step - 1])))[0]
             else:
-                seen = game.reset(seed=episode.seed)[0]
+                seen = instance.reset(seed=episode.seed)[0]
             if not np.allclose(raw.observation(env.raw["observations"], seen), expected, atol=1e-5):
                 raise RunError(f"{name} does not repeat an episode from its seed")
             if step in wanted:
-                yield look(game)
+                yield look(instance)
 
 
-def _picture(game: Any) -> Image.Image:
-    pixels = game.render()
+def _picture(instance: Any) -> Image.Image:
+    pixels = instance.render()
     if np.ndim(pixels) not in (2, 3):
         raise ValueError(f"its render() gives a {type(pixels).__name__}, not a picture")
     return plain.fitted(Image.fromarray(np.asarray(pixels, np.uint8)))
@@ -68,9 +68,9 @@ def _aside(pictures: Iterator[Any]) -> Iterator[Any]:
 
 
 def gymnasium_view(name: str, env: Environment) -> View:
-    with redirect_stdout(sys.stderr), closing(_make(name)) as game:
-        rate = getattr(game, "metadata", {}).get("render_fps") or plain.VIEW.rate
-        model = getattr(getattr(game, "unwrapped", game), "model", None)
+    with redirect_stdout(sys.stderr), closing(_make(name)) as instance:
+        rate = getattr(instance, "metadata", {}).get("render_fps") or plain.VIEW.rate
+        model = getattr(getattr(instance, "unwrapped", instance), "model", None)
 
     def own_scene(episode: Episode) -> Scene:
         replay = partial(_replay, name, env, episode)
@@ -78,7 +78,7 @@ def gymnasium_view(name: str, env: Environment) -> View:
             from jaxsaerl.rendering.bodies import body_scene
 
             steps = range(len(episode.observations))
-            poses = replay(lambda game: game.unwrapped.data.qpos.copy(), steps)
+            poses = replay(lambda instance: instance.unwrapped.data.qpos.copy(), steps)
             return body_scene(model, np.stack(list(_aside(poses))))
         list(_aside(replay(_picture, [0])))  # A rehearsal, while there is still another way.
         return lambda steps: _aside(replay(_picture, steps))

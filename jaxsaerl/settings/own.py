@@ -85,7 +85,7 @@ def _call(module: str, path: str, values: list[Any], named: dict[str, Any]) -> A
     found: Any = reduce(getattr, path.split("."), loaded)
     if values or named or _makes(found):
         return found(*values, **named)
-    # Games must not share one environment.
+    # Episodes in play must not share one environment.
     return copy.deepcopy(found) if hasattr(found, "observation_space") else found
 
 
