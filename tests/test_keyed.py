@@ -14,6 +14,7 @@ from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.perturbed import LowRank
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Team
+from jaxsaerl.runs.job import prepare
 from jaxsaerl.search import noise
 from jaxsaerl.search.keyed import KeyedSearch, log_weights
 from jaxsaerl.settings.algorithms import checked
@@ -138,3 +139,17 @@ def test_low_rank_members_act_in_groups_as_they_do_alone(monkeypatch):
     alone = np.concatenate([act(member[None], x) for member, x in zip(members, seen, strict=True)])
     assert len(np.unique(alone)) > 2
     np.testing.assert_array_equal(act(members, seen.reshape(10, 10, 10, 4)), alone)
+
+
+@pytest.mark.parametrize("algorithm", ["ces", "ncs"])
+def test_only_ncs_draws_the_gains_and_shifts_of_its_normalisation(algorithm):
+    settings = {"env": "CartPole-v1", "frames": 1, "virtual_batch_norm": True, "hidden": [200]}
+    driver = prepare(algorithm, settings).driver
+    saved = driver.policy(driver.init()).arrays
+    gains, shifts = saved["params/norm0/scale"], saved["params/norm0/bias"]
+    deviation = 0.05 if algorithm == "ces" else 0.5 / np.sqrt(3)
+    assert saved["params/layer0/kernel"].std() == pytest.approx(deviation, rel=0.1)
+    if algorithm == "ces":
+        assert (gains == 1).all() and not shifts.any()
+    else:
+        assert [gains.std(), shifts.std()] == pytest.approx([deviation] * 2, rel=0.2)

@@ -241,3 +241,17 @@ def test_a_pickle_is_never_loaded(tmp_path):
         np.save(member, np.array([print], object))
     with pytest.raises(files.DamagedFileError, match="allow_pickle"):
         files.read_arrays(path)
+
+
+def test_a_long_step_or_test_is_not_silent(folder, monkeypatch, caplog):
+    def until(words):
+        deadline = time.monotonic() + 60
+        while words not in caplog.text:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return {"test_return": 0.0}
+
+    monkeypatch.setattr("jaxsaerl.runs.signals._NOTICE_SECONDS", 0.05)
+    driver = Counter(lambda step: until(f"still on step {step}"))
+    driver.test = lambda state: until("still testing")
+    assert run(folder, driver, frames=20)["finished"]

@@ -70,6 +70,21 @@ def test_a_meta_run_of_format_1_adapts_and_resumes(copy):
     assert metrics(copy)[:-1] == before and resumed["frames"] > summary["frames"]
 
 
+@pytest.mark.parametrize("copy", ["evolution"], indirect=True)
+def test_the_first_command_continues_a_run_whose_defaults_have_changed_since(copy):
+    config = json.loads((copy / "config.json").read_text())
+    config["settings"] |= {
+        "episodes": 2,
+        "initial_range": 5.0,
+    }  # As if these had been the defaults.
+    files.write_json(copy / "config.json", config)
+    command = {"env": "CartPole-v1", "frames": 70_000, "hidden": [4], "out": copy}
+    command |= {name: config["settings"][name] for name in ("code_size", "archive_size", "seed")}
+    assert jaxsaerl.train("pe-fcps-ncs", **command, resume_if_exists=True)["frames"] >= 70_000
+    last = metrics(copy)[-1]
+    assert last["member_frames"] == [2 * mean for mean in last["returns"]]
+
+
 def test_an_atari_run_of_format_1_keeps_its_own_protocol():
     config = json.loads((SAVED / "1-evolution/config.json").read_text())
     config["settings"] |= {"env": "atari:Pong", "network": "nature-cnn", "lookahead": 7}

@@ -126,7 +126,7 @@ class Evolution(Algorithm[EvolutionState]):
     def _outcome(
         self, moments: normaliser.Moments | None, played: Episodes
     ) -> tuple[Any, jax.Array]:
-        """The normaliser after what finite members saw, and each member's fitness or NaN."""
+        """The normaliser after these episodes, and each member's fitness, or NaN if it failed."""
         returns = played.returns.mean(axis=1)
         finite = jnp.isfinite(returns)
         if moments is not None:

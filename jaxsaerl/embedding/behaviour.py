@@ -32,7 +32,7 @@ class Behaviour:
         return Probes(jnp.zeros(shape, self.env.observation_dtype), self.policy.blank_context())
 
     def refresh(self, key: jax.Array, state: Probes, remembered: History, latest: Played) -> Probes:
-        """Draw the probes from the steps of the latest generation's finite members."""
+        """Draw the probes from the steps of the latest generation, but for members that failed."""
         seen = latest.transitions.observations
         live = latest.transitions.live & jnp.isfinite(latest.returns)[:, None, None]
         drawn = jax.random.choice(key, live.size, (self.probes,), p=live.ravel().astype(float))

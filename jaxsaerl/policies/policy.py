@@ -161,7 +161,7 @@ class Policy:
         return self.choose(self.forward(weights, observations), turn)
 
     def choose(self, outputs: jax.Array, turn: Turn) -> jax.Array:
-        # argmax and tanh would both turn a broken output into an action that looks finite.
+        # argmax and tanh would both turn a broken output into an action that looks valid.
         finite, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
         if not isinstance(space, Discrete):
             return jnp.where(finite[:, None], space.from_unit(jnp.tanh(outputs)), jnp.nan)

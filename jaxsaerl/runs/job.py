@@ -22,8 +22,11 @@ _PACKAGES = ("jax", "jaxlib", "numpy", "flax", "optax", "evosax", "envpool", "gy
 BUDGETS = ("frames", "iterations")
 # These change no result, so a repeated command may change them.
 FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout")
-# These are resolved once, from the first budget or the first machine.
-CARRIED = ("schedule_frames", "base_iterations", "chunk")
+# These are resolved once: from the first budget, the first machine, or that release's defaults.
+CARRIED = (
+    *("schedule_frames", "base_iterations", "chunk", "episodes", "initial_range", "step_size"),
+    *("learning_rate", "validation_episodes", "stall_frames"),
+)
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")
 
