@@ -255,3 +255,21 @@ def test_a_long_step_or_test_is_not_silent(folder, monkeypatch, caplog):
     driver = Counter(lambda step: until(f"still on step {step}"))
     driver.test = lambda state: until("still testing")
     assert run(folder, driver, frames=20)["finished"]
+
+
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+def test_a_log_that_an_editor_saved_is_continued_whole(folder, start, caplog):
+    run(folder, frames=50)
+    folder.metrics.write_bytes(start + folder.metrics.read_bytes().replace(b"\n", b"\r\n").strip())
+    run(folder, frames=70)
+    check_whole(folder, 7)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("kept", "steps"), [(0, [6]), (0.5, [1, 2, 6])])
+def test_a_log_that_was_cut_leaves_a_gap_and_the_run_goes_on(folder, kept, steps, caplog):
+    run(folder, frames=50)
+    text = folder.metrics.read_text()
+    folder.metrics.write_text(text[: int(kept * len(text))])
+    assert run(folder, frames=60)["test_return"] == 21
+    assert [line["step"] for line in logged(folder)] == steps and "has a gap" in caplog.text

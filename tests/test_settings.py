@@ -78,6 +78,7 @@ def test_names_that_people_type(typed, name, sticky):
         ("CartPole-v0", "gymnax:CartPole-v1"),
         ("atari:CartPole-v1", "gymnax:CartPole-v1"),
         ("atrai:Pong", "atari"),
+        ("LunarLander-v3", "gymnasium:LunarLander-v3"),
     ],
 )
 def test_a_wrong_name_gets_the_nearest(typed, nearest):

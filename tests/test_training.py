@@ -71,7 +71,7 @@ def test_stops_tests_and_resumes_change_nothing(cartpole, tmp_path):
     jaxsaerl.resume(tmp_path, frames="400k")
     lines, policy = results(tmp_path)
     tested = next(line for line in lines if "test_return" in line)
-    del tested["test_return"], tested["test_episode_frames"]
+    del tested["test_return"], tested["test_episode_frames"], tested["test_failed"]
     assert (lines, policy) == results(cartpole)
 
 
@@ -100,7 +100,7 @@ def test_a_run_is_never_overwritten(copy, algorithm, more, cause):
 @pytest.mark.parametrize("function", [jaxsaerl.resume, jaxsaerl.evaluate])
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [('{"format_version": 3}', "newer format"), ("[1]", "not a run"), ('{"form', "not a run")],
+    [('{"format_version": 3}', "newer format"), ("[1]", "is damaged"), ('{"form', "is damaged")],
 )
 def test_a_config_that_cannot_be_used(copy, function, text, cause):
     (copy / "config.json").write_text(text)
@@ -108,6 +108,23 @@ def test_a_config_that_cannot_be_used(copy, function, text, cause):
     with pytest.raises(InputError, match=cause):
         function(copy)
     assert contents(copy) == before
+
+
+def test_a_budget_changes_only_for_a_run_that_can_go_on(copy):
+    for path in copy.glob("checkpoints/*"):
+        path.unlink()
+    before = contents(copy)
+    with pytest.raises(InputError, match="no checkpoint is usable"):
+        jaxsaerl.resume(copy, frames="900k")
+    assert contents(copy) == before
+
+
+def test_a_budget_that_was_raised_by_mistake_can_be_lowered_again(copy):
+    used = jaxsaerl.resume(copy, frames="200M", max_seconds=1e-6)["frames"]
+    with pytest.raises(InputError, match=f"already used {used:,}"):
+        jaxsaerl.resume(copy, frames=used)
+    assert jaxsaerl.resume(copy, frames=used + 1)["finished"]
+    assert json.loads((copy / "config.json").read_text())["settings"]["frames"] == used + 1
 
 
 def test_a_damaged_policy_is_named_and_resume_mends_it(cartpole, copy):

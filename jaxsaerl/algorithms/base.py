@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy
@@ -60,11 +61,12 @@ class Algorithm(ABC, Generic[State]):
     @classmethod
     def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
         """`settings` with every open choice made for `env`, or an InputError."""
+        steps = (settings["max_episode_frames"] or 0) // env.frames_per_step or env.max_steps
         return {
             **settings,
             **flatten(make_policy(PolicySettings.pick(settings), env).settings),
             "schedule_frames": settings["schedule_frames"] or settings["frames"],
-            "max_episode_frames": env.max_steps * env.frames_per_step,
+            "max_episode_frames": steps * env.frames_per_step,
         }
 
     @abstractmethod
@@ -88,7 +90,8 @@ class Algorithm(ABC, Generic[State]):
         vector, context = self.reported(state)
         played = jax.device_get(collector.episodes(self._test, vector[None], context, 0))
         return {
-            "test_return": float(np.mean(played.returns, dtype=float)),
+            "test_return": float(mean_of_known(played.returns)),
+            "test_failed": int(np.isnan(played.returns).sum()),
             "test_episode_frames": float(np.mean(played.steps)) * self.env.frames_per_step,
         }
 

@@ -14,16 +14,20 @@ class RunError(RuntimeError):
     """A run cannot go on, and keeps its last whole step. The command line exits 1."""
 
 
-def nearest(name: object, choices: Iterable[str]) -> str:
-    """The choice that is most like `name`, whatever their case. There must be one."""
+def nearest(name: object, choices: Iterable[str]) -> str | None:
+    """The choice that is most like `name`, whatever their case, if any is much like it."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    return by_lower_case[get_close_matches(str(name).lower()[:100], by_lower_case, 1, cutoff=0)[0]]
+    found = get_close_matches(str(name).lower()[:100], by_lower_case, 1)
+    return by_lower_case[found[0]] if found else None
 
 
-def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
-    """The error for a name that is none of `choices`, with the nearest one."""
-    choices = list(choices)
-    message = f"unknown {kind} {name!r}. Did you mean {nearest(name, choices)!r}?"
+def unknown(
+    kind: str, name: object, choices: Iterable[str], meant: str | None = None
+) -> InputError:
+    """The error for a name that is none of `choices`, with the nearest or the one it `meant`."""
+    choices, message = list(choices), f"unknown {kind} {name!r}."
+    if meant := meant or nearest(name, choices):
+        message += f" Did you mean {meant!r}?"
     if 1 < len(choices) <= _MOST_CHOICES_SHOWN:
         message += f" Choose from: {', '.join(choices)}."
     return InputError(message)

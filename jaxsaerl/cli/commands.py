@@ -11,14 +11,14 @@ from jaxsaerl.cli.options import Parser
 from jaxsaerl.runs.job import FREE
 from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.environment import EnvSettings
-from jaxsaerl.settings.fields import RENAMED, flag, names
+from jaxsaerl.settings.fields import RENAMED, flag, names, short_score
 from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings
 from jaxsaerl.settings.own import OWN_SETTINGS
 from jaxsaerl.settings.run import RunSettings
 
 
 def _score(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.2f}"
+    return "not finite" if value is None else short_score(value, 2)
 
 
 def print_summary(summary: Mapping[str, Any]) -> None:
@@ -58,7 +58,7 @@ def train(arguments: Sequence[str]) -> None:
 def resume(arguments: Sequence[str]) -> None:
     parser = Parser("resume", "Continue a run from its last checkpoint, or extend its budget.")
     parser.add_argument("folder", metavar="DIR", help="The run's folder.")
-    parser.add_argument("--frames", metavar="N", help="Extend the budget to this many in all.")
+    parser.add_argument("--frames", metavar="N", help="Change the budget to this many in all.")
     parser.add_argument("--iterations", metavar="N", help="The same, for meta-training.")
     parser.add_argument("--max-seconds", metavar="X", help="Stop after this much more training.")
     parser.add_own_parts(*OWN_SETTINGS)
@@ -86,9 +86,11 @@ def evaluate(arguments: Sequence[str]) -> None:
         print(json.dumps(result))
         return
     print(
-        f"mean return {_score(result['mean'])} over {len(result['returns'])} episodes "
+        f"mean return {_score(result['mean'])} over {len(result['returns']) - result['failed']} episodes "
         f"(standard deviation {_score(result['std'])})"
     )
+    if result["failed"]:
+        print(f"{result['failed']} more met NaN or infinity, and are left out")
 
 
 def list_names(arguments: Sequence[str]) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxsaerl.base.errors import InputError, RunError
 
+_MOST_ITEMS = 16
+
 
 @dataclass(frozen=True)
 class Discrete:
@@ -34,9 +36,11 @@ class Box:
         return (2 * actions - (high + low)) / np.where(high > low, high - low, 1)
 
     def from_unit(self, actions: Any) -> Any:
-        """The inverse of `to_unit`."""
+        """The inverse of `to_unit`. Rounding never takes an action outside its bounds."""
         low, high = np.array([[self.low], [self.high]], np.float32)
-        return (high + low) / 2 + (high - low) / 2 * actions
+        least = np.where(low < np.array([self.low]), np.nextafter(low, high), low)
+        most = np.where(high > np.array([self.high]), np.nextafter(high, low), high)
+        return ((high + low) / 2 + (high - low) / 2 * actions).clip(least, most)
 
     @classmethod
     def of(cls, low: Any, high: Any, shape: Sequence[int]) -> "Box":
@@ -100,6 +104,22 @@ class CompiledEnvironment(Environment):
     """key -> observation, state"""
     step: Callable[[jax.Array, Any, jax.Array], tuple[jax.Array, Any, jax.Array, jax.Array]]
     """key, state, action -> observation, state, reward, terminated"""
+
+
+def arguments_of(layers: Sequence[Any]) -> dict[str, Any]:
+    """The plain attributes of a new environment and its wrappers, which tell its variants apart."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return len(value) <= _MOST_ITEMS and all(map(is_plain, value))
+        return isinstance(value, int | float | str) and len(str(value)) <= 200
+
+    return {
+        f"{type(layer).__name__}.{name}": value
+        for layer in layers
+        for name, value in getattr(layer, "__dict__", {}).items()
+        if is_plain(value) and not name.startswith("_")
+    }
 
 
 class TracedStep(NamedTuple):

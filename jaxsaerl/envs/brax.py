@@ -42,7 +42,23 @@ def load_brax(name: str, settings: EnvSettings) -> CompiledEnvironment:
     return from_brax(env, settings)
 
 
+def _without_episodes(env: Any) -> tuple[Any, int | None]:
+    """`env` with no automatic reset, which hides the last observation, and its own time limit."""
+    from brax.envs.wrappers.training import AutoResetWrapper, EpisodeWrapper
+
+    env, limits = env.env if isinstance(env, AutoResetWrapper) else env, []
+    layer = env
+    while layer is not None:
+        if isinstance(layer, EpisodeWrapper):
+            limits.append(-(-layer.episode_length // layer.action_repeat))
+        layer = getattr(layer, "__dict__", {}).get("env")
+    return env, min(limits, default=None)
+
+
 def from_brax(env: Any, settings: EnvSettings) -> CompiledEnvironment:
+    env, limit = _without_episodes(env)
+    steps = settings.max_episode_frames or limit or _EPISODE_STEPS
+
     # On a GPU, the default precision of a matrix product can wreck the physics.
     @jax.default_matmul_precision("highest")
     def reset(key: jax.Array) -> tuple[jax.Array, Any]:
@@ -53,7 +69,8 @@ def from_brax(env: Any, settings: EnvSettings) -> CompiledEnvironment:
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         # Brax writes into its input's `metrics`, and some environments add keys.
         after = env.step(state.replace(metrics=dict(state.metrics), info=dict(state.info)), action)
-        return after.obs, after.replace(metrics=state.metrics), after.reward, after.done > 0
+        terminated = (after.done > 0) & (after.info.get("truncation", 0) == 0 if limit else True)
+        return after.obs, after.replace(metrics=state.metrics), after.reward, terminated
 
     observation, state = jax.eval_shape(reset, jax.random.key(0))
     if not hasattr(observation, "shape"):
@@ -62,7 +79,7 @@ def from_brax(env: Any, settings: EnvSettings) -> CompiledEnvironment:
         observation_shape=observation.shape,
         # Brax's environments scale this range to their actuators' own.
         actions=Box.of(-1.0, 1.0, (env.action_size,)),
-        max_steps=settings.max_episode_frames or _EPISODE_STEPS,
+        max_steps=min(steps, limit or steps),
         env_bytes=80 * sum(leaf.size for leaf in jax.tree.leaves(state)),
         protocol={"step_duration": round(float(env.dt), 6)} if hasattr(env, "dt") else {},
         reset=reset,

@@ -1,5 +1,6 @@
 """Any Gymnasium environment, run in worker processes."""
 
+import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +12,17 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.envs import raw
-from jaxsaerl.envs.base import Box, Discrete, PooledEnvironment
+from jaxsaerl.envs import channels, raw
+from jaxsaerl.envs.base import Box, Discrete, PooledEnvironment, arguments_of
+from jaxsaerl.envs.gymnasium_wrappers import layers, time_limit, warn_of_statistics
 from jaxsaerl.envs.workers import WorkerPool, Workers
 from jaxsaerl.runtime.memory import usable_cores
 from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.own import is_own
 
 _EPISODE_STEPS = 1000
 _STEP_SECONDS = 60.0
+_logger = logging.getLogger("jaxsaerl")
 
 
 def _layout(space: Any, name: str) -> dict[str, Any]:
@@ -73,6 +77,8 @@ def from_gymnasium(env: Any, make: Callable[[], Any], settings: EnvSettings) -> 
         raise InputError(f"{name} is a vector of environments. Give a factory of one.")
     layout = _layout(env.observation_space, name)
     actions, form = _actions(getattr(env, "action_space", None), name)
+    if channels.come_first(tuple(layout.get("shape", ())), settings):
+        layout["channels_first"] = True
     form["observations"], shape = layout, raw.shape_of(layout)
     limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
     if limit and (settings.max_episode_frames or 0) > limit:
@@ -80,6 +86,15 @@ def from_gymnasium(env: Any, make: Callable[[], Any], settings: EnvSettings) -> 
             f"{name} cuts its own episodes at {limit:,} steps. Lower --max-episode-frames, or "
             "raise its max_episode_steps."
         )
+    limit, arguments = time_limit(env), arguments_of(list(layers(env)))
+    if not limit and not settings.max_episode_frames:
+        _logger.warning(
+            "%s states no time limit, so its episodes are cut at %d steps. --max-episode-frames "
+            "sets another.",
+            name,
+            _EPISODE_STEPS,
+        )
+    warn_of_statistics(env, name)
     try:
         recipe = cloudpickle.dumps((make, form))
     except Exception as error:
@@ -95,7 +110,7 @@ def from_gymnasium(env: Any, make: Callable[[], Any], settings: EnvSettings) -> 
         actions=actions,
         max_steps=settings.max_episode_frames or limit or _EPISODE_STEPS,
         env_bytes=1_000_000 + 16 * math.prod(shape),
-        protocol={},
+        protocol={"arguments": arguments} if is_own(name) else {},
         raw=form,
         close=workers.close,
         make_pool=lambda seeds, threads: WorkerPool(workers, seeds),

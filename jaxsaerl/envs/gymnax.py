@@ -1,12 +1,14 @@
 """gymnax's environments, fully compiled."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnax.environments.environment import Environment
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Box, CompiledEnvironment, Discrete
@@ -21,6 +23,21 @@ def _is_plain(value: Any) -> bool:
     return np.size(value) == 1 and np.asarray(value).dtype.kind in "biufU"
 
 
+def _is_wrapped(env: Any) -> bool:
+    """If not, `step_env` does all that `step` does, and spares the reset that it computes."""
+    own = (getattr(getattr(env, name, None), "__func__", None) for name in ("reset", "step"))
+    plain = isinstance(env, Environment) and [*own] == [Environment.reset, Environment.step]
+    return hasattr(env, "step") and not plain
+
+
+def _wrapped_step(env: Any, key: jax.Array, state: Any, action: Any, params: Any) -> tuple:
+    """`step`, but at the time limit it gives the last observation, and not the next episode's."""
+    seen, after, reward, terminated, truncated, _ = env.step(key, state, action, params)
+    endless = params.replace(max_steps_in_episode=2**31 - 1)
+    last, _, _, _, cut_by_a_wrapper, _ = env.step(key, state, action, endless)
+    return jnp.where(truncated, last, seen), after, reward, terminated | cut_by_a_wrapper
+
+
 def load_gymnax(name: str, settings: EnvSettings) -> CompiledEnvironment:
     env, params = gymnax.make(name)
     return from_gymnax(env, params, settings)
@@ -33,15 +50,18 @@ def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnviron
             f"{settings.env} has {type(space).__name__} actions. Wrap it as Discrete or Box."
         )
     discrete = hasattr(space, "n")
+    limit = int(params.max_steps_in_episode)
+    steps, reset_env, step_env = settings.max_episode_frames or limit, env.reset_env, env.step_env
+    if _is_wrapped(env):
+        steps, reset_env, step_env = min(steps, limit), env.reset, partial(_wrapped_step, env)
 
     def reset(key: jax.Array) -> tuple[jax.Array, Any]:
-        observation, state = env.reset_env(key, params)
+        observation, state = reset_env(key, params)
         return _observation(observation), state
 
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
-        # `step_env` spares the reset that `step` computes every time.
         action = action if discrete else action.reshape(space.shape)
-        observation, after, reward, terminated, *_ = env.step_env(key, state, action, params)
+        observation, after, reward, terminated, *_ = step_env(key, state, action, params)
         reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
         return _observation(observation), after, reward.astype(jnp.float32), terminated
 
@@ -49,7 +69,7 @@ def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnviron
     return CompiledEnvironment(
         observation_shape=observation.shape,
         actions=Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape),
-        max_steps=settings.max_episode_frames or int(params.max_steps_in_episode),
+        max_steps=steps,
         env_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
         protocol={key: value for key, value in asdict(params).items() if _is_plain(value)},
         raw={} if discrete else {"action_shape": list(space.shape)},

@@ -1,10 +1,12 @@
 """From settings to an environment."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import CompiledEnvironment, Environment
+from jaxsaerl.envs import channels
+from jaxsaerl.envs.base import CompiledEnvironment, Environment, arguments_of
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 
@@ -36,7 +38,7 @@ def _load_own(made: Any, settings: EnvSettings) -> Environment:
     if settings.workers or settings.step_timeout:
         raise InputError(f"{settings.env} is compiled. Leave out --workers and --step-timeout.")
     try:
-        return _traced(env, params, settings)
+        loaded = _traced(env, params, settings)
     except InputError:
         raise
     except Exception as error:
@@ -44,6 +46,10 @@ def _load_own(made: Any, settings: EnvSettings) -> Environment:
             f"the environment {settings.env} fails when JAX traces it: {type(error).__name__}: "
             + str(error).partition("\n")[0]
         ) from error
+    core = getattr(env, "unwrapped", env)
+    loaded = replace(loaded, protocol=loaded.protocol | {"arguments": arguments_of([core, env])})
+    first = channels.come_first(loaded.observation_shape, settings)
+    return channels.moved_last(loaded) if first else loaded
 
 
 def _traced(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment:

@@ -1,7 +1,8 @@
 """Between a simulator's own observations and actions, and the plain arrays of a policy.
 
 A layout is JSON, so that a saved policy takes raw observations without its environment:
-{"shape": [...], "scale": x}, {"one_hot": [sizes], "start": [firsts]}, or
+{"shape": [...], "scale": x}, which may add "channels_first";
+ {"one_hot": [sizes], "start": [firsts]}, or
 {"parts": [[key or index, layout], ...]}, whose parts are flattened and joined.
 """
 
@@ -14,6 +15,8 @@ import numpy as np
 def shape_of(layout: Mapping[str, Any]) -> tuple[int, ...]:
     if "parts" in layout:
         return (sum(int(np.prod(shape_of(part))) for _, part in layout["parts"]),)
+    if layout.get("channels_first"):
+        return (*layout["shape"][1:], layout["shape"][0])
     return (sum(layout["one_hot"]),) if "one_hot" in layout else tuple(layout["shape"]) or (1,)
 
 
@@ -40,6 +43,7 @@ def observation(layout: Mapping[str, Any], raw: Any) -> np.ndarray:
         return ones
     if values.shape != (shape := tuple(layout["shape"])):
         raise ValueError(f"an observation of the shape {values.shape}, not {shape}")
+    values = values.transpose(1, 2, 0) if layout.get("channels_first") else values
     return np.atleast_1d(values) * np.float32(layout["scale"])
 
 

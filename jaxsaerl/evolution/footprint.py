@@ -16,6 +16,8 @@ _FLOAT = 4
 # Copies that are alive at a generation's peak, with the state before it kept for a checkpoint.
 _POPULATION_COPIES, _ARCHIVE_COPIES, _WEIGHT_COPIES, _REPLAY_COPIES = 8, 4, 3, 3
 _LIBRARY_BYTES = 0.8e9
+# A member's return and frames, in the rows of a block of steps and as Python's objects.
+_LOGGED_BYTES = 1000
 # A policy that stalls must not fill the memory, so later steps are played but not kept.
 _KEPT_STEPS = 4096
 
@@ -98,6 +100,7 @@ def fit_in_memory(
     hosted["the environments: lower --population or --episodes"] = (
         members * episodes * lasting / hosts.count()
     )
+    hosted["a step's metrics: lower --population"] = members * _LOGGED_BYTES
     if on_cpu:
         needs |= hosted
     else:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxsaerl.gradient.agent import Decision
 from jaxsaerl.policies.normaliser import Moments, pooled_with
 
-_MOST_SCALED_REWARD = 10.0
+_MOST_SCALED_REWARD, _LEAST_SPREAD = 10.0, 1e-10
 
 
 class Batch(NamedTuple):
@@ -60,7 +60,10 @@ class RewardScale(NamedTuple):
 
         sums, seen = jax.lax.scan(add, self.sums, (rewards, ended))
         moments = pooled_with(self.moments, seen.ravel())
-        scaled = jnp.clip(rewards / moments.scale, -_MOST_SCALED_REWARD, _MOST_SCALED_REWARD)
+        # Any unit of reward will do, so only a variance of nothing is left unscaled.
+        varies = moments.variance > _LEAST_SPREAD * moments.mean**2
+        scale = jnp.sqrt(jnp.where(varies, moments.variance, 1))
+        scaled = jnp.clip(rewards / scale, -_MOST_SCALED_REWARD, _MOST_SCALED_REWARD)
         return RewardScale(sums, moments), scaled
 
 

@@ -118,7 +118,13 @@ def surrogate_accuracy(results: Results, labels: Sequence[str]) -> Iterator[Bloc
     rows: list[list[Cell]] = []
     for label in curves:
         means = np.array([run.log.mean_correlation for run in results.groups[label]])
-        rows.append([label, statistics.mean(means), int(np.isfinite(means).sum())])
+        rows.append(
+            [
+                label,
+                statistics.Estimate(*np.clip(statistics.mean(means), -1, 1)),
+                int(np.isfinite(means).sum()),
+            ]
+        )
     name = f"surrogate-{results.env}"
     yield Heading("Surrogate accuracy")
     yield Table(
@@ -130,7 +136,10 @@ def surrogate_accuracy(results: Results, labels: Sequence[str]) -> Iterator[Bloc
         rows,
     )
     shown = styles(results.leaders(curves, MOST_LINES), labels)
-    lines = [Line(label, *curves[label], style) for label, style in shown.items()]
+    lines = [
+        Line(label, curves[label][0], curves[label][1].clip(-1, 1), style)
+        for label, style in shown.items()
+    ]
     plot = Plot("Training frames", "Rank correlation", lines, [("Chance", 0)], "count")
     caption = "The surrogate's accuracy during training, with 95% intervals over seeds."
     yield Figure(name, results.env, caption + only_leaders(len(shown), len(curves)), [plot])

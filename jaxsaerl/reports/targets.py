@@ -118,7 +118,8 @@ def time_to_target(
     caption = (
         f"Training frames and seconds on {results.env} until the first test from which a run "
         f"stays at or above {score} ({source}). Medians over seeds with 95% intervals; a seed "
-        "that never arrives counts as infinitely slow."
+        "that never arrives counts as infinitely slow. Each is an upper bound (≤), since a run may "
+        "have arrived at any time after the test before."
     )
     yield Table(name, caption, [*columns, Column("Note")], rows)
     if any(run.finished and len(run.log.tests.values) == 1 for run in results.runs):

@@ -1,4 +1,4 @@
-"""The scores of play that sees nothing: random actions, and each constant one."""
+"""The scores of play that sees nothing: random actions, and the best constant one."""
 
 import os
 from collections.abc import Mapping
@@ -7,15 +7,45 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsaerl.envs.base import Discrete
+from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.policies.blind import ConstantActor, RandomActor
 from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runs.saved import opened
+from jaxsaerl.runs.saved import Opened, opened
 from jaxsaerl.settings import own
 
-# On Atari most constant actions stall for 100,000 frames, so a short trial picks the one to test.
+# Short trials pick the actions that get a whole test. On Atari most would stall for 100,000 frames.
 _TRIAL_EPISODES, _TRIAL_STALL_STEPS = 4, 1000
+# The search in a Box: its rounds, its actions a round, and how its range narrows.
+_ROUNDS, _ACTIONS, _NARROWING = 6, 12, 0.5
+
+
+def _best_in_box(run: Opened, space: Box, first: np.ndarray) -> np.ndarray:
+    """The best of the `first` actions, and of a search that narrows around the best so far."""
+    random, tried = np.random.default_rng(0), space.to_unit(first)
+    with run.player(ConstantActor(), _TRIAL_EPISODES, members=_ACTIONS) as play:
+        centre = np.zeros(space.size)
+        for number in range(_ROUNDS):
+            # A Latin hypercube, so that each dimension is covered evenly.
+            cells = random.permuted(np.indices((_ACTIONS - len(tried), space.size))[0], axis=0)
+            spread = 2 * (cells + random.random(cells.shape)) / len(cells) - 1
+            tried = np.concatenate([tried, centre + _NARROWING**number * spread], dtype="f")
+            returns = play(space.from_unit(tried)).returns.mean(axis=1)
+            centre = tried[np.nan_to_num(returns, nan=-np.inf).argmax()].clip(-1, 1)
+            tried = centre[None]
+    return space.from_unit(tried)
+
+
+def _constant_actions(run: Opened) -> np.ndarray:
+    space = run.policy.env.actions
+    if not isinstance(space, Discrete):
+        simple = space.from_unit(np.array([[-1], [0], [1]], np.float32))
+        return np.concatenate([simple, _best_in_box(run, space, simple)])
+    actions = np.arange(space.size)
+    if not run.policy.env.screen:
+        return actions
+    with run.player(ConstantActor(), _TRIAL_EPISODES, stall_steps=_TRIAL_STALL_STEPS) as play:
+        return actions[None, np.argmax([play(one[None]).returns.mean() for one in actions])]
 
 
 def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -24,25 +54,19 @@ def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None
     settings = own.supply(folder.read_train_config()["settings"], parts or {})
     episodes = settings["test_episodes"]
     with opened(folder, settings) as run:
-        space, per_step = run.policy.env.actions, run.policy.env.frames_per_step
-        if isinstance(space, Discrete):
-            actions = np.arange(space.size)
-        else:  # All at their least, their middle and their most.
-            actions = space.from_unit(np.array([[-1], [0], [1]], np.float32))
-        if run.policy.env.screen:
-            trials = run.play(ConstantActor(), actions, _TRIAL_EPISODES, _TRIAL_STALL_STEPS)
-            actions = actions[None, np.argmax([trial.returns.mean() for trial in trials])]
-        (random,) = run.play(RandomActor(space), [jax.random.key(settings["seed"])], episodes)
-        held = run.play(ConstantActor(), actions, episodes)
-    constant = [
-        {"action": a, "returns": x.returns[0], "frames": x.steps[0] * per_step}
-        for a, x in zip(actions, held, strict=True)
-    ]
+        env, actions = run.policy.env, _constant_actions(run)
+        with run.player(RandomActor(env.actions), episodes) as play:
+            random = play(jax.random.key(settings["seed"])[None])
+        with run.player(ConstantActor(), episodes) as play:
+            held = [play(action[None]) for action in actions]
     content = {
         "episodes": episodes,
         "random": random.returns[0],
-        "random_frames": random.steps[0] * per_step,
-        "constant": constant,
+        "random_frames": random.steps[0] * env.frames_per_step,
+        "constant": [
+            {"action": action, "returns": x.returns[0], "frames": x.steps[0] * env.frames_per_step}
+            for action, x in zip(actions, held, strict=True)
+        ],
     }
     files.write_json(folder.floors, {"format_version": files.FORMAT_VERSION, **content})
     return files.plain(content)

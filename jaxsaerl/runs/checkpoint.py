@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.storage import from_arrays, to_arrays
-from jaxsaerl.runs import files, migrate
+from jaxsaerl.runs import files, log, migrate
 from jaxsaerl.runs.folder import RunFolder
 
 _KEPT = 2
@@ -21,8 +21,6 @@ class Position(NamedTuple):
     step: int = 0
     frames: int = 0
     seconds: float = 0.0
-    log_bytes: int = 0
-    """The size of metrics.jsonl with this step as its last line."""
     test_return: float | None = None
     """Set if this step was tested."""
 
@@ -44,9 +42,7 @@ def save(folder: RunFolder, state: Any, position: Position) -> None:
 
 def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
     header, arrays = files.read_arrays(path)
-    position = Position(**header["position"])
-    if folder.log_bytes() < position.log_bytes:
-        raise files.DamagedFileError(f"{folder.metrics} lacks lines that {path.name} counts on")
+    position = Position(*(header["position"][name] for name in Position._fields))
     blank = to_arrays(template)
     arrays = migrate.checkpoint(header["format_version"], arrays, blank)
     for name, leaf in blank.items():
@@ -84,5 +80,5 @@ def restore(folder: RunFolder, initial: Any) -> tuple[Any, Position]:
     for path, reason in damaged.items():
         _logger.warning("%s; going on from step %d.", reason, position.step)
         path.replace(path.with_suffix(".damaged"))
-    folder.cut_log(position.log_bytes)
+    log.cut(folder.metrics, position.step)
     return state, position

@@ -4,7 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.runs.files import plain
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
@@ -30,6 +33,7 @@ def played_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, An
     if not same and not own.is_own(given["env"]):
         same = EnvSettings(env=given["env"]).canonical().env == saved["env"]
     base = {name: saved.get(name) for name in names(EnvSettings) if same}
+    base["channels_first"] = saved.get("channels_first")  # It belongs to the network.
     if "env" in given and not own.is_own(given["env"]) and parse_env(given["env"]).sticky_actions:
         base.pop("sticky_actions", None)  # The name implies its own.
     return settings | flatten(EnvSettings.pick(base | given).canonical())
@@ -47,7 +51,8 @@ def evaluate(
             another `env` with the same spaces; your own `env` or `network` again; `device`.
 
     Returns:
-        `mean`, `std`, and each episode's `returns` and `frames`. What failed is None.
+        Each episode's `returns` and `frames`, the count that `failed` (their return is None), and
+        the `mean` and `std` of the rest.
     """
     episodes, run = check("episodes", int, episodes), RunFolder(folder)
     devices = DeviceSettings(device=options.pop("device", None))
@@ -56,12 +61,18 @@ def evaluate(
     from jaxsaerl.runs.saved import opened
     from jaxsaerl.runtime import hardware
 
-    with hardware.using(devices), opened(run, settings) as saved:
-        (played,) = saved.play(saved.policy, [saved.vector], episodes)
+    with (
+        hardware.using(devices),
+        opened(run, settings) as saved,
+        saved.player(saved.policy, episodes) as play,
+    ):
+        played = play(saved.vector[None])
     returns = played.returns[0].astype(float)
-    frames = played.steps[0] * saved.policy.env.frames_per_step
+    frames, mean = played.steps[0] * saved.policy.env.frames_per_step, mean_of_known(returns)
+    spread = mean_of_known((returns - mean) ** 2) ** 0.5
+    failed = np.isnan(returns).sum()
     return plain(
-        {"mean": returns.mean(), "std": returns.std(), "returns": returns, "frames": frames}
+        {"mean": mean, "std": spread, "failed": failed, "returns": returns, "frames": frames}
     )
 
 

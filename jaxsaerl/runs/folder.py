@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ class RunFolder:
     """The files of one run. Making this object touches none of them."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"a folder is given by its path, not as a {type(path).__name__}.")
         if path == "":  # Most likely an unset shell variable.
             raise InputError("the folder's name is empty. Give one, or . for this folder.")
         # Unlike Path's own method, this leaves an unknown ~name as it is.
@@ -75,8 +77,10 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             reason = "it has no config.json" if self.path.exists() else "it does not exist"
             raise self._no_run(reason) from None
-        except (OSError, ValueError, files.DamagedFileError) as error:
-            raise self._no_run(f"its config.json cannot be used ({error})") from None
+        except (OSError, ValueError, RecursionError, files.DamagedFileError) as error:
+            raise InputError(
+                f"{self.config} is damaged ({error}). Restore it from a backup."
+            ) from None
         return migrate.config(config)
 
     def read_meta_config(self) -> dict[str, Any]:
@@ -106,20 +110,18 @@ class RunFolder:
         fix = f"Did you mean {nearest[0]!r}?" if nearest else "Give a folder that training wrote."
         return InputError(f"{self.path} is not a run: {reason}. {fix}")
 
-    def log_bytes(self) -> int:
-        return self.metrics.stat().st_size if self.metrics.exists() else 0
+    def used(self, budget: str) -> int:
+        """The "frames" or "iterations" of the newest checkpoint that can be read."""
+        for path in sorted(self.checkpoints.glob("step-*.npz"), reverse=True):
+            with suppress(files.DamagedFileError):
+                return files.read_arrays(path)[0]["position"][budget.replace("iterations", "step")]
+        return 0
 
-    def cut_log(self, size: int) -> None:
-        """Drop what was logged after a checkpoint, a torn line included."""
-        with self.metrics.open("ab") as file:
-            file.truncate(size)
-
-    def log(self, lines: Iterable[Mapping[str, Any]]) -> int:
-        """Append to metrics.jsonl, and return its new size."""
+    def log(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        """Append to metrics.jsonl."""
         text = "".join(files.to_json(line) + "\n" for line in lines)
         with self.metrics.open("ab") as file:
             file.write(text.encode())
-            return file.tell()
 
     def sync_log(self) -> None:
         with self.metrics.open("ab") as file:

@@ -14,6 +14,7 @@ from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import meta
 from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.fields import Frames, check, flag
+from jaxsaerl.settings.own import is_own
 
 if TYPE_CHECKING:
     from jaxsaerl.runs.driver import Driver
@@ -25,7 +26,7 @@ FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout
 # These are resolved once: from the first budget, the first machine, or that release's defaults.
 CARRIED = (
     *("schedule_frames", "base_iterations", "chunk", "episodes", "initial_range", "step_size"),
-    *("learning_rate", "validation_episodes", "stall_frames"),
+    *("learning_rate", "validation_episodes", "stall_frames", "channels_first"),
 )
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")
@@ -88,11 +89,18 @@ def new_config(algorithm: str, settings: dict[str, Any], protocol: Any) -> dict[
 
 
 def continued_config(
-    folder: RunFolder, saved: dict[str, Any], settings: dict[str, Any]
+    folder: RunFolder,
+    saved: dict[str, Any],
+    settings: dict[str, Any],
+    protocol: dict[str, Any],
+    resuming: bool,
 ) -> dict[str, Any]:
-    """`saved`, for a run that goes on with `settings`. The larger of the two budgets holds."""
+    """`saved`, for a run that goes on with `settings`. A command that is repeated keeps the
+    larger of the two budgets, so that it does not undo `resume --frames`."""
     before, settings = saved["settings"], dict(settings)
     for name, value in settings.items():
+        if resuming and (name in BUDGETS or is_own(value)):
+            continue
         if name in BUDGETS:
             settings[name] = max(value, check(name, Frames, before.get(name)))
         elif name not in (*FREE, "chunk") and before.get(name, value) != value:
@@ -105,4 +113,8 @@ def continued_config(
             "This run began with other versions of %s, so it may not repeat exactly.",
             ", ".join(changed),
         )
+    arguments = [own.get("arguments") for own in (saved.get("protocol") or {}, protocol)]
+    if None not in arguments and arguments[0] != files.plain(arguments[1]):
+        _logger.warning("This run's environment had %s, and now has %s.", *arguments)
+        saved = {**saved, "protocol": files.plain(protocol)}
     return {**saved, "settings": settings}

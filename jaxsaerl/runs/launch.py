@@ -27,6 +27,8 @@ class Launch(NamedTuple):
     callback: Callback | None = None
     given: Mapping[str, Any] = MappingProxyType({})
     """The settings that the user named."""
+    resuming: bool = False
+    """Whether this is `resume`, whose budget and own parts replace the saved ones."""
 
     @classmethod
     def take(cls, given: dict[str, Any], callback: Callback | None) -> "Launch":
@@ -72,14 +74,14 @@ def _train_group(made: job.Job, group: list[_Seed], launch: Launch) -> list[dict
             stack.enter_context(folder.locked())
             if (folder.read_config() if folder.holds_run() else None) != saved:
                 raise InputError(f"another process has just written {folder.path}. Try again.")
-            if config != saved:
+            if saved is None:
                 files.write_json(folder.config, config)
-            settings = config["settings"]
+            settings, changed = config["settings"], config if saved and config != saved else None
             driver = teamwork.leading(made.driver.for_seed(settings["seed"]), config)
             listeners = tracking.listeners(
                 stack, folder, settings["seed"], launch.settings.tensorboard, launch.callback
             )
-            runs.append(loop.Run(driver, folder, loop.Plan.of(settings), listeners))
+            runs.append(loop.Run(driver, folder, loop.Plan.of(settings), listeners, changed))
         summaries = loop.run(*runs)
     return [s | {"folder": str(seed.folder.path)} for s, seed in zip(summaries, group, strict=True)]
 
@@ -133,7 +135,13 @@ def _train(
         for seed, folder in folders.items():
             values, old = made.settings | {"seed": seed}, saved[seed]
             if old:
-                seeds.append(_Seed(folder, old, job.continued_config(folder, old, values)))
+                seeds.append(
+                    _Seed(
+                        folder,
+                        old,
+                        job.continued_config(folder, old, values, made.protocol, launch.resuming),
+                    )
+                )
             else:
                 seeds.append(_Seed(folder, old, job.new_config(algorithm, values, made.protocol)))
         size = (
@@ -209,10 +217,10 @@ def _extended(folder: RunFolder, settings: Mapping[str, Any], budgets: Mapping[s
         if name not in settings:
             raise InputError(f"{folder.path} counts {other}. Use {flag(other)}, not {flag(name)}.")
         budget, before = check(name, Frames, budgets[name]), check(name, Frames, settings[name])
-        if budget < before:
+        if budget < before and budget <= (used := folder.used(name)):
             raise InputError(
-                f"{flag(name)} is the budget in all, and {folder.path} already has {before:,}. "
-                "Give at least that, or leave it out."
+                f"{flag(name)} is the budget in all, and {folder.path} has already used {used:,}. "
+                "Give more than that, or leave it out."
             )
         settings[name] = budget
     return settings
@@ -231,8 +239,8 @@ def resume(
 
     Args:
         folder: The run's folder.
-        frames: A larger budget in all, for a run that counts frames.
-        iterations: A larger budget in all, for a run that counts iterations.
+        frames: Another budget in all, for a run that counts frames.
+        iterations: Another budget in all, for a run that counts iterations.
         max_seconds: Stop again after this much more training time.
         callback: As in `train`.
         **options: Your own `env`, `network`, `embedding`, `surrogate` or `tasks` again, if the run
@@ -244,7 +252,7 @@ def resume(
     parts = {name: options.pop(name) for name in own.OWN_SETTINGS if name in options}
     free = {name: options.pop(name) for name in job.FREE if name in options}
     refuse_unknown(options, LaunchSettings)
-    run, launch = RunFolder(folder), Launch.take(options, callback)
+    run, launch = RunFolder(folder), Launch.take(options, callback)._replace(resuming=True)
 
     def read() -> tuple[str, dict[str, Any]]:
         saved = run.read_config()

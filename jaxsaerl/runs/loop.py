@@ -89,15 +89,19 @@ class Run(NamedTuple):
     plan: Plan
     listeners: Sequence[Callable[[dict[str, Any]], Any]] = ()
     """Each is called with every line that has been logged."""
+    config: Mapping[str, Any] | None = None
+    """A changed config.json, which is written only once the run is known to go on."""
 
 
 class _Track:
     """Holds one run's last whole step: `state`, `at` and the log always agree."""
 
     def __init__(self, run: Run, watch: Watch) -> None:
-        self.driver, self.folder, self.plan, self.listeners = run
+        self.driver, self.folder, self.plan, self.listeners, config = run
         self.watch = watch
         self.state, self.at = checkpoint.restore(run.folder, watch.call(run.driver.init))
+        if config:
+            files.write_json(run.folder.config, config)
         self.saved_step, self._moved, self._seconds_before = self.at.step, self.at, self.at.seconds
 
     @property
@@ -110,12 +114,10 @@ class _Track:
         lines = _lines(records, self.at, seconds)
         last = lines[-1]
         if len(lines) >= limit.steps or last["frames"] - self.at.frames >= limit.frames:
-            last |= self.watch.call(self.driver.test, state, doing=TESTING)
-        size = self.folder.log(lines)
+            last |= self._test(state)
+        self.folder.log(lines)
         self.state = state
-        self.at = Position(
-            last["step"], last["frames"], last["seconds"], size, last.get("test_return")
-        )
+        self.at = Position(last["step"], last["frames"], last["seconds"], last.get("test_return"))
         for listen, line in product(self.listeners, lines):
             listen(files.plain(line))
         if self.at.frames > self._moved.frames:
@@ -126,6 +128,12 @@ class _Track:
                 "first action is NaN or infinite. Train again with smaller weights or steps."
             )
         return last
+
+    def _test(self, state: Any) -> dict[str, float]:
+        tested = self.watch.call(self.driver.test, state, doing=TESTING)
+        if failed := tested.get("test_failed"):
+            _logger.warning("%d test episodes met NaN or infinity, and are left out.", failed)
+        return tested
 
     def save(self) -> None:
         if self.at.step > self.saved_step:
@@ -139,7 +147,7 @@ class _Track:
         at = self.at
         tested = at.test_return
         if tested is None:
-            tested = self.watch.call(self.driver.test, self.state, doing=TESTING)["test_return"]
+            tested = self._test(self.state)["test_return"]
         return {
             "finished": self.plan.is_spent(at),
             "steps": at.step,

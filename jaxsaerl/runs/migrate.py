@@ -17,7 +17,7 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
     """A config.json whose settings mean what they meant when it was written."""
     settings = saved["settings"]
     if saved["format_version"] < 2 and saved["kind"] != "meta":
-        settings = with_current_names(settings)
+        settings = {"channels_first": False} | with_current_names(settings)
         if not is_own(network := settings.get("network")):  # Each had its one activation.
             activation = "tanh" if network == "mlp" else "relu"
             settings = {"activation": activation, "layer_norm": False} | settings

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from jaxsaerl.runs.files import plain
-from jaxsaerl.settings.fields import short_count
+from jaxsaerl.settings.fields import short_count, short_score
 
 _BAR_WIDTH = 12
 _BAR_SECONDS, _LOG_SECONDS = 0.2, 5.0
@@ -54,7 +54,7 @@ class Progress:
     def update(self, line: Mapping[str, Any], most_seconds_left: float) -> None:
         for key, label in _SHOWN.items():
             if isinstance(value := plain(line.get(key)), float):
-                self._returns[key] = f"{label} {value:.1f}"
+                self._returns[key] = f"{label} {short_score(value, 1)}"
         share, seconds = min(1.0, line[self._unit] / self._budget), max(line["seconds"], 1e-9)
         left = min(seconds * (1 - share) / max(share, 1e-18), most_seconds_left, 1e9)
         share = seconds / (seconds + max(left, 0))

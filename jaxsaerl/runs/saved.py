@@ -1,7 +1,8 @@
 """A run's saved policy, back in its environment."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,22 +25,20 @@ class Opened(NamedTuple):
     vector: jax.Array
     context: Context
 
-    def play(
-        self, actor: Actor, members: Any, episodes: int, stall_steps: int | None = None
-    ) -> list[Episodes]:
-        """What each member does from the starts of the run's test."""
-        needs = {"the environments: lower --episodes": float(episodes * self.policy.episode_bytes)}
-        memory.require(needs, memory.host_bytes())
-        request = Request(
-            actor=actor, stream=Stream.TEST, episodes=episodes, stall_steps=stall_steps
-        )
-        collector = self.collector(self.policy.env)
+    @contextmanager
+    def player(
+        self, actor: Actor, episodes: int, **more: Any
+    ) -> Iterator[Callable[[Any], Episodes]]:
+        """A function that plays members from the starts of the run's test."""
+        request = Request(actor=actor, stream=Stream.TEST, episodes=episodes, **more)
+        size = request.members * episodes * self.policy.episode_bytes
+        memory.require({"the environments: lower --episodes": float(size)}, memory.host_bytes())
 
-        def play(member: Any) -> Episodes:
-            return jax.device_get(collector.episodes(request, member[None], self.context, 0))
+        def play(members: Any) -> Episodes:
+            return jax.device_get(collector.episodes(request, members, self.context, 0))
 
-        with Watch() as watch, closing(collector):
-            return [watch.call(play, member, doing=TESTING) for member in members]
+        with Watch() as watch, closing(self.collector(self.policy.env)) as collector:
+            yield partial(watch.call, play, doing=TESTING)
 
     def collector(self, env: Environment) -> Collector:
         return make_collector(env, self.settings["seed"], self.settings.get("threads"))

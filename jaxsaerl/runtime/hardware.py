@@ -63,6 +63,11 @@ def _find(settings: DeviceSettings) -> list[Any]:
 @contextmanager
 def using(settings: DeviceSettings) -> Iterator[None]:
     """Run the block on these devices. The choice holds for all threads, as steps run on several."""
+    if jax.config.values["jax_enable_x64"]:
+        raise InputError(
+            "jax_enable_x64 is on, and jaxsaerl works in 32 bits. Unset JAX_ENABLE_X64, or call "
+            "`jax.config.update('jax_enable_x64', False)` first."
+        )
     before, default = list(_chosen), jax.config.values["jax_default_device"]
     if not before or settings.device or settings.devices:
         _chosen[:] = _find(settings)

@@ -41,6 +41,8 @@ def usable_cores() -> int:
 def host_bytes() -> int:
     """Main memory, or the job's share of it."""
     limits = _cgroup_limits("memory.max", "memory.limit_in_bytes")
+    if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append([cap])  # ulimit -v
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
 
 

@@ -6,6 +6,7 @@ and Brax's swimmer because its fluid forces do not run on current JAX.
 """
 
 import re
+from importlib import import_module
 from typing import NamedTuple
 
 from jaxsaerl.base.errors import InputError, nearest, unknown
@@ -102,9 +103,14 @@ def parse_env(text: str) -> EnvName:
             return found
     for simulator in ENVIRONMENTS:
         if found := _find(simulator, typed):
-            raise unknown("environment", text, [str(found)])
+            raise unknown("environment", text, (), str(found))
     # Prefixes and Gym's decorations would outweigh the name in the search for the nearest.
     stem = re.sub(r"(?i)^ale/|(noframeskip|deterministic)-v\d$", "", typed)
     names = {name: simulator for simulator in simulators for name in ENVIRONMENTS[simulator]}
     name = nearest(stem, names)
-    raise unknown("environment", text, [f"{names[name]}:{name}"])
+    other_version = name and name.partition("-v")[0] == stem.partition("-v")[0]
+    if not other_version and typed in import_module("gymnasium").registry:
+        raise unknown("environment", text, (), f"gymnasium:{typed}")
+    if name:
+        raise unknown("environment", text, (), f"{names[name]}:{name}")
+    raise InputError(f"unknown environment {text!r}. `jaxsaerl list` names them all.")

@@ -33,6 +33,9 @@ class EnvSettings(Settings):
     """Atari: the chance that a frame repeats the last action. 0, or 0.25 for ALE/ names."""
     pipeline: Pipeline | None = None
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
+    channels_first: bool | None = None
+    """Gymnasium and your own: pictures are (channels, height, width). By default they are taken to
+    be if their first axis is the shortest."""
     threads: int | None = None
     """EnvPool's cores. By default those that this job was given."""
     workers: Annotated[int, Range(1, 4096)] | None = None

@@ -72,6 +72,11 @@ def short_count(value: float) -> str:
     return f"{value:g}"
 
 
+def short_score(value: float, decimals: int) -> str:
+    """With so many decimals, unless they would show a small value as 0."""
+    return f"{value:.3g}" if 0 < abs(value) < 10 ** (1 - decimals) else f"{value:.{decimals}f}"
+
+
 def _number(kind: type, value: Any) -> Any:
     """`value` as an int or float, or None if it is no such number."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):

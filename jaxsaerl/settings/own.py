@@ -139,6 +139,7 @@ def supply(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]
         pair = [str(name).removeprefix(CUSTOM) for name in (before, value)]
         if len({*pair}) > 1 and all(map(_REFERENCE.fullmatch, pair)):
             _logger.warning("This run was trained with --%s %s, and now has %s.", setting, *pair)
+            before = value  # So that a resumed run's config.json is true.
         values[setting] = Own.of(str(before), value.make)
     return values
 

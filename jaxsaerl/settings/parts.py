@@ -23,7 +23,7 @@ from jaxsaerl.settings.surrogate import SurrogateSettings
 # A matrix strategy takes about D³ operations a generation. Above the first of these it moves to a
 # subspace unless told otherwise, and above the second it is refused.
 _MATRIX_DIMENSIONS, _MOST_MATRIX_DIMENSIONS = 256, 4096
-_POPULATION = 16
+_POPULATION, _MOST_PROCESSES = 16, 20_000
 _ATARI_VALIDATION, _ATARI_STALL_FRAMES = 10, 3000
 _NORMALISED_RANGES = {"ncs": 0.5, "ces": round(0.05 * math.sqrt(3), 4)}
 _EMBEDDING_FOR = {"critic": "behaviour", "gaussian-process": "behaviour", "fuzzy": "random"}
@@ -92,6 +92,11 @@ class Parts(NamedTuple):
         plain = self.surrogate.surrogate == "none" and not self.embedding.decoding
         plain = plain and self.embedding.embedding in (None, "none")
         return [
+            (
+                search.search == "ncs" and (search.population or 0) > _MOST_PROCESSES,
+                f"NCS compares every pair of its processes, so --population is at most "
+                f"{_MOST_PROCESSES:,}. Lower it, or use --search ces.",
+            ),
             (
                 search.rank and not (plain and search.search in ("open-es", "ces")),
                 "--rank never forms a member's weights, so it needs --search open-es or ces, "

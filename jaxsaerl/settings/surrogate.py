@@ -15,7 +15,7 @@ class SurrogateSettings(Settings):
     surrogate: SurrogateName = "critic"
     """What scores policies without playing them. random and oracle are controls. Or your own, as
     module:function."""
-    candidates: int | None = None
+    candidates: Annotated[int, Range(1, 100_000)] | None = None
     """Pre-selection: candidates that are scored for each one that plays (the paper's M). By
     default 1 with an RL actor, and otherwise 16."""
     surrogate_generations: Annotated[int, Range(0, 10**6)] = 0

@@ -14,7 +14,8 @@ from jaxsaerl.runs.files import safe_name
 from jaxsaerl.settings.fields import check
 from jaxsaerl.settings.studies import Scale, built_in
 
-_MOST_BYTES = 2**22
+_MOST_BYTES, _MOST_DEPTH = 2**22, 12
+_BARE_COUNT = re.compile(r"[^#]*?[=\[,]\s*(\d[\d._]*[kKmMbBgG])\b")
 _GRID = {"algorithms": object, "envs": object, "tasks": object, "seeds": object}
 _GRID |= {"settings": dict, "tests": list}
 _VARIANT = _GRID | {"label": str}
@@ -35,6 +36,16 @@ def _decoded(data: bytes) -> str:
     return data.decode(encoding).replace("\r\n", "\n")
 
 
+def _check_size(value: Any, depth: int = 0) -> None:
+    if depth > _MOST_DEPTH:
+        raise ValueError(f"it is nested more than {_MOST_DEPTH} deep")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("it has an integer of more than 64 bits")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_size(item, depth + 1)
+
+
 class Document(NamedTuple):
     path: Path
     text: str
@@ -46,6 +57,10 @@ class Document(NamedTuple):
     @classmethod
     def find(cls, study: Any) -> "Document":
         """A built-in study by its name, or a file."""
+        if not isinstance(study, str | os.PathLike):
+            raise InputError(
+                f"a study is a built-in name or a TOML file's path, not a {type(study).__name__}."
+            )
         path = built_in().get(study) or Path(os.path.expanduser(study))  # noqa: PTH111
         if not path.exists() and not path.suffix and len(path.parts) <= 1:
             raise unknown("study", str(study), built_in())
@@ -98,7 +113,14 @@ class Document(NamedTuple):
         """The study at each scale that it has, or at None. All have been checked for their form."""
         try:
             top = tomllib.loads(self.text)
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            _check_size(top)
+        except (ValueError, RecursionError) as error:
+            for number, line in enumerate(self.text.splitlines(), 1):
+                if (count := _BARE_COUNT.match(line)) and f"line {number}," in str(error):
+                    raise InputError(
+                        f"{self.path}, line {number}: a count with a letter needs quotes. Write "
+                        f'"{count[1]}".'
+                    ) from None
             raise InputError(f"{self.path} is not valid TOML: {error}.") from None
         self._check(top, _TOP, "")
         found: dict[str | None, dict[str, Any]] = {}

@@ -48,7 +48,13 @@ def check_shapes(family: TaskFamily) -> None:
             raise _mistake(family, f"has a state of shape {shapes}. Keep one shape")
         return first, second, family.reward(goal, outcome, action), family.ends(goal, outcome)
 
-    first, second, reward, ends = jax.eval_shape(one_step, jax.random.key(0))
+    try:
+        first, second, reward, ends = jax.eval_shape(one_step, jax.random.key(0))
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: " + str(error).partition("\n")[0].rstrip(".")
+        raise _mistake(family, f"fails when JAX traces it: {cause}") from error
     if first.ndim != 1 or second.shape != first.shape:
         shapes = f"{first.shape} at a reset and {second.shape} after a step"
         raise _mistake(family, f"has observations of shape {shapes}. Give vectors of one length")

@@ -1,0 +1,167 @@
+"""Ordinary environments are played as their authors built them."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import gymnasium
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+from gymnax.wrappers.purerl import GymnaxWrapper
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import compiled_walk
+
+import jaxsaerl
+from jaxsaerl.envs import channels, raw
+from jaxsaerl.envs.base import Box
+from jaxsaerl.envs.load import load
+from jaxsaerl.gradient.targets import RewardScale
+from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.normaliser import Moments
+from jaxsaerl.rollout.base import Request
+from jaxsaerl.rollout.collectors import make_collector
+from jaxsaerl.runs import baselines
+from jaxsaerl.settings import own
+from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.fields import short_score
+
+SHORT = {"frames": 1, "hidden": [], "test_episodes": 2, "max_episode_frames": 2}
+
+
+class Stock(gymnasium.Env):
+    """It pays most for ordering `best`, and never ends."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Box(0, 10, (1,))
+
+    def __init__(self, best=2.7):
+        self.best = best
+
+    def reset(self, seed=None, options=None):
+        return np.zeros(self.observation_space.shape), {}
+
+    def step(self, action):
+        return self.reset()[0], -abs(action[0] - self.best), False, False, {}
+
+
+def loaded(env, **settings):
+    return load(EnvSettings(**own.adopt({"env": env, **settings})))
+
+
+def held(env, action):
+    request = Request(actor=ConstantActor(), transitions=True)
+    played = make_collector(env, 0).episodes(request, jnp.array([action]), None, 0)
+    return jax.tree.map(lambda x: np.asarray(x[0, 0]), played)
+
+
+def test_a_gymnax_wrapper_gives_its_own_rewards_and_observations_to_the_very_end():
+    class Doubled(GymnaxWrapper):
+        def step(self, key, state, action, params=None):
+            seen, state, reward, *rest = self._env.step(key, state, action, params)
+            return 2 * seen, state, 0 * reward + 1, *rest
+
+    env, params = gymnax.make("Pendulum-v1")
+    wrapped = loaded((Doubled(env), params), max_episode_frames=999)
+    played = held(wrapped, [1.0])
+    seen, steps = played.transitions.observations, played.transitions
+    assert played.returns == 200 and steps.truncated[199] and not steps.terminated.any()
+    np.testing.assert_allclose(np.hypot(seen[1:, 0], seen[1:, 1]), 2, rtol=1e-5)
+    # The last observation follows from the one before by Pendulum's equation, with no reset.
+    sine, speed = seen[-2, 1:] / 2
+    assert seen[-1, 2] / 2 == pytest.approx(np.clip(speed + (15 * sine + 3) / 20, -8, 8), abs=1e-3)
+
+
+@pytest.mark.parametrize(("length", "repeat", "steps"), [(1500, 1, 1500), (25, 2, 13)])
+def test_a_brax_episode_has_its_own_length_and_ends_in_a_truncation(length, repeat, steps):
+    from brax import envs
+
+    played = held(loaded(envs.create("fast", length, repeat)), [1.0])
+    assert played.steps == steps and played.transitions.truncated[-1]
+    assert not played.transitions.terminated.any()
+    assert played.transitions.observations[-1, 0] > played.transitions.observations[-2, 0]
+
+
+def test_a_gymnasium_environment_keeps_its_limit_and_one_without_gets_a_warning(caplog):
+    class Emulator(Stock):
+        ale = type("Ale", (), {"getInt": lambda self, key: 108_000})()
+
+    assert (
+        loaded(lambda: wrappers.ClipReward(wrappers.TimeLimit(Stock(), 1500), -1, 1)).max_steps
+        == 1500
+    )
+    assert loaded(Emulator).max_steps == 108_000 and not caplog.text
+    assert loaded(Stock).max_steps == 1000 and "states no time limit" in caplog.text
+
+
+@pytest.mark.parametrize("wrapper", [wrappers.NormalizeObservation, wrappers.NormalizeReward])
+def test_running_statistics_get_a_warning(wrapper, caplog):
+    loaded(lambda: wrappers.TimeLimit(wrapper(Stock()), 5))
+    assert f"has {wrapper.__name__}, whose statistics" in caplog.text
+
+
+@given(st.floats(-1e3, 1e3), st.floats(1e-2, 1e3))
+def test_saturated_actions_stay_within_their_bounds(low, width):
+    actions = Box.of(low, low + width, (1,)).from_unit(np.float32([[-1], [1]])).astype(float)
+    assert low <= actions.min() and actions.max() <= low + width
+    assert actions.ravel() == pytest.approx([low, low + width], abs=1e-3)
+
+
+def test_pictures_with_channels_first_are_seen_with_channels_last():
+    pictures = type("Pictures", (Stock,), {"observation_space": spaces.Box(0, 9, (3, 8, 7))})
+    env, picture = loaded(pictures, max_episode_frames=1), np.arange(168.0).reshape(3, 8, 7)
+    assert env.observation_shape == (8, 7, 3)
+    assert raw.observation(env.raw["observations"], picture)[5, 6, 2] == picture[2, 5, 6]
+    assert loaded(pictures, channels_first=False).observation_shape == (3, 8, 7)
+    compiled = replace(compiled_walk(), observation_shape=(3, 8, 7), reset=lambda _: (picture, 0))
+    compiled = channels.moved_last(compiled)
+    assert compiled.observation_shape == raw.shape_of(compiled.raw["observations"]) == (8, 7, 3)
+    assert compiled.reset(None)[0][5, 6, 2] == picture[2, 5, 6]
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e-6, 1e6])
+def test_the_unit_of_reward_changes_neither_ppos_rewards_nor_what_is_shown(unit):
+    rewards, blank = jnp.array([[2.0], [0], [4]]), RewardScale(jnp.zeros(1), Moments.empty(()))
+    plain, other = (blank.after(x * rewards, rewards < 0, 0.5)[1] for x in (1, unit))
+    np.testing.assert_allclose(other, plain, rtol=1e-4)
+    assert float(short_score(9.87 * unit, 2)) == pytest.approx(9.87 * unit)
+
+
+def test_double_precision_is_named(tmp_path):
+    jax.config.update("jax_enable_x64", True)
+    try:
+        with pytest.raises(jaxsaerl.InputError, match="jax_enable_x64 is on"):
+            jaxsaerl.train("saerl", env="CartPole-v1", frames=1, out=tmp_path / "run")
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_environments_arguments_are_recorded_and_its_best_constant_is_found(tmp_path, caplog):
+    def recorded():
+        return json.loads((tmp_path / "a/config.json").read_text())["protocol"]["arguments"]
+
+    jaxsaerl.train("ncs", env=partial(Stock, 2.7), **SHORT, out=tmp_path / "a")
+    jaxsaerl.train("ncs", env=partial(Stock, 8.0), **SHORT, seed=1, out=tmp_path / "b")
+    assert any("not comparable" in x and "2.7" in x for x in jaxsaerl.report(tmp_path)["warnings"])
+    constants = baselines.measure(tmp_path / "a", {"env": Stock})["constant"]
+    assert max(constants, key=lambda x: x["returns"])["action"] == pytest.approx([2.7], abs=0.03)
+    assert recorded() == {"Stock.best": 2.7}
+    jaxsaerl.resume(tmp_path / "a", frames=50, env=lambda: Stock(4))
+    assert recorded() == {"Stock.best": 4} and "and now has" in caplog.text
+
+
+def test_test_episodes_that_fail_are_counted_and_the_rest_averaged(tmp_path, monkeypatch, caplog):
+    walk = compiled_walk(max_steps=1, spread=1.0)
+    env = replace(walk, step=lambda _, x, a: (x, x, jnp.where(x[0] > 0.8, jnp.nan, 3.0), False))
+    for module in ("training_job", "saved"):
+        monkeypatch.setattr(f"jaxsaerl.runs.{module}.load", lambda _: env)
+    run = jaxsaerl.train("ces", env="Pendulum-v1", frames=1, population=2, out=tmp_path)
+    result = jaxsaerl.evaluate(tmp_path)
+    assert (run["test_return"], result["mean"], result["std"]) == (3, 3, 0)
+    assert 0 < result["failed"] == result["returns"].count(None) < 15
+    assert f"{result['failed']} test episodes met NaN" in caplog.text
