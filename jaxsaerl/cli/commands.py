@@ -85,8 +85,9 @@ def evaluate(arguments: Sequence[str]) -> None:
     if as_json:
         print(json.dumps(result))
         return
+    count = len(result["returns"]) - result["failed"]
     print(
-        f"mean return {_score(result['mean'])} over {len(result['returns']) - result['failed']} episodes "
+        f"mean return {_score(result['mean'])} over {count} episodes "
         f"(standard deviation {_score(result['std'])})"
     )
     if result["failed"]:

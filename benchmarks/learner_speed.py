@@ -1,0 +1,63 @@
+"""CPU time a frame of `sac` beside SBX's SAC, both with their defaults, on HalfCheetah-v4.
+
+SBX brings PyTorch, so it gets an environment of its own:
+
+    python -m venv /tmp/sbx && /tmp/sbx/bin/pip install sbx-rl "gymnasium[mujoco]"
+    python benchmarks/learner_speed.py /tmp/sbx/bin/python
+
+Both stay alive and take turns, so they meet the same drift in the machine's speed. Compilation and
+the first random frames are left out, and the simulator is counted.
+"""
+
+import argparse
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from common import save
+
+from jaxsaerl.runs.job import prepare
+from jaxsaerl.runtime.blocks import Limit
+
+PEER = """
+import sys, time
+import sbx
+model = sbx.SAC("MlpPolicy", "HalfCheetah-v4", seed=0).learn(300)
+print(sbx.__version__, flush=True)
+for _ in sys.stdin:
+    started = time.process_time()
+    model.learn(500, reset_num_timesteps=False)
+    print((time.process_time() - started) / 500, flush=True)
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="the interpreter that has sbx-rl")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--save", type=Path)
+    args = parser.parse_args()
+    driver = prepare("sac", {"env": "mujoco:HalfCheetah-v4", "frames": "100k"}).driver
+    state, turns = jax.block_until_ready(driver.advance(driver.init(), 0, Limit(1, 1))[0]), []
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([args.python, "-c", PEER], **pipes) as peer:
+        version = peer.stdout.readline().strip()
+        for step in range(1, args.turns + 1):
+            started = time.process_time()
+            state, (record,) = driver.advance(state, step, Limit(1, 1))
+            jax.block_until_ready(state)
+            ours = (time.process_time() - started) / record.frames
+            print(file=peer.stdin, flush=True)
+            turns.append((ours, float(peer.stdout.readline())))
+    ours, theirs = 1000 * np.mean(turns, axis=0)
+    result = {"sbx": version, "milliseconds_a_frame": {"sac": ours, "sbx": theirs}}
+    result |= {"share": ours / theirs, "shares_by_turn": [a / b for a, b in turns]}
+    print(json.dumps(result, indent=2))
+    save(args.save, result)
+
+
+if __name__ == "__main__":
+    main()
