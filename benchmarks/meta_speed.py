@@ -68,7 +68,7 @@ def with_policy(body: str) -> Callable[[], int]:
     params = network.initial(jax.random.key(0), family.simulator.observation_size)
     params["mean"] = jax.tree.map(partial(jnp.multiply, 0.01), params["mean"])
     params["log_std"] += jnp.log(ACTION_STD)
-    play = TaskCollector(family, network.distribution, ROLLOUTS, TASKS)
+    play = TaskCollector(family, network.distribution, ROLLOUTS, TASKS).episodes
     batch = repeat(take(params, None), TASKS), jnp.zeros(TASKS)
     return lambda: int(play(*batch, jax.random.split(jax.random.key(1), TASKS))[1].frames.sum())
 

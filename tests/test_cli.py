@@ -62,6 +62,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, cause, capsys, tmp_
 def test_no_setting_takes_a_number_that_makes_no_sense(value, capsys):
     may_be_zero = {"seed", "sticky_actions", "initial_range", "diversity_weight"}
     may_be_zero |= {"surrogate_generations", "optimism", "discount", "target_noise"}
+    may_be_zero |= {"validation_episodes", "stall_frames"}
     every = (field for group in ALGORITHMS["saerl"].groups for field in fields(group))
     names = {field.name for field in every if field.type not in (bool, bool | None)}
     names -= {"env", "start_from"}

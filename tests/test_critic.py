@@ -158,7 +158,9 @@ def test_steps_beyond_the_kept_ones_are_played_but_not_stored():
     ],
 )
 def test_updates_fall_with_the_steps_so_far_and_are_bounded(envs, before, after, updates):
-    critic = CriticSurrogate(None, None, CriticSettings(critic_updates=2), 1, 0, envs)
+    critic = CriticSurrogate(
+        None, None, CriticSettings(critic_updates=2, envs_a_batch=32), 1, 0, envs
+    )
     assert critic.updates_due(before, after) == pytest.approx(updates)
 
 
@@ -180,7 +182,7 @@ def one_step_episodes(actions, rewards, terminal):
 def fitted(space, settings, updates, twins=False):
     policy = Policy(LINEAR, spaces((1,), space))
     settings, shape = (
-        replace(settings, batch_size=64),
+        replace(settings, batch_size=64, envs_a_batch=32),
         CriticNetworkSettings(critic_hidden=(64, 64), twin_critics=twins),
     )
     critic = CriticSurrogate(policy, Critic.beside(policy, settings, shape), settings, 4, 0.2)

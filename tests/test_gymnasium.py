@@ -170,5 +170,5 @@ def test_a_factory_that_gives_one_object_twice_is_named(tmp_path):
     (tmp_path / "one.py").write_text(
         "import own_parts\nDIAL = own_parts.Dial()\nget = lambda: DIAL"
     )
-    with pytest.raises(RunError, match="one object for two games"):
+    with pytest.raises(RunError, match="one object for two environments"):
         play([0], env=f"{tmp_path}/one.py:get", workers=1)

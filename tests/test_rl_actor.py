@@ -83,8 +83,8 @@ def test_an_actor_that_is_not_trusted_must_make_up_its_losses(trust, comparisons
 
 def test_sampled_gradients_average_to_the_gradients_direction():
     gradient = np.array([3.0, -4.0, 0.0])
-    gradient = jax.vmap(lambda key: sampled_gradient(key, lambda x: x @ gradient, jnp.ones(3), 0.1))
-    mean = gradient(jax.random.split(jax.random.key(0), 500)).mean(axis=0)
+    sampled = jax.vmap(lambda key: sampled_gradient(key, lambda x: x @ gradient, jnp.ones(3), 0.1))
+    mean = sampled(jax.random.split(jax.random.key(0), 500)).mean(axis=0)
     np.testing.assert_allclose(mean / np.linalg.norm(mean), gradient / 5, atol=0.03)
 
 

@@ -85,11 +85,22 @@ def test_the_first_command_continues_a_run_whose_defaults_have_changed_since(cop
     assert last["member_frames"] == [2 * mean for mean in last["returns"]]
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_migrated_run_has_every_setting_that_a_new_one_resolves(name):
+    """Or a report would tell its seeds from those that were added since."""
+    released = json.loads((SAVED / f"1-{name}/config.json").read_text())
+    new = job.prepare(released["algorithm"], released["settings"]).settings
+    assert migrate.config(released)["settings"] == new | {"channels_first": False}
+
+
 def test_an_atari_run_of_format_1_keeps_its_own_protocol():
     config = json.loads((SAVED / "1-evolution/config.json").read_text())
     config["settings"] |= {"env": "atari:Pong", "network": "nature-cnn", "lookahead": 7}
     settings = migrate.config(config)["settings"]
     assert (settings["stall_frames"], settings["validation_episodes"]) == (0, 0)
+    config["settings"] |= {"env": "custom:Mine", "surrogate": "critic", "population": 64}
+    own = migrate.config(config)["settings"]
+    assert (own["wrappers"], own["channels_first"], own["envs_a_batch"]) == (False, False, 66 * 3)
     assert (settings["n_step"], settings["activation"], settings["episodes"]) == (7, "relu", 3)
 
 

@@ -78,7 +78,10 @@ def test_perfect_preselection_lengthens_a_step_up_a_slope(name):
         def step(key):
             state = saerl.init(key, jnp.zeros((1, SIZE)))
             proposal = saerl.ask(
-                key, state, None, saerl.candidates_of(key, state, None).sum(axis=2)
+                key,
+                state,
+                None,
+                saerl.candidates(key, state, None).sum(axis=1).reshape(candidates, -1),
             )
             after, _ = saerl.tell(key, state, None, proposal, Outcome(proposal.vectors.sum(axis=1)))
             return saerl.centre(after, None).sum()

@@ -59,18 +59,21 @@ def held(env, action):
     return jax.tree.map(lambda x: np.asarray(x[0, 0]), played)
 
 
-def test_a_gymnax_wrapper_gives_its_own_rewards_and_observations_to_the_very_end():
+@pytest.mark.parametrize("flags", [1, 2])
+def test_a_gymnax_wrapper_gives_its_own_rewards_and_observations_to_the_very_end(flags):
     class Doubled(GymnaxWrapper):
         def step(self, key, state, action, params=None):
-            seen, state, reward, *rest = self._env.step(key, state, action, params)
-            return 2 * seen, state, 0 * reward + 1, *rest
+            seen, state, reward, ended, cut, info = self._env.step(key, state, action, params)
+            return 2 * seen, state, 0 * reward + 1, *([ended | cut], [ended, cut])[flags - 1], info
 
     env, params = gymnax.make("Pendulum-v1")
-    wrapped = loaded((Doubled(env), params), max_episode_frames=999)
+    wrapped = loaded((Doubled(env), params))
     played = held(wrapped, [1.0])
     seen, steps = played.transitions.observations, played.transitions
     assert played.returns == 200 and steps.truncated[199] and not steps.terminated.any()
     np.testing.assert_allclose(np.hypot(seen[1:, 0], seen[1:, 1]), 2, rtol=1e-5)
+    assert held(loaded((Doubled(env), params), max_episode_frames=333), [1.0]).returns == 333
+    assert held(loaded((Doubled(env), params), wrappers=False), [1.0]).returns < 0
     # The last observation follows from the one before by Pendulum's equation, with no reset.
     sine, speed = seen[-2, 1:] / 2
     assert seen[-1, 2] / 2 == pytest.approx(np.clip(speed + (15 * sine + 3) / 20, -8, 8), abs=1e-3)

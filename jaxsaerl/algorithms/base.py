@@ -75,7 +75,10 @@ class Algorithm(ABC, Generic[State]):
 
     @abstractmethod
     def step(self, state: State, inputs: Inputs) -> tuple[State, Metrics]:
-        """Play and learn. It is traced on a compiled environment, and otherwise called as it is."""
+        """Play and learn. The metrics are logged, and must include the `frames` that were played.
+
+        It is traced on a compiled environment, and otherwise called as it is.
+        """
 
     @abstractmethod
     def reported(self, state: State) -> tuple[Any, Context]:

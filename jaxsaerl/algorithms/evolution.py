@@ -89,12 +89,7 @@ class Evolution(Algorithm[EvolutionState]):
         self._candidates = compilation.staged(self.method.candidates, cpu_options={})
 
     def step(self, state: EvolutionState, inputs: Inputs) -> tuple[EvolutionState, Metrics]:
-        keys, basis, known, spent = (
-            (inputs.key(_ASK), inputs.key(_TELL)),
-            inputs.constants,
-            None,
-            {},
-        )
+        keys, basis = (inputs.key(_ASK), inputs.key(_TELL)), inputs.constants
         # Members that are only the keys of their noise need the centre to become policies.
         context = (state.context, state.centre) if self._keyed else state.context
 
@@ -107,6 +102,7 @@ class Evolution(Algorithm[EvolutionState]):
             )
             return Outcome(returns, state.progress, played, state.context._replace(moments=moments))
 
+        known, spent = None, {}
         if self.settings["surrogate"] == "oracle":
             everyone = self._candidates(keys[0], state.search, basis)
             foreseen = inputs.collector.episodes(self._oracle, everyone, context, inputs.step)
@@ -175,7 +171,7 @@ class Evolution(Algorithm[EvolutionState]):
         def play(request: Request, entrant: Entrant, round_: int) -> np.ndarray:
             context = state.context._replace(moments=entrant.moments)
             played = inputs.collector.episodes(request, entrant.vector[None], context, round_)
-            steps.append(int(np.sum(played.steps, dtype=np.int64)))
+            steps.append(int(np.asarray(played.steps, np.int64).sum()))
             return np.asarray(played.returns[0])
 
         metrics, rounds = {}, -(-self.settings["validation_episodes"] // elite.VALIDATION_ROUND)

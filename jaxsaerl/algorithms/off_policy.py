@@ -136,11 +136,14 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self.critic_settings = CriticSettings.pick(settings)
         self.learner, count = self.make_learner(), settings["num_envs"]
         per_step = (
-            settings["critic_updates"] * count * update_share(count) / self.learner.critic_steps
+            settings["critic_updates"]
+            * count
+            * update_share(count, self.critic_settings)
+            / self.learner.critic_steps
         )
         self._segment = max(-(-_ROUND_ACTIONS // count), round(1 / per_step))
         self._updates = max(1, round(per_step * self._segment)) * self.learner.critic_steps
-        self._batch_size = settings["batch_size"] * batch_multiple(count)
+        self._batch_size = settings["batch_size"] * batch_multiple(count, self.critic_settings)
         self._rounds = -(-_STEP_ACTIONS // (count * self._segment))
         self._round_frames = count * self._segment * env.frames_per_step
         self._random_rounds = min(-(-settings["random_frames"] // self._round_frames), 2**31 - 1)

@@ -25,9 +25,10 @@ from jaxsaerl.surrogate.base import Played
 from jaxsaerl.surrogate.preselection import Preselection, PreselectionState, preselect
 
 Metrics = dict[str, jax.Array]
+Known = jax.Array | None
 
 
-@stored_as(surrogate=INLINE, actor="scout")
+@stored_as(surrogate=INLINE, actor="scout")  # Their keys in a checkpoint.
 class PeSaerlState(NamedTuple):
     generation: jax.Array
     """Generations so far. In the first, a kept population plays as it is (line 2)."""
@@ -54,10 +55,25 @@ class Outcome(NamedTuple):
     episodes: Episodes | None = None
     context: Context | None = None
 
+    @property
+    def fitness(self) -> jax.Array:
+        """The returns, with every failure last."""
+        return jnp.where(jnp.isfinite(self.returns), self.returns, -jnp.inf)
+
+    def played(self, codes: jax.Array, generation: jax.Array) -> Played:
+        """As a surrogate is shown it."""
+        steps = self.episodes.transitions if self.episodes else None
+        return Played(codes, self.fitness, jnp.full(len(codes), generation), steps, self.context)
+
 
 @dataclass(frozen=True, eq=False)
 class PeSaerl:
-    """It maximises returns. `basis` is the random matrix A, which the caller draws (line 6)."""
+    """It maximises returns.
+
+    `basis` is line 6's random matrix A. All processes share one, which `Evolution.constants` draws
+    anew for each phase. `known` is None except with `--surrogate oracle`, a control that gives the
+    candidates' real returns in place of their scores.
+    """
 
     search: Search
     decoding: Decoding
@@ -69,7 +85,7 @@ class PeSaerl:
         state: PeSaerlState,
         basis: Basis | None,
         evaluate: Callable[[Proposal], Outcome],
-        known: jax.Array | None = None,
+        known: Known = None,
     ) -> tuple[PeSaerlState, Proposal, Outcome, Metrics]:
         ask, tell = self._compiled
         proposal = ask(keys[0], state, basis, known)  # Lines 5 to 9.
@@ -78,13 +94,8 @@ class PeSaerl:
         return state, proposal, outcome, metrics
 
     def ask(
-        self,
-        key: jax.Array,
-        state: PeSaerlState,
-        basis: Basis | None,
-        known: jax.Array | None = None,
+        self, key: jax.Array, state: PeSaerlState, basis: Basis | None, known: Known = None
     ) -> Proposal:
-        """An oracle gives the `known` returns of `candidates` in place of the scores."""
         space, first = self.space(state, basis), state.generation == 0
 
         def candidate(index: jax.Array) -> Draw:
@@ -94,12 +105,10 @@ class PeSaerl:
             scores = self.surrogate.score(state.surrogate, codes) if known is None else known[index]
             return Draw(points, codes, scores, search)
 
-        chosen = preselect(
-            candidate, self.search.choose, self.surrogate.count(state.surrogate)
-        )  # 8.
-        points, vectors = self.decoding.play(
-            chosen.points, space.vectors(chosen.points), first
-        )  # 9.
+        # Line 8: of M candidates, each process keeps the most promising.
+        chosen = preselect(candidate, self.search.choose, self.surrogate.count(state.surrogate))
+        # Line 9: decode it.
+        points, vectors = self.decoding.play(chosen.points, space.vectors(chosen.points), first)
         return Proposal(vectors, chosen._replace(points=points))
 
     def tell(
@@ -110,16 +119,14 @@ class PeSaerl:
         proposal: Proposal,
         outcome: Outcome,
     ) -> tuple[PeSaerlState, Metrics]:
-        draw, first = proposal.draw, state.generation == 0
-        returns = jnp.where(jnp.isfinite(outcome.returns), outcome.returns, -jnp.inf)
+        draw, number, returns = proposal.draw, state.generation, outcome.fitness
         # Lines 11 to 15: diversity, acceptance and the 1/5 rule, in search/ncs.py.
-        search = select(self.search, key, draw, returns, first, outcome.progress)
+        search = select(self.search, key, draw, returns, number == 0, outcome.progress)
         decoding = self.decoding.observe(state.decoding, proposal.vectors, returns)
         # The surrogate learns from the real returns.
-        steps, when = outcome.episodes and outcome.episodes.transitions, state.generation
-        played = Played(draw.codes, returns, jnp.full(len(returns), when), steps, outcome.context)
+        played = outcome.played(draw.codes, number)
         surrogate, metrics = self.surrogate.observe(state.surrogate, draw.scores, played)
-        after = PeSaerlState(when + 1, search, decoding, surrogate, state.actor)
+        after = PeSaerlState(number + 1, search, decoding, surrogate, state.actor)
         return after, metrics | self.search.metrics(state.search, search)
 
     def init(self, key: jax.Array, vectors: jax.Array) -> PeSaerlState:

@@ -14,6 +14,7 @@ from jaxsaerl.settings.learner import ActorCriticSettings, CriticNetworkSettings
 
 # So wide that the loss is the squared error: the large errors at a fall are the ones that matter.
 _HUBER_DELTA = 100.0
+_ACTOR_SCALE, _CRITIC_SCALE = 0.05, 0.3
 
 
 class Sac(OffPolicy[ActorCriticState]):
@@ -30,9 +31,10 @@ class Sac(OffPolicy[ActorCriticState]):
         assert isinstance(space, Box)
         shape = CriticNetworkSettings.pick(self.settings)
         critic = Critic.beside(self.policy, self.critic_settings, shape)
+        network = critic.network.clone(output_scale=_CRITIC_SCALE)
         return ActorCritic(
-            Layers.like(self.policy, outputs=2 * space.size),
-            replace(critic, huber_delta=_HUBER_DELTA),
+            Layers.like(self.policy, outputs=2 * space.size).clone(output_scale=_ACTOR_SCALE),
+            replace(critic, network=network, huber_delta=_HUBER_DELTA),
             space,
             ActorCriticSettings.pick(self.settings),
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.algorithms.pe_saerl import Metrics, Outcome, PeSaerl, PeSaerlState, Proposal
+from jaxsaerl.algorithms.pe_saerl import Known, Metrics, Outcome, PeSaerl, PeSaerlState, Proposal
 from jaxsaerl.embedding.decoding import Space
 from jaxsaerl.embedding.random import Basis
 from jaxsaerl.evolution.rl_actor import ActorTraining, RlActor, burden_of_proof, plays
@@ -31,11 +31,7 @@ class Saerl(PeSaerl):
     """How the actor is moved, if there is one."""
 
     def ask(
-        self,
-        key: jax.Array,
-        state: PeSaerlState,
-        basis: Basis | None,
-        known: jax.Array | None = None,
+        self, key: jax.Array, state: PeSaerlState, basis: Basis | None, known: Known = None
     ) -> Proposal:
         """The centre and the actor follow the population. In a kept population, which has no
         centre, the actor takes the last place."""
@@ -67,18 +63,16 @@ class Saerl(PeSaerl):
         outcome: Outcome,
     ) -> tuple[PeSaerlState, Metrics]:
         after, metrics = super().tell(key, state, basis, proposal, outcome)
-        returns = jnp.where(jnp.isfinite(outcome.returns), outcome.returns, -jnp.inf)
-        (fit_key, sample_key), space = (
-            jax.random.split(jax.random.fold_in(key, 1)),
-            self.space(after, basis),
-        )
+        fit_key, sample_key = jax.random.split(jax.random.fold_in(key, 1))
+        space = self.space(after, basis)
         if self.training and self.search.centred:
-            after, gate = self._inject_if_better(state, after, *returns[-2:])
+            after, gate = self._inject_if_better(state, after, *outcome.fitness[-2:])
             metrics |= gate
         if self.training:
             after = self._reset_if_refuted(after)
         if self.critic:
-            after = self._fit(fit_key, state, after, space, proposal.draw.codes[returns.argmax()])
+            best = proposal.draw.codes[outcome.fitness.argmax()]
+            after = self._fit(fit_key, state, after, space, best)
         if self.training and self.training.generations:
             after = self._search_on_scores(sample_key, after, space)
         return after, metrics

@@ -162,7 +162,7 @@ class Pool(Protocol):
         """Start the next episode of `envs`, or of all, and return their observations."""
 
     def skip(self, episodes: np.ndarray) -> None:
-        """Pass over so many [envs] episodes, as if they had been played."""
+        """Skip `episodes[i]` episodes of environment i, as if they had been played."""
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
         """Step only `envs`. The results are in their order."""

@@ -32,10 +32,13 @@ def _is_wrapped(env: Any) -> bool:
 
 def _wrapped_step(env: Any, key: jax.Array, state: Any, action: Any, params: Any) -> tuple:
     """`step`, but at the time limit it gives the last observation, and not the next episode's."""
-    seen, after, reward, terminated, truncated, _ = env.step(key, state, action, params)
+    # Wrappers give either `done` or both `terminated` and `truncated`.
+    seen, after, reward, *ends, _ = env.step(key, state, action, params)
     endless = params.replace(max_steps_in_episode=2**31 - 1)
-    last, _, _, _, cut_by_a_wrapper, _ = env.step(key, state, action, endless)
-    return jnp.where(truncated, last, seen), after, reward, terminated | cut_by_a_wrapper
+    last, _, _, *own_ends, _ = env.step(key, state, action, endless)
+    terminated = jnp.any(jnp.array(own_ends))
+    timed_out = jnp.any(jnp.array(ends)) & ~terminated
+    return jnp.where(timed_out, last, seen), after, reward, terminated
 
 
 def load_gymnax(name: str, settings: EnvSettings) -> CompiledEnvironment:
@@ -50,10 +53,12 @@ def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnviron
             f"{settings.env} has {type(space).__name__} actions. Wrap it as Discrete or Box."
         )
     discrete = hasattr(space, "n")
-    limit = int(params.max_steps_in_episode)
-    steps, reset_env, step_env = settings.max_episode_frames or limit, env.reset_env, env.step_env
-    if _is_wrapped(env):
-        steps, reset_env, step_env = min(steps, limit), env.reset, partial(_wrapped_step, env)
+    steps = settings.max_episode_frames or int(params.max_steps_in_episode)
+    protocol = {key: value for key, value in asdict(params).items() if _is_plain(value)}
+    reset_env, step_env = env.reset_env, env.step_env
+    if settings.wrappers is not False and _is_wrapped(env):
+        reset_env, step_env = env.reset, partial(_wrapped_step, env)
+        params, protocol["wrapped"] = params.replace(max_steps_in_episode=steps), True
 
     def reset(key: jax.Array) -> tuple[jax.Array, Any]:
         observation, state = reset_env(key, params)
@@ -71,7 +76,7 @@ def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnviron
         actions=Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape),
         max_steps=steps,
         env_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
-        protocol={key: value for key, value in asdict(params).items() if _is_plain(value)},
+        protocol=protocol,
         raw={} if discrete else {"action_shape": list(space.shape)},
         reset=reset,
         step=step,

@@ -78,7 +78,9 @@ def _fault(error: Exception) -> str:
 def _new(env: Any, others: Iterable[Any]) -> Any:
     first, *cores = (getattr(each, "unwrapped", each) for each in (env, *others))
     if any(core is first for core in cores):
-        raise _WrongError("one object for two envs. Its factory must make a new one each time")
+        raise _WrongError(
+            "one object for two environments. Its factory must make a new one each time"
+        )
     return env
 
 

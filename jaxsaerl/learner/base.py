@@ -4,7 +4,6 @@ from typing import Any, Protocol, TypeVar
 
 import jax
 
-from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.networks import Params
 from jaxsaerl.learner.replay import Batch
 
@@ -12,11 +11,10 @@ State = TypeVar("State")
 
 
 class Learner(Protocol[State]):
-    """Pure functions of standardised observations. `progress` is the share of the schedule gone."""
+    """Pure functions of standardised observations. `progress` is the share of the schedule gone.
 
-    @property
-    def critic(self) -> Critic:
-        """Its `value` of any policy is what makes a learner a surrogate."""
+    Each is built on a `Critic`, whose `value` of any policy is what makes it a surrogate.
+    """
 
     @property
     def critic_steps(self) -> int:

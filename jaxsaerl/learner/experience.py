@@ -13,8 +13,7 @@ from jaxsaerl.settings.learner import N_STEP_WITH_TERMINATIONS, CriticSettings
 
 # Rewards are scaled to this root mean square, so that one learning rate serves every task.
 _REWARD_SIZE = 0.1
-# Beyond this many environments, more data makes the batches larger and not the updates more.
-_ENVS_A_BATCH, _MOST_BATCHES = 32, 128
+_MOST_BATCHES = 128
 
 
 class Experience(NamedTuple):
@@ -53,11 +52,13 @@ def standardised(policy: Policy, context: Context, observations: jax.Array) -> j
     return seen if context.moments is None else context.moments.standardise(seen)
 
 
-def batch_multiple(envs: int) -> int:
+def batch_multiple(envs: int, settings: CriticSettings) -> int:
     """How many batches are joined into one where so many environments play at once."""
-    return min(-(-envs // _ENVS_A_BATCH), _MOST_BATCHES)
+    assert settings.envs_a_batch
+    return min(-(-envs // settings.envs_a_batch), _MOST_BATCHES)
 
 
-def update_share(envs: int) -> float:
+def update_share(envs: int, settings: CriticSettings) -> float:
     """The share of their steps that earn updates. So updates in sequence stay bounded."""
-    return min(_ENVS_A_BATCH / envs, 1.0)
+    assert settings.envs_a_batch
+    return min(settings.envs_a_batch / envs, 1.0)

@@ -1,4 +1,7 @@
-"""What the learners minimise. Arrays lead with the batch [n], or with [critics, n]."""
+"""What the learners minimise. Arrays lead with the batch [n], or with [critics, n].
+
+`saerl`'s critic has the same loss. Its RL actor climbs `CriticSurrogate.gradient`.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ def critic_loss(
     """The Huber loss of each critic's Q(s, a) against the n-step target r + γⁿ V(s′).
 
     V(s′) is max Q(s′, ·) for discrete actions, and Q(s′, a′) − α log π(a′ | s′) for continuous
-    ones, from the lowest of the critics. It is held fixed.
+    ones, from the lowest of the critics. `Critic.update` computes it, and it is held fixed.
     """
     targets = jax.lax.stop_gradient(batch.rewards + batch.discounts * next_values)
     usable = batch.usable & jnp.isfinite(targets)

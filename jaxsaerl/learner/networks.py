@@ -27,6 +27,8 @@ class Layers(nn.Module):
     norm: Literal["layer", "batch"] | None
     """It bounds a critic's values of actions that no policy has tried."""
     activation: Callable[[jax.Array], jax.Array] = nn.relu
+    output_scale: float = 0.0
+    """Of the last layer's first weights, against the usual ones."""
 
     @classmethod
     def like(cls, policy: Policy, outputs: int) -> "Layers":
@@ -59,7 +61,8 @@ class Layers(nn.Module):
                 x, own = batch_norm(x, scale, bias, statistics[index] if statistics else None)
                 used.append(own)
             x = self.activation(nn.LayerNorm()(x) if self.norm == "layer" else x)
-        return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros)(x), used
+        first = nn.initializers.normal(self.output_scale / x.shape[1] ** 0.5)
+        return nn.Dense(self.outputs, kernel_init=first)(x), used
 
 
 def _counterpart(policy: Policy, name: str) -> tuple[str, str]:

@@ -75,10 +75,10 @@ def _read(path: Path) -> dict[str, Baseline]:
         )
         for one in content["constant"]
     ]
-    if constants := [trivial for trivial in constants if np.isfinite(trivial.score.value)]:
-        baselines[CONSTANT] = max(constants, key=lambda trivial: trivial.score.value)
+    if constants := [baseline for baseline in constants if np.isfinite(baseline.score.value)]:
+        baselines[CONSTANT] = max(constants, key=lambda baseline: baseline.score.value)
     return {
-        name: trivial for name, trivial in baselines.items() if np.isfinite(trivial.score.value)
+        name: baseline for name, baseline in baselines.items() if np.isfinite(baseline.score.value)
     }
 
 

@@ -78,7 +78,7 @@ def learning_curves(
     names = {"tests": "Test return", "training": "Training return"}
     mixed, panels = len(kinds) > 1, []
     y_label = "Return" if mixed else names[min(kinds)]
-    levels = [(name, trivial.score.value) for name, trivial in baselines.found.items()]
+    levels = [(name, baseline.score.value) for name, baseline in baselines.found.items()]
     for axis, (x_label, scale) in _AXES.items():
         lines = [
             Line(label + f" ({names[traces[label]].lower()})" * mixed, *curves[label, axis], style)

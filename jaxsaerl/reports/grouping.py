@@ -12,10 +12,10 @@ import numpy as np
 from jaxsaerl.reports.labels import Variant, distinguish, spelt
 from jaxsaerl.reports.reading import Run
 
-# These do not change what is learnt.
+# These do not change what is learnt, or show in the protocol where they do.
 _BOOKKEEPING = {
     *("seed", "threads", "chunk", "workers", "step_timeout", "max_seconds", "checkpoint_seconds"),
-    *("test_every", "test_episodes"),
+    *("test_every", "test_episodes", "channels_first", "wrappers"),
 }
 _MOST_NAMED = 4
 
@@ -97,7 +97,7 @@ def differences(results: Results) -> Iterator[str]:
     contrasts = [
         f"{key} is {contrast}"
         for key in dict.fromkeys(key for protocol in protocols for key in protocol)
-        if (contrast := _contrast(runs, [spelt(protocol.get(key)) for protocol in protocols]))
+        if (contrast := _contrast(runs, _spelt_all(protocols, key)))
     ]
     if contrasts:
         yield (
@@ -107,6 +107,12 @@ def differences(results: Results) -> Iterator[str]:
     unit = "iterations" if results.is_meta else "frames"
     if contrast := _contrast(runs, [spelt(run.settings.get(unit), count=True) for run in runs]):
         yield f"The budgets differ on {results.env}: {unit} are {contrast}."
+
+
+def _spelt_all(protocols: Sequence[dict[str, Any]], key: str) -> list[str]:
+    """Format 1 did not record an environment's arguments, so its runs count as having others'."""
+    usual = next(x[key] for x in protocols if key in x) if key == "arguments" else None
+    return [spelt(protocol.get(key, usual)) for protocol in protocols]
 
 
 def _contrast(runs: Sequence[Run], values: Sequence[str]) -> str:

@@ -16,13 +16,12 @@ from jaxsaerl.settings.fields import short_count
 
 def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
     rows = [_row(label, runs, results.scores.get(label)) for label, runs in results.groups.items()]
-    for name, trivial in baselines.found.items():
-        rows.append(
-            [name, trivial.score, None, None, 0, None, trivial.episode_frames, trivial.source]
-        )
+    for name, baseline in baselines.found.items():
+        score, source, length = baseline
+        rows.append([name, score, None, None, 0, None, source, length])
     others = published(results.env)
-    for method, score, frames, source in others:
-        rows.append([f"{method} (published)", score, None, None, frames, None, None, source])
+    for method, value, frames, source in others:
+        rows.append([f"{method} (published)", value, None, None, frames, None, source, None])
     caption = (
         f"Final test return on {results.env}: the mean and the interquartile mean (IQM) over "
         "seeds, with 95% intervals, a run's mean training frames and seconds, and the "
@@ -36,7 +35,7 @@ def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
     yield Table(
         f"scores-{results.env}",
         caption,
-        [*columns, Column("Episode frames", short_count), Column("Note")],
+        [*columns, Column("Note"), Column("Episode frames", short_count)],
         rows,
     )
     yield from filter(None, [baselines.note, PROTOCOL if others else ""])
@@ -44,7 +43,7 @@ def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
 
 def _row(label: str, runs: Sequence[Run], scores: np.ndarray | None) -> list[Cell]:
     if scores is None:
-        return [label, None, None, 0, None, None, None, shortfall(runs)]
+        return [label, None, None, 0, None, None, shortfall(runs), None]
     scored = [run for run in runs if np.isfinite(run.score)]
     return [
         label,
@@ -53,8 +52,8 @@ def _row(label: str, runs: Sequence[Run], scores: np.ndarray | None) -> list[Cel
         len(scores),
         mean_of_known([run.log.tests.frames[-1] for run in scored]),
         mean_of_known([run.log.tests.seconds[-1] for run in scored]),
-        mean_of_known([run.log.episode_frames for run in scored]),
         shortfall(runs),
+        mean_of_known([run.log.episode_frames for run in scored]),
     ]
 
 

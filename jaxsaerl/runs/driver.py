@@ -79,6 +79,8 @@ class Driver:
     def _end(
         self, inputs: Inputs, spent: int, state: Any, rows: list[dict[str, Any]]
     ) -> tuple[Any, list[Record]]:
+        if not rows[0].keys() & self.algorithm.counted:
+            raise TypeError(f"a step must return the metric {self.algorithm.counted[0]!r}.")
         frames = [sum(_total(row.get(name, 0)) for name in self.algorithm.counted) for row in rows]
         frames[0] += spent
         if self.algorithm.needs_host(state):

@@ -26,7 +26,8 @@ FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout
 # These are resolved once: from the first budget, the first machine, or that release's defaults.
 CARRIED = (
     *("schedule_frames", "base_iterations", "chunk", "episodes", "initial_range", "step_size"),
-    *("learning_rate", "validation_episodes", "stall_frames", "channels_first"),
+    *("learning_rate", "validation_episodes", "stall_frames", "channels_first", "wrappers"),
+    *("max_episode_frames", "envs_a_batch"),
 )
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")

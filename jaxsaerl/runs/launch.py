@@ -1,4 +1,4 @@
-"""Starting runs and resuming them of any kind: one seed or many, on one process or many."""
+"""Starting and resuming runs of any kind: one seed or many, on one process or many."""
 
 import logging
 import os

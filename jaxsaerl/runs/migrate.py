@@ -4,6 +4,7 @@ Each format has a function here that brings it to the next, and a fixture in tes
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,28 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
     """A config.json whose settings mean what they meant when it was written."""
     settings = saved["settings"]
     if saved["format_version"] < 2 and saved["kind"] != "meta":
-        settings = {"channels_first": False} | with_current_names(settings)
-        if not is_own(network := settings.get("network")):  # Each had its one activation.
-            activation = "tanh" if network == "mlp" else "relu"
-            settings = {"activation": activation, "layer_norm": False} | settings
-        if saved["kind"] == "evolution":  # Neither existed, and on Atari both are now on.
-            settings = {"validation_episodes": 0, "stall_frames": 0} | settings
+        settings = _implied_by_format_1(settings) | with_current_names(settings)
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
+
+
+def _implied_by_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that it lacked, with the values that do what it did."""
+    env, network = str(settings.get("env")), settings.get("network")
+    implied: dict[str, Any] = {"channels_first": False, "layer_norm": False}
+    implied |= {"wrappers": False if is_own(env) else None}
+    implied["activation"] = None if is_own(network) else "tanh" if network == "mlp" else "relu"
+    if "search" not in settings:
+        return implied
+    implied |= {"validation_episodes": 0, "stall_frames": 0}
+    implied |= {"target_rate": 0.02, "critic_norm": "layer"}
+    with suppress(KeyError, TypeError):  # A report also opens runs whose settings are damaged.
+        envs = (settings["population"] + 2) * settings["episodes"]
+        implied["envs_a_batch"] = max(32, envs) if settings["surrogate"] == "critic" else 32
+    if not is_own(network):  # Otherwise they are resolved, to the same values.
+        kind = "atari" if env.startswith("atari:") else "vector" if network == "mlp" else "image"
+        hidden = {"atari": [256], "image": [64], "vector": [64, 64]}[kind]
+        implied |= {"critic_hidden": hidden, "batch_size": 64 if kind == "vector" else 32}
+    return implied
 
 
 def checkpoint(

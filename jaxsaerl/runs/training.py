@@ -32,6 +32,7 @@ def with_source(algorithm: str, given: dict[str, Any], out: Place | None = None)
     inherited = flatten(PolicySettings.pick(config["settings"]))
     if own.is_own(inherited["network"]):
         inherited = own.supply(inherited, {"network": given.pop("network", None)})
+    given = {"channels_first": config["settings"].get("channels_first")} | given
     for name, value in inherited.items():
         wanted = flatten(PolicySettings.pick(given))[name] if name in given else None
         if name not in _NOT_INHERITED and wanted not in (None, value):

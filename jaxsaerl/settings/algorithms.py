@@ -35,8 +35,8 @@ class Entry(NamedTuple):
     parts: tuple[type[Settings], ...] = ()
     """Beyond those of every run."""
     preset: Mapping[str, Any] = MappingProxyType({})
-    """Its own defaults. A paper's are all stated, so that they stay put if the parts' move."""
-    kind: str = "gradient"
+    """Its own defaults. What a paper prints is stated here, so that it stays put."""
+    kind: str = "other"
     """For config.json. Only evolution spreads over devices and processes."""
 
     @property
@@ -82,18 +82,23 @@ ALGORITHMS = {
         "the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics",
         (learner.OffPolicySettings, learner.ActorCriticSettings, *_CRITIC),
         {"n_step": None, "critic_norm": "batch", "twin_critics": True, "replay_size": 250_000},
+        "learner",
     ),
     "dqn": Entry(
         "dqn:Dqn",
         "the learner alone, for discrete actions: a dueling Q-network",
         (learner.OffPolicySettings, learner.QLearnerSettings, learner.CriticSettings),
         {"n_step": 3},
+        "learner",
     ),
-    "ppo": Entry("ppo:Ppo", "a baseline: proximal policy optimisation", (PpoSettings,)),
+    "ppo": Entry(
+        "ppo:Ppo", "a baseline: proximal policy optimisation", (PpoSettings,), kind="gradient"
+    ),
     "a3c": Entry(
         "a3c:A3c",
         "a baseline: actor-learners with stale copies and shared RMSProp",
         (GradientSettings,),
+        kind="gradient",
     ),
 }
 
@@ -132,4 +137,7 @@ def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
             f"{algorithm} adds outputs to its network, so it needs a built-in one. Shape that with "
             "--hidden, --activation and --layer-norm, or use ppo or saerl."
         )
+    if any(is_own(values.get(part)) for part in ("network", "embedding", "surrogate")):
+        # Such a part was written for the pictures as they come.
+        values["channels_first"] = bool(values["channels_first"])
     return values | flatten(EnvSettings.pick(values).canonical())

@@ -35,7 +35,9 @@ class EnvSettings(Settings):
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
     channels_first: bool | None = None
     """Gymnasium and your own: pictures are (channels, height, width). By default they are taken to
-    be if their first axis is the shortest."""
+    be if their first axis is the shortest, unless a part of your own reads them."""
+    wrappers: bool | None = None
+    """Your own gymnax environment: play it through its wrappers. On, except in runs of format 1."""
     threads: int | None = None
     """EnvPool's cores. By default those that this job was given."""
     workers: Annotated[int, Range(1, 4096)] | None = None

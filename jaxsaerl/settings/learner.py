@@ -7,6 +7,7 @@ from jaxsaerl.settings.fields import Count, Range, Settings
 
 # Longer returns bias the values, but carry the news of a fall back sooner.
 N_STEP_WITH_TERMINATIONS = 3
+ENVS_A_BATCH = 32
 _SAC = {
     "hidden": (128, 128),
     "critic_hidden": (128, 128),
@@ -14,9 +15,14 @@ _SAC = {
     "layer_norm": False,
 }
 _SAC |= {"critic_updates": 1.0, "batch_size": 128, "num_envs": 2, "random_frames": 2000}
-_SAC |= {"learning_rate": 1e-3}
+_SAC |= {"learning_rate": 1e-3, "envs_a_batch": ENVS_A_BATCH}
 _DQN = {"activation": "relu", "layer_norm": True, "batch_size": 64, "learning_rate": 1e-3}
-_DQN |= {"num_envs": 16, "critic_updates": 1 / 16, "random_frames": 5000}
+_DQN |= {
+    "num_envs": 16,
+    "critic_updates": 1 / 16,
+    "random_frames": 5000,
+    "envs_a_batch": ENVS_A_BATCH,
+}
 STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "sac": {"vector": _SAC, "image": _SAC | {"critic_updates": 0.25, "batch_size": 64}},
     "dqn": {
@@ -48,7 +54,10 @@ class CriticSettings(Settings):
     critic_updates: float | None = None
     """Updates for each action played. In saerl this is the first rate, which then falls."""
     batch_size: Annotated[int, Range(2, 2**20)] | None = None
-    """Transitions in an update. It grows by as many again for every 32 environments in play."""
+    """Transitions in an update. It grows by as many again for every --envs-a-batch in play."""
+    envs_a_batch: int | None = None
+    """Beyond this many environments or episodes at once, more data makes the batches larger and not
+    the updates more. By default 32."""
     discount: Annotated[float, Range(0, 0.9999)] = 0.99
     """Of future rewards."""
     n_step: Annotated[int, Range(1, 100)] | None = 5

@@ -11,6 +11,7 @@ from jaxsaerl.settings import strategies
 from jaxsaerl.settings.embedding import EmbeddingSettings
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.learner import (
+    ENVS_A_BATCH,
     STANDARD,
     CriticNetworkSettings,
     CriticSettings,
@@ -237,6 +238,7 @@ class Parts(NamedTuple):
             self.critic,
             critic_updates=self.critic.critic_updates or rates.critic_updates,
             batch_size=self.critic.batch_size or standard["batch_size"],
+            envs_a_batch=self.critic.envs_a_batch or ENVS_A_BATCH,
         )
         hidden = _first(self.critic_network.critic_hidden, standard["critic_hidden"])
         return parts._replace(

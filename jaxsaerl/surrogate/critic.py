@@ -59,7 +59,7 @@ class CriticSurrogate:
     @property
     def _batch_size(self) -> int:
         assert self.settings.batch_size
-        return self.settings.batch_size * batch_multiple(self.envs)
+        return self.settings.batch_size * batch_multiple(self.envs, self.settings)
 
     def init(self, key: jax.Array, code_size: int) -> CriticSurrogateState:
         experience = Experience.none_yet(self.replay, self.policy)
@@ -83,7 +83,10 @@ class CriticSurrogate:
         assert self.settings.critic_updates
         share = jnp.maximum(1 / (1 + steps / _HALF_RATE_STEPS), _LEAST_RATE)
         return (
-            self.settings.critic_updates * update_share(self.envs) * share * (steps - steps_before)
+            self.settings.critic_updates
+            * update_share(self.envs, self.settings)
+            * share
+            * (steps - steps_before)
         )
 
     def fit(self, key: jax.Array, state: CriticSurrogateState, target: jax.Array) -> CriticState:

@@ -21,7 +21,9 @@ def steady(params, observations):
 
 def play(family, params, goals, rollouts=3, chunk=4):
     keys = jax.random.split(jax.random.key(0), len(params))
-    return TaskCollector(family, steady, rollouts, chunk)(jnp.array(params), jnp.array(goals), keys)
+    return TaskCollector(family, steady, rollouts, chunk).episodes(
+        jnp.array(params), jnp.array(goals), keys
+    )
 
 
 def walk(step=lambda x, action: x + action, **changes):
