@@ -22,6 +22,7 @@ from common import save
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime.blocks import Limit
 
+_WARM_STEPS = 3
 PEER = """
 import sys, time
 import sbx
@@ -41,11 +42,13 @@ def main() -> None:
     parser.add_argument("--save", type=Path)
     args = parser.parse_args()
     driver = prepare("sac", {"env": "mujoco:HalfCheetah-v4", "frames": "100k"}).driver
-    state, turns = jax.block_until_ready(driver.advance(driver.init(), 0, Limit(1, 1))[0]), []
+    state, turns = driver.init(), []
+    for step in range(_WARM_STEPS):
+        state = jax.block_until_ready(driver.advance(state, step, Limit(1, 1))[0])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([args.python, "-c", PEER], **pipes) as peer:
         version = peer.stdout.readline().strip()
-        for step in range(1, args.turns + 1):
+        for step in range(_WARM_STEPS, _WARM_STEPS + args.turns):
             started = time.process_time()
             state, (record,) = driver.advance(state, step, Limit(1, 1))
             jax.block_until_ready(state)

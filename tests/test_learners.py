@@ -161,7 +161,12 @@ def test_the_saved_policy_computes_what_the_learners_network_does(shape):
 
 
 def test_sac_swings_the_pendulum_up_and_evolution_can_start_from_it(tmp_path):
-    small = {"hidden": [32, 32], "critic_hidden": [32, 32], "batch_size": 64, "random_frames": 500}
+    small = {
+        "hidden": [32, 32],
+        "critic_hidden": [32, 32],
+        "critic_updates": 1,
+        "random_frames": 500,
+    }
     run = jaxsaerl.train(
         "sac", env="Pendulum-v1", frames="10k", learning_rate=3e-3, **small, out=tmp_path / "a"
     )

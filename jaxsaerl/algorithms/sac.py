@@ -14,6 +14,7 @@ from jaxsaerl.settings.learner import ActorCriticSettings, CriticNetworkSettings
 
 # So wide that the loss is the squared error: the large errors at a fall are the ones that matter.
 _HUBER_DELTA = 100.0
+# Of the output layers' first weights. With none, Hopper more often learnt only to stand still.
 _ACTOR_SCALE, _CRITIC_SCALE = 0.05, 0.3
 
 

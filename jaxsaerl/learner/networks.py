@@ -17,7 +17,7 @@ Params = Mapping[str, Any]
 
 
 class Layers(nn.Module):
-    """Convolutions, then dense layers that also read any `actions`, then outputs that start at
+    """Convolutions, then dense layers that also read any `actions`, then outputs that start near
     0."""
 
     convolutions: tuple[Convolution, ...]

@@ -14,7 +14,7 @@ _SAC = {
     "activation": "relu",
     "layer_norm": False,
 }
-_SAC |= {"critic_updates": 1.0, "batch_size": 128, "num_envs": 2, "random_frames": 2000}
+_SAC |= {"critic_updates": 2.0, "batch_size": 64, "num_envs": 2, "random_frames": 5000}
 _SAC |= {"learning_rate": 1e-3, "envs_a_batch": ENVS_A_BATCH}
 _DQN = {"activation": "relu", "layer_norm": True, "batch_size": 64, "learning_rate": 1e-3}
 _DQN |= {
@@ -24,7 +24,7 @@ _DQN |= {
     "envs_a_batch": ENVS_A_BATCH,
 }
 STANDARD: dict[str, dict[str, dict[str, Any]]] = {
-    "sac": {"vector": _SAC, "image": _SAC | {"critic_updates": 0.25, "batch_size": 64}},
+    "sac": {"vector": _SAC, "image": _SAC | {"critic_updates": 0.25}},
     "dqn": {
         "vector": _DQN
         | {"hidden": (128, 128), "num_envs": 4, "critic_updates": 0.5, "random_frames": 1000},
