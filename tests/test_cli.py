@@ -43,7 +43,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         (f"{TRAIN} --hidden 1M 1M", "GB of memory"),
         (f"{TRAIN} --code-size 2B", "GB of memory"),
         (f"{TRAIN} --test-episodes 2B", "lower --test-episodes"),
-        ("train ncs --env Pong --frames 1 --population 1M", "lower --population"),
+        ("train ncs --env Pong --frames 1 --population 20k", "lower --population"),
         ("resume nowhere", "nowhere is not a run: it does not exist"),
         ("resume ~no-such-user/x", "does not exist"),
         (f"{TRAIN} --out=", "name is empty"),

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 from functools import partial
 
-import gymnasium
 import gymnax
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from gymnasium import spaces, wrappers
 from gymnax.wrappers.purerl import GymnaxWrapper
 from hypothesis import given
 from hypothesis import strategies as st
+from stock import Stock
 from toys import compiled_walk
 
 import jaxsaerl
@@ -31,22 +31,6 @@ from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import short_score
 
 SHORT = {"frames": 1, "hidden": [], "test_episodes": 2, "max_episode_frames": 2}
-
-
-class Stock(gymnasium.Env):
-    """It pays most for ordering `best`, and never ends."""
-
-    observation_space = spaces.Box(0, 1, (1,))
-    action_space = spaces.Box(0, 10, (1,))
-
-    def __init__(self, best=2.7):
-        self.best = best
-
-    def reset(self, seed=None, options=None):
-        return np.zeros(self.observation_space.shape), {}
-
-    def step(self, action):
-        return self.reset()[0], -abs(action[0] - self.best), False, False, {}
 
 
 def loaded(env, **settings):

@@ -93,7 +93,7 @@ def test_an_episode_that_blows_up_is_masked_whole_and_counted(wreck):
     assert 0 < wrecked.sum() < 20 and summary.blown_up[0] == wrecked.sum()
     assert_array_equal(played.live[0].any(1), ~wrecked)
     assert_allclose(summary.returns[0], played.rewards[0, ~wrecked].sum(1).mean(), rtol=1e-5)
-    samples = task_samples(*(x[0] for x in played), discount=0.99, trace=1.0)
+    samples = task_samples(*(x[0] for x in (*played[:3], played.live)), discount=0.99, trace=1.0)
     assert all(np.isfinite(x).all() for x in samples)
 
 
