@@ -6,11 +6,15 @@ It goes on where it stopped. --memory also measures a generation of `ces` on Ata
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from atari_learning import train
+import psutil
 from common import RESULTS, save
 from curves import Curves
 from saving_report import column, estimate, final, row
@@ -27,6 +31,20 @@ RUNS: list[tuple[str, int, dict[str, Any]]] = [
     ("Breakout-MinAtar", 200_000, _OPEN_ES),
     ("Breakout-MinAtar", 200_000, _OPEN_ES | {"rank": 1}),
 ]
+
+
+def train(folder: Path, *options: str) -> list[int]:
+    """Run the command, and return its resident bytes twice a second."""
+    command = [sys.executable, "-m", "jaxsaerl", "train", *options]
+    child = psutil.Popen([*command, "--out", str(folder), "--resume-if-exists"])
+    resident = []
+    while child.poll() is None:
+        with suppress(psutil.Error):
+            resident.append(child.memory_info().rss)
+        time.sleep(0.5)
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    return resident
 
 
 def table(may_train: bool) -> None:

@@ -36,11 +36,46 @@ def test_a_saving_is_a_ratio_of_medians_in_which_failures_count(report):
     assert report.Saving.of(peer, np.array([5, 10, np.inf, np.inf, np.inf])).ratio == 0
 
 
-def test_the_pages_figures_follow_from_the_recorded_curves(report, tmp_path, monkeypatch, capsys):
+FIGURE = r"−?[\d.]+ ± [\d.]*\d|[\d.]+ \([\d.]+ to [\w.]+\)|(?:[\d,]+k|never) \(\d of \d\)"
+
+
+def figures(rows):
+    return [found for row in rows if (found := re.findall(FIGURE, row))]
+
+
+def test_each_of_the_pages_cells_follows_from_the_recorded_curves(
+    report, tmp_path, monkeypatch, capsys
+):
     monkeypatch.setattr(report, "FIGURES", tmp_path)
     report.main()
-    figure = r"−?[\d.]+ ± [\d.]*\d|[\d.]+ \([\d.]+ to [\w.]+\)|[\d,]+k \(\d of \d\)"
+    printed = capsys.readouterr().out.splitlines()
+
+    def rows(pattern):
+        return figures(line for line in printed if re.match(rf"\| {pattern}", line))
+
     page = (ROOT / "docs/savings.md").read_text().partition("## Atari")[0]
-    stated = set(re.findall(figure, page))
-    assert len(stated) > 50
-    assert not stated - set(re.findall(figure, capsys.readouterr().out))
+    tables = [figures(text.splitlines()) for text in re.findall(r"(?m)(?:^\|.*\n)+", page)]
+    finals, savings, parts, screen, polish, spoiled = filter(None, tables)
+    assert finals == rows(r"\w+ \| \[")[:6]
+    tasks = ("Pendulum", "Breakout", "Swimmer", "MountainCar", "Hopper")
+    assert savings == [rows(rf"{task} \| \S+ \| population")[0] for task in tasks]
+    assert polish + parts == rows("{")
+    changes = (
+        "Base",
+        "One critic",
+        "More",
+        "1-step",
+        "No target",
+        "A quarter",
+        "Obs",
+        "8 sur",
+        "64",
+    )
+    assert screen == [[*rows(f"Pendulum . {x}")[0], *rows(f"Swimmer . {x}")[0]] for x in changes]
+    # The page has the ratios in the other order, and leaves out those of a run to itself.
+    expected = [
+        [*row[:2], *(row[:1:-1] if index % 3 else ())]
+        for index, row in enumerate(rows(r"\w+ \| (tuned peer|default) \|"))
+    ]
+    assert expected[6].pop(0) == finals[1][1]  # "As above"
+    assert spoiled == expected

@@ -20,7 +20,9 @@ def layers(env: Any) -> Iterator[Any]:
 
 def time_limit(env: Any) -> int | None:
     """The steps after which it cuts its own episodes, if it says."""
-    limits = [x._max_episode_steps for x in layers(env) if isinstance(x, wrappers.TimeLimit)]
+    limits: list[Any] = [
+        x._max_episode_steps for x in layers(env) if isinstance(x, wrappers.TimeLimit)
+    ]
     *_, core = layers(env)
     if hasattr(core, "ale") and (frames := core.ale.getInt("max_num_frames_per_episode")) > 0:
         limits.append(frames)  # A step takes one frame or more, so ALE's own cut comes first.

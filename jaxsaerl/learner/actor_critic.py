@@ -92,6 +92,7 @@ class ActorCritic:
             state, metrics = self._update_actor(rate, state, batches.observations[-1], noise[0])
             return state, metrics | {"critic_loss": loss.mean()}
 
+        metrics: dict[str, jax.Array]
         state, metrics = jax.lax.scan(update_both, state, (groups, noise))
         return state._replace(critic=self.critic.with_unit_weights(state.critic)), metrics
 

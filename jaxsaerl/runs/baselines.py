@@ -45,7 +45,7 @@ def _constant_actions(run: Opened) -> np.ndarray:
     if not run.policy.env.screen:
         return actions
     with run.player(ConstantActor(), _TRIAL_EPISODES, stall_steps=_TRIAL_STALL_STEPS) as play:
-        return actions[None, np.argmax([play(one[None]).returns.mean() for one in actions])]
+        return np.argmax([play(one).returns.mean() for one in actions[:, None]], keepdims=True)
 
 
 def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None) -> dict[str, Any]:

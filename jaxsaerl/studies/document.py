@@ -61,7 +61,7 @@ class Document(NamedTuple):
             raise InputError(
                 f"a study is a built-in name or a TOML file's path, not a {type(study).__name__}."
             )
-        path = built_in().get(study) or Path(os.path.expanduser(study))  # noqa: PTH111
+        path = built_in().get(str(study)) or Path(os.path.expanduser(study))  # noqa: PTH111
         if not path.exists() and not path.suffix and len(path.parts) <= 1:
             raise unknown("study", str(study), built_in())
         try:
