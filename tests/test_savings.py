@@ -75,7 +75,7 @@ def test_each_of_the_pages_cells_follows_from_the_recorded_curves(
     # The page has the ratios in the other order, and leaves out those of a run to itself.
     expected = [
         [*row[:2], *(row[:1:-1] if index % 3 else ())]
-        for index, row in enumerate(rows(r"\w+ \| (tuned peer|default) \|"))
+        for index, row in enumerate(rows(r"\w+ \| [a-z ]+ \| (plain|noise|flip) \|"))
     ]
     assert expected[6].pop(0) == finals[1][1]  # "As above"
     assert spoiled == expected

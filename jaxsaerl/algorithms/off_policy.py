@@ -185,7 +185,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         )
 
     def reported(self, state: OffPolicyState[Weights]) -> tuple[Any, Context]:
-        vector = networks.to_vector(self.policy, self.learner.actor(state.learner))
+        vector = networks.to_vector(self.policy, self.learner.reported(state.learner))
         return vector, state.experience.context
 
     def kept(self, state: OffPolicyState[Weights]) -> OffPolicyState[Weights]:

@@ -18,6 +18,8 @@ from jaxsaerl.settings.learner import ActorCriticSettings
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -5.0, 2.0
 _FIRST_TEMPERATURE, _TEMPERATURE_RATE = 0.01, 1e-3
+# Of the actor's updates so far, the share that its running mean spans.
+_AVERAGED_SHARE = 0.02
 _ADAM = optax.adam(1.0)
 
 
@@ -27,6 +29,9 @@ class ActorCriticState(NamedTuple):
     log_temperature: jax.Array
     optimiser: optax.OptState
     """Of the actor and the temperature."""
+    average: Params
+    """A running mean of the actor, whose last weights alone can be much worse than the recent
+    ones."""
 
 
 def squashed_gaussian(outputs: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -59,13 +64,16 @@ class ActorCritic:
         actor_key, critic_key = jax.random.split(key)
         actor = self.network.init(actor_key, jnp.zeros((1, *self.critic.env.observation_shape)))
         own = actor, jnp.array(math.log(_FIRST_TEMPERATURE), float)
-        return ActorCriticState(self.critic.init(critic_key), *own, _ADAM.init(own))
+        return ActorCriticState(self.critic.init(critic_key), *own, _ADAM.init(own), actor)
 
     def actor(self, state: ActorCriticState) -> Params:
         return state.actor
 
+    def reported(self, state: ActorCriticState) -> Params:
+        return state.average
+
     def with_actor(self, state: ActorCriticState, actor: Params) -> ActorCriticState:
-        return state._replace(actor=actor)
+        return state._replace(actor=actor, average=actor)
 
     def _draw(
         self, noise: jax.Array, actor: Params, inputs: jax.Array
@@ -94,7 +102,11 @@ class ActorCritic:
 
         metrics: dict[str, jax.Array]
         state, metrics = jax.lax.scan(update_both, state, (groups, noise))
-        return state._replace(critic=self.critic.with_unit_weights(state.critic)), metrics
+        share = jnp.minimum(count / (_AVERAGED_SHARE * optax.tree.get(state.optimiser, "count")), 1)
+        average = optax.incremental_update(state.actor, state.average, share)
+        return state._replace(
+            critic=self.critic.with_unit_weights(state.critic), average=average
+        ), metrics
 
     def _update_critic(
         self, rate: jax.Array, state: ActorCriticState, drawn: tuple[Batch, jax.Array]
@@ -123,5 +135,5 @@ class ActorCritic:
         (changes, change), optimiser = _ADAM.update(gradient, state.optimiser)
         actor = jax.tree.map(lambda x, change: x + rate * change, state.actor, changes)
         log_temperature = state.log_temperature + _TEMPERATURE_RATE * change
-        after = ActorCriticState(state.critic, actor, log_temperature, optimiser)
+        after = state._replace(actor=actor, log_temperature=log_temperature, optimiser=optimiser)
         return after, {"entropy": entropy, "temperature": temperature}

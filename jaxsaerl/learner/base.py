@@ -23,7 +23,10 @@ class Learner(Protocol[State]):
     def init(self, key: jax.Array) -> State: ...
 
     def actor(self, state: State) -> Params:
-        """The weights that act. `networks.to_vector` makes a policy of them."""
+        """The weights that act in training."""
+
+    def reported(self, state: State) -> Params:
+        """Those that are tested and saved. `networks.to_vector` makes a policy of them."""
 
     def with_actor(self, state: State, actor: Params) -> State: ...
 

@@ -27,6 +27,8 @@ class QLearner:
     def actor(self, state: CriticState) -> Params:
         return state.params[0]
 
+    reported = actor
+
     def with_actor(self, state: CriticState, actor: Params) -> CriticState:
         return state._replace(params=[actor], targets=[actor])
 
