@@ -77,5 +77,6 @@ def test_each_of_the_pages_cells_follows_from_the_recorded_curves(
         [*row[:2], *(row[:1:-1] if index % 3 else ())]
         for index, row in enumerate(rows(r"\w+ \| [a-z ]+ \| (plain|noise|flip) \|"))
     ]
-    assert expected[6].pop(0) == finals[1][1]  # "As above"
+    # Two cells say "as above".
+    assert [expected[row].pop(0) for row in (6, 9)] == [row[1] for row in rows(r"Swimmer \| \[")]
     assert spoiled == expected
