@@ -14,8 +14,9 @@ PATIENCE = 600
 PROGRAM = [sys.executable, "-m", "jaxsaerl"]
 # Episodes long enough for a score, and phases short enough for a resume to cross one.
 TRAIN = (
-    "train pe-fcps-ncs --env Seaquest --frames 36k --max-episode-frames 1000 --population 2 "
-    "--episodes 2 --code-size 8 --phase 3 --hidden 64 --test-episodes 2 --resume-if-exists"
+    "train pe-fcps-ncs --env Seaquest --frames 48k --max-episode-frames 1000 --population 2 "
+    "--episodes 2 --code-size 8 --phase 3 --hidden 64 --test-episodes 2 --resume-if-exists "
+    "--validation-episodes 2"
 )
 
 
