@@ -27,6 +27,8 @@ from jaxsaerl.learner.q_learner import QLearner
 from jaxsaerl.learner.replay import Batch
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.runs.job import prepare
+from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.learner import QLearnerSettings
 
@@ -211,7 +213,7 @@ def test_a_learner_resumes_exactly_in_mid_episode(algorithm, env, more, tmp_path
     jaxsaerl.train(algorithm, **settings, out=tmp_path / "parts", max_seconds=1e-6)
     (saved,) = (tmp_path / "parts").glob("checkpoints/*.npz")
     assert np.load(saved)["envs/steps"].any() and len(metrics(tmp_path / "parts")) == 1
-    jaxsaerl.resume(tmp_path / "parts")
+    jaxsaerl.train(algorithm, **settings, out=tmp_path / "parts", resume_if_exists=True)
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
     assert metrics(tmp_path / "whole")[-1]["critic_loss"] > 0 and "repeat" not in caplog.text
 
@@ -245,6 +247,15 @@ def test_what_a_learner_cannot_do_is_refused_before_any_writing(
             algorithm, **{"env": "CartPole-v1", **settings}, frames=1, out=tmp_path / "x"
         )
     assert not (tmp_path / "x").exists()
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_resolved_settings_are_what_a_config_gives_back(algorithm):
+    """Or a run with its defaults could not be resumed."""
+    env = "Pendulum-v1" if algorithm == "sac" else "CartPole-v1"
+    settings = prepare(algorithm, {"env": env, "frames": 1}).settings
+    saved = json.loads(json.dumps(settings))
+    assert settings == saved == prepare(algorithm, saved).settings
 
 
 def test_released_option_names_still_work(tmp_path):

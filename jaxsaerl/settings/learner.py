@@ -9,8 +9,8 @@ from jaxsaerl.settings.fields import Count, Range, Settings
 N_STEP_WITH_TERMINATIONS = 3
 ENVS_A_BATCH = 32
 _SAC = {
-    "hidden": (128, 128),
-    "critic_hidden": (128, 128),
+    "hidden": [128, 128],
+    "critic_hidden": [128, 128],
     "activation": "relu",
     "layer_norm": False,
 }
@@ -27,8 +27,8 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "sac": {"vector": _SAC, "image": _SAC | {"critic_updates": 0.25}},
     "dqn": {
         "vector": _DQN
-        | {"hidden": (128, 128), "num_envs": 4, "critic_updates": 0.5, "random_frames": 1000},
-        "image": _DQN | {"hidden": (64,)},
+        | {"hidden": [128, 128], "num_envs": 4, "critic_updates": 0.5, "random_frames": 1000},
+        "image": _DQN | {"hidden": [64]},
         "atari": _DQN
         | {
             "num_envs": 8,
@@ -40,9 +40,9 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     },
     # The critic beside a population.
     "saerl": {
-        "vector": {"critic_hidden": (64, 64), "batch_size": 64},
-        "image": {"critic_hidden": (64,), "batch_size": 32},
-        "atari": {"critic_hidden": (256,), "batch_size": 32},
+        "vector": {"critic_hidden": [64, 64], "batch_size": 64},
+        "image": {"critic_hidden": [64], "batch_size": 32},
+        "atari": {"critic_hidden": [256], "batch_size": 32},
     },
 }
 
