@@ -170,12 +170,12 @@ def test_sac_swings_the_pendulum_up_and_evolution_can_start_from_it(tmp_path):
         "random_frames": 500,
     }
     run = jaxsaerl.train(
-        "sac", env="Pendulum-v1", frames="10k", learning_rate=3e-3, **small, out=tmp_path / "a"
+        "sac", env="Pendulum-v1", frames="20k", learning_rate=3e-3, **small, out=tmp_path / "a"
     )
     # Hanging still scores about -1200, and the best policies about -150.
     assert jaxsaerl.evaluate(tmp_path / "a")["mean"] == run["test_return"] > -300
     lines = metrics(tmp_path / "a")
-    assert [line["frames"] for line in lines] == [2000, 4000, 6000, 8000, 10_000]
+    assert [line["frames"] for line in lines] == list(range(2000, 20_001, 2000))
     assert lines[-1]["episodes"] == 10 and lines[-1]["entropy"] == pytest.approx(-0.5, abs=0.5)
     more = {"env": "Pendulum-v1", "frames": 1, "start_from": tmp_path / "a", "out": tmp_path / "b"}
     assert jaxsaerl.train("ncs", **more)["test_return"] == pytest.approx(run["test_return"], abs=1)
