@@ -1,6 +1,6 @@
 """Training frames/s of pe-fcps-ncs beside bare EnvPool and a plain jit(vmap(apply)) loop.
 
-The real training loop runs with default settings. The two peers are timed between its
+The real training loop runs. The two peers are timed between its
 generations, in the place of tests, so all three meet the same drift in the machine's speed.
 The first generation, which builds the pools, is left out; the embedding's matrix is drawn once
 a phase, and is charged at that rate. Run it while nothing else runs.
@@ -102,11 +102,19 @@ def main() -> None:
     parser.add_argument("--games", nargs="+", default=["Alien", "BeamRider", "Bowling", "Freeway"])
     parser.add_argument("--generations", type=int, default=3)
     parser.add_argument("--peer-seconds", type=float, default=2.0)
+    parser.add_argument("--episodes", type=int)
+    parser.add_argument("--validation-episodes", type=int)
     parser.add_argument("--save", type=Path)
     args, results = parser.parse_args(), {}
     compilation.enable_cache()
     for game in args.games:
-        results[game] = measure(game, args.generations, args.peer_seconds)
+        results[game] = measure(
+            game,
+            args.generations,
+            args.peer_seconds,
+            episodes=args.episodes,
+            validation_episodes=args.validation_episodes,
+        )
         print(game, json.dumps(results[game], indent=2), flush=True)
         save(args.save, results)
 

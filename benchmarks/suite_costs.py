@@ -121,7 +121,9 @@ def agreement() -> dict[str, Any]:
 
 def atari() -> dict[str, Any]:
     """Episodes are cut at 2,000 frames, so that the part is short."""
-    return atari_speed.measure("Freeway", 3, peer_seconds=2, max_episode_frames=2000)
+    return atari_speed.measure(
+        "Freeway", 3, peer_seconds=2, max_episode_frames=2000, episodes=3, validation_episodes=0
+    )
 
 
 def learners() -> dict[str, Any]:
