@@ -5,8 +5,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxsaerl.algorithms.guided import Guided
 from jaxsaerl.algorithms.pe_saerl import PeSaerl
-from jaxsaerl.algorithms.saerl import Saerl
 from jaxsaerl.embedding import decoding
 from jaxsaerl.embedding.autoencoder import Autoencoder
 from jaxsaerl.embedding.behaviour import Behaviour
@@ -143,7 +143,7 @@ def assemble(parts: Parts, size: int, policy: Policy | None = None, episodes: in
         Preselection(surrogate, candidates, use.trust, reads_vectors),
     )
     critic, training = surrogate if use.surrogate == "critic" else None, _actor_training(parts)
-    return Saerl(*common, critic, training) if critic or training else PeSaerl(*common)
+    return Guided(*common, critic, training) if critic or training else PeSaerl(*common)
 
 
 def actor_for(parts: Parts, search: Any, policy: Policy) -> Actor:

@@ -20,6 +20,7 @@ from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.rollout.base import Collector, Request, Stream, stream_key
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
+from jaxsaerl.settings.run import EliteSettings
 
 State = TypeVar("State")
 Metrics = dict[str, Any]
@@ -52,6 +53,10 @@ class Algorithm(ABC, Generic[State]):
     """For XLA, when its steps are compiled into one program."""
     memory_share: float = 0.01
     """Of a device, for one seed."""
+    traceable: bool = True
+    """Whether `step` can be compiled whole. If not, it is called on the host."""
+    validates: bool = False
+    """Whether it plays the --validation-episodes itself. Otherwise `Validated` does."""
 
     def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
         """`settings` are those that `resolve` gave."""
@@ -67,6 +72,7 @@ class Algorithm(ABC, Generic[State]):
             **flatten(make_policy(PolicySettings.pick(settings), env).settings),
             "schedule_frames": settings["schedule_frames"] or settings["frames"],
             "max_episode_frames": steps * env.frames_per_step,
+            "validation_episodes": EliteSettings.pick(settings).resolved_episodes(),
         }
 
     @abstractmethod

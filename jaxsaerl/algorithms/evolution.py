@@ -1,4 +1,4 @@
-"""PE-SAERL or `saerl` on an environment: real episodes, the normaliser and the elite."""
+"""PE-SAERL on an environment: real episodes, the normaliser and the elite."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,9 +27,11 @@ from jaxsaerl.runtime import compilation
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.parts import Parts
+from jaxsaerl.settings.strategies import is_centred
 from jaxsaerl.surrogate.preselection import PreselectionState
 
 _INIT, _BASIS, _ASK, _TELL, _REBASE = range(5)
+_ATARI_VALIDATION = 10
 
 
 @stored_as(search="saerl", elite="champion")
@@ -53,6 +55,9 @@ class Evolution(Algorithm[EvolutionState]):
     def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
         if env.screen and settings["surrogate"] == "critic":
             settings = {**settings, "network": settings["network"] or "patch-cnn"}
+        if env.screen and settings["validation_episodes"] is None:
+            kept = not is_centred(settings["search"])  # One episode is too few to choose by.
+            settings = {**settings, "validation_episodes": _ATARI_VALIDATION if kept else None}
         values = super().resolve(settings, env)
         policy = make_policy(PolicySettings.pick(values), env)
         parts = Parts.pick(values).resolved(policy.settings, policy.size, policy.kind)
@@ -84,7 +89,7 @@ class Evolution(Algorithm[EvolutionState]):
         self._oracle = replace(plain, members=parts.members * self.method.surrogate.candidates)
         self._tie_break = plain
         self._validation = replace(plain, stream=Stream.VALIDATION, episodes=elite.VALIDATION_ROUND)
-        self._keyed = parts.is_keyed
+        self._keyed, self.validates = parts.is_keyed, not self.method.search.centred
         self._draw, self._rebase = jax.jit(self.method.decoding.draw), jax.jit(self.method.rebase)
         self._candidates = compilation.staged(self.method.candidates, cpu_options={})
 

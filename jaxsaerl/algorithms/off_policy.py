@@ -21,7 +21,7 @@ from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout.base import Collector, Envs, Steps, Stream
+from jaxsaerl.rollout.base import Collector, Envs, Episodes, Steps, Stream
 from jaxsaerl.runtime import compilation, loops, memory
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.learner import STANDARD, CriticSettings
@@ -30,6 +30,8 @@ Weights = TypeVar("Weights")
 """A `Learner`'s state."""
 # Actions between two series of updates, and in a logged step, at least.
 _ROUND_ACTIONS, _STEP_ACTIONS = 16, 2000
+# Neither a logged step nor the random start takes more than this part of a short run.
+_SHORT_RUN = 10
 _LAST_RATE = 0.1
 # A lane of the replay buffer must hold a round's steps, and some before them to learn from.
 _SPARE_ROWS = 7
@@ -46,6 +48,7 @@ class OffPolicyState(NamedTuple, Generic[Weights]):
 class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     name: ClassVar[str]
     cpu_options = compilation.ONE_CORE
+    _program: Any = None
 
     @abstractmethod
     def make_learner(self) -> Learner[Weights]: ...
@@ -60,13 +63,44 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             act = partial(self._act, seed, rounds, self.learner.actor(learner), experience.context)
             key = key_for(seed, Stream.TRAIN, _PLAY, rounds) if collector.compiled else None
             envs, played = collector.steps(envs, act, self._segment, key)
-            experience, learner, rounds, metrics = self._learn(
-                experience, learner, rounds, seed, played
-            )
+            experience = self._remember(experience, played)
+            learner, rounds, metrics = self._update(learner, experience, rounds, seed)
+            metrics = self._round_metrics(played, metrics)
             return OffPolicyState(learner, experience, envs, rounds), metrics
 
         state, rounds = collector.repeat(round_, state, self._rounds)
         return state, step_metrics(rounds) | {"frames": self._rounds * self._round_frames}
+
+    def step_from_host(
+        self, state: OffPolicyState[Weights], collector: Collector
+    ) -> tuple[OffPolicyState[Weights], Metrics]:
+        """`step` on this process alone, as one program if the environment is compiled."""
+        own: Any = getattr(collector, "local", collector)
+        if not own.compiled:
+            return self.step(state, Inputs(own, 0))
+        self._program = self._program or compilation.jit(
+            lambda state, seed: self.step(state, Inputs(own.for_seed(seed), 0)), self.cpu_options
+        )
+        return self._program(state, own.seed)
+
+    def with_episodes(
+        self, state: OffPolicyState[Weights], played: Episodes
+    ) -> OffPolicyState[Weights]:
+        """With another player's episodes in the replay buffer."""
+        return state._replace(experience=self._add_episodes(state.experience, played))
+
+    def rehearsed(
+        self, state: OffPolicyState[Weights], seed: Any, frames: int
+    ) -> OffPolicyState[Weights]:
+        """After the updates that so many frames of its own would have earned."""
+        learner, rounds = jax.tree.map(jnp.copy, state.learner), state.rounds  # To be donated.
+        for _ in range(frames // self._round_frames):
+            learner, rounds, _ = self._update(learner, state.experience, rounds, seed)
+        return state._replace(learner=learner, rounds=rounds)
+
+    def skipped(self, state: OffPolicyState[Weights], frames: int) -> OffPolicyState[Weights]:
+        """With its schedules moved on by another player's frames."""
+        return state._replace(rounds=state.rounds + frames // self._round_frames)
 
     def _progress(self, rounds: jax.Array) -> jax.Array:
         return jnp.minimum(rounds * (self._round_frames / self.settings["schedule_frames"]), 1)
@@ -87,11 +121,10 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
 
         return loops.if_any(early, at_random, actions), None
 
-    @compilation.method(compilation.ONE_CORE, donate_argnums=(0, 1))
-    def _learn(
-        self, experience: Experience, learner: Weights, rounds: jax.Array, seed: Any, played: Steps
-    ) -> tuple[Experience, Weights, jax.Array, Metrics]:
-        experience = self._remember(experience, played)
+    @compilation.method(compilation.ONE_CORE, donate_argnums=0)
+    def _update(
+        self, learner: Weights, experience: Experience, rounds: jax.Array, seed: Any
+    ) -> tuple[Weights, jax.Array, Metrics]:
         cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
         rate = self.settings["learning_rate"] * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
 
@@ -113,8 +146,16 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         learner, metrics = loops.if_any(
             due, lambda: jax.tree.map(partial(jnp.where, due), updated(), idle), idle
         )
-        return experience, learner, rounds + 1, round_metrics(played, metrics)
+        return learner, rounds + 1, metrics
 
+    @compilation.method()
+    def _add_episodes(self, experience: Experience, played: Episodes) -> Experience:
+        steps, finite = played.transitions, jnp.isfinite(played.returns).all(axis=1)
+        assert steps
+        store = self.replay.add_episodes(experience.store, steps, finite)
+        return experience._replace(store=store).counting(steps, steps.live & finite[:, None, None])
+
+    @compilation.method(compilation.ONE_CORE, donate_argnums=0)
     def _remember(self, experience: Experience, played: Steps) -> Experience:
         steps, context = played.transitions, experience.context
         if context.moments is not None:
@@ -129,10 +170,17 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         given = {**settings, "network": network, "virtual_batch_norm": False}
         kind = make_policy(PolicySettings.pick(given), env).kind
         standard = {k: v for k, v in STANDARD[cls.name][kind].items() if given[k] is None}
+        if "random_frames" in standard:
+            schedule = settings["schedule_frames"] or settings["frames"]
+            standard["random_frames"] = min(standard["random_frames"], schedule // _SHORT_RUN)
         return super().resolve(given | standard, env)
 
-    def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
+    def __init__(
+        self, settings: Mapping[str, Any], env: Environment, shares_replay: bool = False
+    ) -> None:
+        """A replay buffer that is shared has one more lane, for `with_episodes`."""
         super().__init__(settings, env)
+        self._round_metrics = compilation.staged(round_metrics)
         self.critic_settings = CriticSettings.pick(settings)
         self.learner, count = self.make_learner(), settings["num_envs"]
         per_step = (
@@ -144,11 +192,12 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self._segment = max(-(-_ROUND_ACTIONS // count), round(1 / per_step))
         self._updates = max(1, round(per_step * self._segment)) * self.learner.critic_steps
         self._batch_size = settings["batch_size"] * batch_multiple(count, self.critic_settings)
-        self._rounds = -(-_STEP_ACTIONS // (count * self._segment))
+        short = max(settings["schedule_frames"] // env.frames_per_step // _SHORT_RUN, 1)
+        self._rounds = -(-min(_STEP_ACTIONS, short) // (count * self._segment))
         self._round_frames = count * self._segment * env.frames_per_step
         self._random_rounds = min(-(-settings["random_frames"] // self._round_frames), 2**31 - 1)
-        self.replay = Replay(env, settings["replay_size"], lanes=count)
-        if (least := count * 2 * (self._segment + _SPARE_ROWS)) > self.replay.capacity:
+        self.replay = Replay(env, settings["replay_size"], lanes=count + shares_replay)
+        if (least := self.replay.lanes * 2 * (self._segment + _SPARE_ROWS)) > self.replay.capacity:
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
         each = self.policy.episode_bytes
@@ -170,7 +219,8 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         return learner, Experience.none_yet(self.replay, self.policy)
 
     def init(self, collector: Collector) -> OffPolicyState[Weights]:
-        envs = collector.start(key_for(collector.seed, Stream.TRAIN, _INIT, 1), self.replay.lanes)
+        key = key_for(collector.seed, Stream.TRAIN, _INIT, 1)
+        envs = collector.start(key, self.settings["num_envs"])
         learner, experience = self._start(collector.seed)
         return OffPolicyState(learner, experience, envs, jnp.int32(0))
 

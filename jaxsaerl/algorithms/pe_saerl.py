@@ -36,7 +36,7 @@ class PeSaerlState(NamedTuple):
     decoding: DecodingState
     surrogate: PreselectionState
     actor: RlActor | None = None
-    """Only `saerl` has one."""
+    """Only `Guided` has one."""
 
 
 class Proposal(NamedTuple):

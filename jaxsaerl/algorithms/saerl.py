@@ -1,164 +1,250 @@
-"""`saerl`: PE-SAERL with a critic that learns between generations, and an RL actor.
+"""`saerl`: a learner and a population share one replay buffer, and take turns at the frames.
 
-The surrogate moves the actor, and the search never sees how. The actor is injected only if it plays
-as well as the search's own centre from the same start, so a wrong surrogate costs little.
+The learner is `sac` or `dqn`. The population evolves the last layer of the elite, which is the
+best policy that either has shown in validation, and what the run reports. The host chooses each
+turn, and the turns themselves are compiled.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxsaerl.algorithms.pe_saerl import Known, Metrics, Outcome, PeSaerl, PeSaerlState, Proposal
-from jaxsaerl.embedding.decoding import Space
-from jaxsaerl.embedding.random import Basis
-from jaxsaerl.evolution.rl_actor import ActorTraining, RlActor, burden_of_proof, plays
-from jaxsaerl.learner.critic import CriticState
-from jaxsaerl.search.base import Draw
-from jaxsaerl.surrogate.critic import CriticSurrogate
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics
+from jaxsaerl.algorithms.dqn import Dqn
+from jaxsaerl.algorithms.off_policy import OffPolicy, OffPolicyState
+from jaxsaerl.algorithms.sac import Sac
+from jaxsaerl.base.estimates import mean_of_known
+from jaxsaerl.embedding.head import HeadEmbedding
+from jaxsaerl.envs.base import Box, Environment
+from jaxsaerl.evolution import allocation, validation
+from jaxsaerl.evolution.allocation import Ledger
+from jaxsaerl.evolution.elite import Entrant
+from jaxsaerl.evolution.footprint import kept_steps, population_in_memory
+from jaxsaerl.evolution.population import Population, PopulationState
+from jaxsaerl.evolution.validation import Best
+from jaxsaerl.policies.policy import Context
+from jaxsaerl.rollout.base import Collector, Request, Stream
+from jaxsaerl.runtime import hosts
+from jaxsaerl.settings.population import standard_population
+from jaxsaerl.surrogate.base import rank_correlation
+from jaxsaerl.surrogate.trust import Record
 
-# A critic that is refuted goes on learning at this share of its rate, to earn trust back.
-_LEAST_EFFORT = 0.125
-# The critic's updates for each of the actor's, so that values settle before they are used.
-_ACTOR_DELAY = 2
+_INJECT, _ASK = range(2)
+# What a turn logs where it has nothing to say, so that every line has every key.
+_UNMEASURED = dict.fromkeys(
+    (
+        *("centre_return", "scout_return", "step_size", "surrogate_correlation"),
+        *("critic_loss", "return_mean", "return_max"),
+    ),
+    math.nan,
+) | {"scout_adopted": False, "failed_members": 0}
 
 
-@dataclass(frozen=True, eq=False)
-class Saerl(PeSaerl):
-    critic: CriticSurrogate | None
-    """The surrogate, if it is the critic."""
-    training: ActorTraining | None
-    """How the actor is moved, if there is one."""
+class SaerlState(NamedTuple):
+    learning: OffPolicyState
+    population: PopulationState
+    elite: Best
+    evolved: Any
+    """Whether the elite came from the population."""
+    ledger: Ledger
+    next_validation: Any
+    """The learner's frames at which its actor challenges the elite."""
+    record: Record
+    """Of the critic's rankings."""
 
-    def ask(
-        self, key: jax.Array, state: PeSaerlState, basis: Basis | None, known: Known = None
-    ) -> Proposal:
-        """The centre and the actor follow the population. In a kept population, which has no
-        centre, the actor takes the last place."""
-        proposal = super().ask(key, state, basis, known)
-        if state.actor is None:
-            return proposal
-        standing, space = state.surrogate.standing, self.space(state, basis)
-        playing = plays(jax.random.fold_in(key, self.surrogate.candidates), standing.trust)
-        playing &= ~standing.refuted & (state.generation > 0)
-        pair = jnp.stack([self.search.focus(state.search), state.actor.point])
-        codes = space.codes(pair)
-        extra = space.vectors(pair), pair, codes, self.surrogate.score(state.surrogate, codes)
 
-        def joined(held: jax.Array, new: jax.Array) -> jax.Array:
-            if self.search.centred:
-                return jnp.concatenate([held, new])
-            return held.at[-1].set(jnp.where(playing, new[1], held[-1]))
+class Saerl(Algorithm[SaerlState]):
+    traceable = False
+    validates = True
 
-        vectors, points, codes, scores = map(joined, (proposal.vectors, *proposal.draw[:3]), extra)
-        mask = (jnp.arange(len(vectors)) < self.search.population) | playing
-        return Proposal(vectors, Draw(points, codes, scores, proposal.draw.search), mask)
+    def step(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
+        share = self.settings["population_share"]
+        share = allocation.population_share(state.ledger, state.elite) if share is None else share
+        evolves = allocation.is_populations_turn(state.ledger, share)
+        evolves &= float(state.ledger.learner_frames) >= max(self.settings["random_frames"], 1)
+        if hosts.agreed(evolves):
+            state, metrics = self._generation(state, inputs)
+        else:
+            state, metrics = self._learn(state, inputs)
+            if state.ledger.learner_frames >= state.next_validation:
+                state, metrics = self._validate_actor(state, inputs, metrics)
+        return state, _UNMEASURED | metrics | self._standing(state, share)
 
-    def tell(
-        self,
-        key: jax.Array,
-        state: PeSaerlState,
-        basis: Basis | None,
-        proposal: Proposal,
-        outcome: Outcome,
-    ) -> tuple[PeSaerlState, Metrics]:
-        after, metrics = super().tell(key, state, basis, proposal, outcome)
-        fit_key, sample_key = jax.random.split(jax.random.fold_in(key, 1))
-        space = self.space(after, basis)
-        if self.training and self.search.centred:
-            after, gate = self._inject_if_better(state, after, *outcome.fitness[-2:])
-            metrics |= gate
-        if self.training:
-            after = self._reset_if_refuted(after)
-        if self.critic:
-            best = proposal.draw.codes[outcome.fitness.argmax()]
-            after = self._fit(fit_key, state, after, space, best)
-        if self.training and self.training.generations:
-            after = self._search_on_scores(sample_key, after, space)
-        return after, metrics
+    def _learn(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
+        learning, metrics = self.learning.step_from_host(state.learning, inputs.collector)
+        frames, mean = int(metrics["frames"]), float(metrics["return_mean"])
+        ledger = allocation.after_learning(state.ledger, frames, int(metrics["episodes"]), mean)
+        state = state._replace(learning=learning, ledger=ledger)
+        if math.isnan(state.elite.mean) and not self.settings["start_from"]:
+            state = state._replace(elite=state.elite._replace(holder=self._actor(learning)))
+        as_one_member = {"returns": [mean], "return_max": mean, "member_frames": [frames]}
+        return state, metrics | as_one_member | {"frames": frames, "turn": "learner"}
 
-    def _inject_if_better(
-        self, before: PeSaerlState, state: PeSaerlState, centre: jax.Array, own: jax.Array
-    ) -> tuple[PeSaerlState, Metrics]:
-        """Given the returns of the `centre` and the actor's `own`."""
-        assert state.actor
-        # The actor shares the search's own step, so that injecting it never undoes real progress.
-        actor = state.actor.shifted(
-            self.search.focus(state.search) - self.search.focus(before.search)
+    def _validate_actor(
+        self, state: SaerlState, inputs: Inputs, metrics: Metrics
+    ) -> tuple[SaerlState, Metrics]:
+        """These episodes are nearly the learner's own, so they earn updates as those do."""
+        spent, rival = 0, self._actor(state.learning)
+        if math.isnan(state.elite.mean) and self.settings["start_from"]:
+            state, _, spent, _ = self._challenge(state, inputs, state.elite.holder)
+        state, mean, frames, rounds = self._challenge(state, inputs, rival)
+        won, ledger = state.elite.holder is rival, state.ledger
+        learning = self.learning.rehearsed(state.learning, inputs.collector.seed, frames + spent)
+        ledger = allocation.after_validation(ledger, frames + spent, mean)
+        left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
+        gap = validation.frames_until_next(frames, rounds, len(state.elite.returns), float(left))
+        state = state._replace(
+            learning=learning,
+            evolved=np.bool_(state.evolved and not won),
+            ledger=ledger,
+            next_validation=np.float32(ledger.learner_frames + gap),
         )
-        actor, wins = actor.compared(own, centre, state.surrogate.standing.trust, self._burden)
-        search = jax.lax.cond(wins, self.search.inject, lambda x, _: x, state.search, actor.point)
-        metrics = {"centre_return": centre, "scout_return": own, "scout_adopted": wins}
-        return state._replace(search=search, actor=actor), metrics
+        frames += spent + metrics["frames"]
+        return state, metrics | {"frames": frames, "scout_return": mean, "scout_adopted": won}
 
-    def _reset_if_refuted(self, state: PeSaerlState) -> PeSaerlState:
-        assert state.actor
-        kept = ~state.surrogate.standing.refuted & jnp.isfinite(state.actor.front).all()
-        new = RlActor.at(self.search.focus(state.search), self._burden)
-        return state._replace(
-            actor=jax.tree.map(lambda a, b: jnp.where(kept, a, b), state.actor, new)
+    def _generation(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
+        (learner, experience, *_), population = state.learning, state.population
+        if not state.evolved:  # The actor is injected only while it holds the elite's place.
+            population = self.population.around(inputs.key(_INJECT), state.elite.holder, experience)
+        trust = float(state.record.trust) if self.settings["trust"] else 1.0
+        candidates = 1 + math.ceil(trust * (self.settings["candidates"] - 1))
+        first = np.bool_(state.ledger.population_frames == 0 and not self.settings["start_from"])
+        members = self.population.ask(
+            inputs.key(_ASK), population, learner, experience, candidates, first
+        )
+        state, returns, each = self._play(
+            state, inputs, self._members, members.vectors, population.moments, inputs.step
+        )
+        fitness, frames = returns.mean(axis=1), int(each.sum())
+        state = state._replace(population=self.population.tell(population, members.codes, fitness))
+        best = int(np.nan_to_num(fitness, nan=-np.inf).argmax())
+        rival = Entrant(members.vectors[best], population.moments)
+        # The first member is the best parent, which has had its chance.
+        if best and not fitness[best] <= state.elite.mean - state.elite.spread:
+            state, _, spent, _ = self._challenge(state, inputs, rival)
+            state = state._replace(evolved=np.bool_(state.evolved or state.elite.holder is rival))
+            frames += spent
+        correlation = self._correlation(members.scores, np.nan_to_num(fitness, nan=-np.inf))
+        state = state._replace(
+            learning=self.learning.skipped(state.learning, frames),
+            ledger=allocation.after_generation(state.ledger, frames),
+            record=state.record.after(correlation, len(fitness)),
+        )
+        return state, {
+            "turn": "population",
+            "frames": frames,
+            "returns": fitness,
+            "return_mean": mean_of_known(fitness),
+            "return_max": fitness[best],
+            "centre_return": fitness[0],
+            "failed_members": np.isnan(fitness).sum(),
+            "member_frames": each,
+            "step_size": members.step_size,
+            "surrogate_correlation": correlation,
+        }
+
+    def _challenge(
+        self, state: SaerlState, inputs: Inputs, rival: Entrant
+    ) -> tuple[SaerlState, float, int, int]:
+        """The state after `rival`'s validation, and its mean return, frames and rounds."""
+        spent = []
+
+        def play_round(index: int) -> np.ndarray:
+            nonlocal state
+            state, returns, frames = self._play(
+                state, inputs, self._validation, rival.vector[None], rival.moments, index
+            )
+            spent.append(int(frames[0]))
+            return returns[0]
+
+        elite, mean = validation.challenge(state.elite, rival, play_round)
+        return state._replace(elite=elite), mean, sum(spent), len(spent)
+
+    def _play(
+        self,
+        state: SaerlState,
+        inputs: Inputs,
+        request: Request,
+        vectors: jax.Array,
+        moments: Any,
+        round_: int,
+    ) -> tuple[SaerlState, np.ndarray, np.ndarray]:
+        """Whole episodes, which join the replay buffer. Gives their returns and members' frames."""
+        played = inputs.collector.episodes(request, vectors, Context(moments, None), round_)
+        played = jax.device_get(played)
+        state = state._replace(learning=self.learning.with_episodes(state.learning, played))
+        return state, played.returns, played.steps.sum(1, np.int64) * self.env.frames_per_step
+
+    def _actor(self, learning: OffPolicyState) -> Entrant:
+        vector, context = self.learning.reported(learning)
+        return Entrant(vector, context.moments)
+
+    def _standing(self, state: SaerlState, share: float) -> Metrics:
+        return {
+            "validation_return": state.elite.mean,
+            "elite_from": "population" if state.evolved else "learner",
+            "learner_frames": int(state.ledger.learner_frames),
+            "population_frames": int(state.ledger.population_frames),
+            "population_share": share,
+            "trust": state.record.trust,
+        }
+
+    @classmethod
+    def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
+        discrete = not isinstance(env.actions, Box)
+        standard = standard_population(settings, discrete, env.screen, env.max_steps)
+        return _learning_for(env).resolve({**settings, **standard}, env)
+
+    def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
+        super().__init__(settings, env)
+        self.learning = _learning_for(env)(settings, env, shares_replay=True)
+        embedding = HeadEmbedding(self.policy, settings["code_size"], settings["probes"])
+        self.population = Population(
+            embedding, self.learning.learner, self.learning.replay, settings["population"]
+        )
+        self.settings["chunk"], share = population_in_memory(settings, self.policy)
+        self.memory_share = self.learning.memory_share + share
+        self._members = Request(
+            actor=self.policy,
+            members=settings["population"],
+            episodes=settings["episodes"],
+            chunk=self.settings["chunk"],
+            stall_steps=-(-settings["stall_frames"] // env.frames_per_step),
+            transitions=True,
+            kept_steps=kept_steps(env),
+        )
+        episodes = validation.round_shape(settings["validation_episodes"])[1]
+        self._validation = replace(
+            self._members, stream=Stream.VALIDATION, members=1, episodes=episodes, chunk=None
+        )
+        self._correlation = jax.jit(rank_correlation)
+
+    def init(self, collector: Collector) -> SaerlState:
+        return self._beginning(self.learning.init(collector), 2 * self.settings["random_frames"])
+
+    def starting_from(
+        self, collector: Collector, vector: jax.Array, context: Context
+    ) -> SaerlState:
+        return self._beginning(self.learning.starting_from(collector, vector, context), 0)
+
+    def _beginning(self, learning: OffPolicyState, first_validation: int) -> SaerlState:
+        elite = Best.none_yet(self._actor(learning), self.settings["validation_episodes"])
+        population, due = self.population.blank(), np.float32(first_validation)
+        return SaerlState(
+            learning, population, elite, np.False_, Ledger().changed(), due, Record.new()
         )
 
-    def _fit(
-        self,
-        key: jax.Array,
-        before: PeSaerlState,
-        state: PeSaerlState,
-        space: Space,
-        best: jax.Array,
-    ) -> PeSaerlState:
-        """Update the critic, with the actor's gradient steps in between. The target policy is the
-        actor, or else the generation's `best`."""
-        critic, model, training = self.critic, state.surrogate.model, self.training
-        assert critic
+    def reported(self, state: SaerlState) -> tuple[Any, Context]:
+        vector, moments = state.elite.holder
+        return vector, Context(moments, None)
 
-        def vector_of(point: jax.Array) -> jax.Array:
-            return space.vectors(point[None])[0]
+    def kept(self, state: SaerlState) -> SaerlState:
+        return state._replace(learning=None, population=None)  # type: ignore[arg-type]
 
-        def update(index: jax.Array, carry: tuple[CriticState, RlActor | None]) -> tuple:
-            weights, actor = carry
-            keys = jax.random.split(jax.random.fold_in(key, index), _ACTOR_DELAY + 1)
-            target = best if actor is None else vector_of(actor.point)
 
-            def fit(step: jax.Array, weights: CriticState) -> CriticState:
-                return critic.fit(keys[step], model._replace(critic=weights), target)
-
-            weights = jax.lax.fori_loop(0, _ACTOR_DELAY, fit, weights)
-            if actor and training and training.follow_gradient:
-                vector, pull_back = jax.vjp(vector_of, actor.front)
-                gradient = critic.gradient(keys[-1], model._replace(critic=weights), vector)
-                actor = training.follow(actor, *pull_back(gradient))
-            return weights, actor
-
-        due = critic.updates_due(before.surrogate.model.experience.steps, model.experience.steps)
-        due *= jnp.where(state.surrogate.standing.refuted, _LEAST_EFFORT, 1)
-        rounds = jnp.floor(due / _ACTOR_DELAY + jax.random.uniform(key)).astype(int)
-        weights, actor = jax.lax.fori_loop(0, rounds, update, (model.critic, state.actor))
-        surrogate = state.surrogate._replace(model=model._replace(critic=weights))
-        return state._replace(surrogate=surrogate, actor=actor)
-
-    def _search_on_scores(self, key: jax.Array, state: PeSaerlState, space: Space) -> PeSaerlState:
-        """Move the actor by generations that only the surrogate scores."""
-        assert self.training and state.actor
-
-        def score(points: jax.Array) -> jax.Array:
-            return self.surrogate.score(state.surrogate, space.codes(points))
-
-        count = jnp.ceil(state.surrogate.standing.trust * self.training.generations).astype(int)
-        return state._replace(actor=self.training.sample(key, state.actor, score, count))
-
-    @property
-    def _burden(self) -> int:
-        return burden_of_proof(self.search.population)
-
-    def init(self, key: jax.Array, vectors: jax.Array) -> PeSaerlState:
-        first = self.decoding.init(key, vectors)[0][0]
-        actor = RlActor.at(first, self._burden) if self.training else None
-        return super().init(key, vectors)._replace(actor=actor)
-
-    def rebase(
-        self, key: jax.Array, state: PeSaerlState, basis: Basis | None, reported: jax.Array
-    ) -> PeSaerlState:
-        """The actor starts again at the new anchor, whose code is 0."""
-        actor = state.actor and RlActor.at(jnp.zeros_like(state.actor.point), self._burden)
-        return super().rebase(key, state, basis, reported)._replace(actor=actor)
+def _learning_for(env: Environment) -> type[OffPolicy]:
+    return Sac if isinstance(env.actions, Box) else Dqn

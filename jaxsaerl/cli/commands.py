@@ -14,7 +14,7 @@ from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import RENAMED, flag, names, short_score
 from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings
 from jaxsaerl.settings.own import OWN_SETTINGS
-from jaxsaerl.settings.run import RunSettings
+from jaxsaerl.settings.run import EliteSettings, RunSettings
 
 
 def _score(value: float | None) -> str:
@@ -62,7 +62,7 @@ def resume(arguments: Sequence[str]) -> None:
     parser.add_argument("--iterations", metavar="N", help="The same, for meta-training.")
     parser.add_argument("--max-seconds", metavar="X", help="Stop after this much more training.")
     parser.add_own_parts(*OWN_SETTINGS)
-    parser.add_settings((EnvSettings, RunSettings), only=FREE)
+    parser.add_settings((EnvSettings, RunSettings, EliteSettings), only=FREE)
     parser.add_settings((LaunchSettings,), only={*names(LaunchSettings)} - {"seeds_at_once"})
     values = parser.read(arguments)
     print_summary(jaxsaerl.resume(**values))

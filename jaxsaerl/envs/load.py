@@ -7,6 +7,7 @@ from typing import Any
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import channels
 from jaxsaerl.envs.base import CompiledEnvironment, Environment, arguments_of
+from jaxsaerl.envs.delayed import delayed
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 
@@ -14,8 +15,12 @@ _MODULES = {"atari": "envpool", "mujoco": "envpool"}
 
 
 def load(settings: EnvSettings) -> Environment:
+    env = _simulated(settings.canonical())
+    return delayed(env) if settings.delay_reward else env
+
+
+def _simulated(settings: EnvSettings) -> Environment:
     """Import only the simulator that is named, so that a broken one stops no other."""
-    settings = settings.canonical()
     if own.is_own(settings.env):
         return _load_own(own.part("env", settings.env), settings)
     simulator, name = settings.env.split(":")

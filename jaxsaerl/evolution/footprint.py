@@ -1,6 +1,8 @@
 """The memory that an assembly needs, and a chunk with which it fits."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from jaxsaerl.embedding import autoencoder
 from jaxsaerl.envs.base import Environment, PooledEnvironment
@@ -24,6 +26,12 @@ _KEPT_STEPS = 4096
 
 def kept_steps(env: Environment) -> int:
     return min(env.max_steps, _KEPT_STEPS)
+
+
+def _transition_bytes(env: Environment) -> int:
+    """Of one episode's, with their copies."""
+    shape = env.observation_shape
+    return 3 * kept_steps(env) * (math.prod(shape[1:]) if env.screen else _FLOAT * math.prod(shape))
 
 
 def _search_bytes(parts: Parts, size: int) -> dict[str, float]:
@@ -63,17 +71,15 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
             weights = 6 * autoencoder.WIDTH * (size + embedding.code_size)
             needs["the autoencoder: use a smaller network"] = _WEIGHT_COPIES * _FLOAT * weights
     if use.surrogate == "critic":
-        store = Replay(env, parts.critic.replay_size).bytes
+        store = Replay(env, parts.critic.replay_size or 0).bytes
         needs["the critic's replay buffer: lower --replay-size"] = _REPLAY_COPIES * store
     if use.surrogate == "oracle":
         policies = (use.candidates or 1) * parts.members
         each = _WEIGHT_COPIES * _FLOAT * size + episodes * env.env_bytes
         needs["the oracle's candidates: lower --candidates"] = policies * each
     if parts.needs_transitions:
-        shape = env.observation_shape
-        step = math.prod(shape[1:]) if env.screen else _FLOAT * math.prod(shape)
-        steps = parts.members * episodes * kept_steps(env)
-        needs["a generation's steps: lower --population or --episodes"] = 3 * steps * step
+        steps = parts.members * episodes * _transition_bytes(env)
+        needs["a generation's steps: lower --population or --episodes"] = steps
         needs["the probe states: lower --probes"] = (
             embedding.probes
             * policy.activation_bytes
@@ -117,3 +123,20 @@ def fit_in_memory(
     needs["the members in play: lower --chunk or --episodes"] = chunk * member
     memory.require(needs, available)
     return chunk, sum(needs.values()) / available
+
+
+def population_in_memory(settings: Mapping[str, Any], policy: Policy) -> tuple[int, float]:
+    """As `fit_in_memory`, for `saerl`'s population beside its learner."""
+    env, members, episodes = policy.env, settings["population"], settings["episodes"]
+    played = members * episodes + settings["validation_episodes"]
+    scored = settings["probes"] * policy.activation_bytes * (1 if policy.convolutional else members)
+    needs: dict[str, float] = {
+        f"{members:,} policies: lower --population": _WEIGHT_COPIES
+        * _FLOAT
+        * members
+        * policy.size,
+        "the episodes: lower --population, --episodes or --validation-episodes": played
+        * (policy.episode_bytes + _transition_bytes(env)),
+        "the probe states: lower --probes": scored,
+    }
+    return min(settings["chunk"] or members, members), memory.share_of_device(needs)

@@ -84,6 +84,9 @@ class ActorCritic:
         noise = jax.random.normal(key, (len(inputs), self.space.size))
         return self.space.from_unit(self._draw(noise, actor, inputs)[0])
 
+    def value(self, state: ActorCriticState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+        return self.critic.value(state.critic, inputs, outputs)
+
     def update(
         self, key: jax.Array, state: ActorCriticState, batches: Batch, rate: jax.Array
     ) -> tuple[ActorCriticState, dict[str, jax.Array]]:

@@ -11,10 +11,7 @@ State = TypeVar("State")
 
 
 class Learner(Protocol[State]):
-    """Pure functions of standardised observations. `progress` is the share of the schedule gone.
-
-    Each is built on a `Critic`, whose `value` of any policy is what makes it a surrogate.
-    """
+    """Pure functions of standardised observations. `progress` is the share of the schedule gone."""
 
     @property
     def critic_steps(self) -> int:
@@ -32,6 +29,9 @@ class Learner(Protocol[State]):
 
     def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
         """Actions that explore."""
+
+    def value(self, state: State, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+        """The mean Q(s, π(s)) of any policy π that gave `outputs`, which makes it a surrogate."""
 
     def update(
         self, key: jax.Array, state: State, batches: Batch, rate: jax.Array

@@ -1,6 +1,6 @@
 """What the learners minimise. Arrays lead with the batch [n], or with [critics, n].
 
-`saerl`'s critic has the same loss. Its RL actor climbs `CriticSurrogate.gradient`.
+`pe-saerl`'s critic has the same loss. Its RL actor climbs `CriticSurrogate.gradient`.
 """
 
 import jax

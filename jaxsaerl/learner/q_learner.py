@@ -43,6 +43,9 @@ class QLearner:
         drawn = (choice * advantages.shape[1]).astype(int)
         return jnp.where(chance < self.epsilon(progress), drawn, advantages.argmax(axis=1))
 
+    def value(self, state: CriticState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+        return self.critic.value(state, inputs, outputs)
+
     def update(
         self, key: jax.Array, state: CriticState, batches: Batch, rate: jax.Array
     ) -> tuple[CriticState, dict[str, jax.Array]]:

@@ -100,31 +100,32 @@ class Replay:
         return jax.tree.map(lambda a, b: a.at[places].set(b, mode="drop"), rows, new)
 
     def add_episodes(self, store: Store, transitions: Transition, kept: jax.Array) -> Store:
-        """Append the whole episodes of the members that are `kept` [members], to a single lane."""
+        """Append the whole episodes of the members that are `kept` [members], to the last lane."""
         steps = (transitions.live.sum(axis=2) * kept[:, None]).ravel()
         episodes = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), transitions)
         lengths = jnp.where(steps > 0, steps + 1, 0)
         ends, size = jnp.cumsum(lengths), _PIECE * -(-len(steps) // _EPISODES_A_PIECE)
-        first = jnp.maximum(ends[-1] - self.capacity, 0)  # Earlier rows would be overwritten.
+        first = jnp.maximum(ends[-1] - self._length, 0)  # Earlier rows would be overwritten.
 
         def copy(piece: jax.Array, rows: Rows) -> Rows:
             numbers = first + piece * size + jnp.arange(size)
             episode = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(ends) - 1)
             t = numbers - (ends - lengths)[episode]
             new = Rows._make([*(part[episode, t] for part in episodes[:4]), t < steps[episode], t])
-            places = (store.end[0] + numbers) % self.capacity
+            places = self._place(self.lanes - 1, store.end[-1] + numbers)
             return self._written(rows, jnp.where(numbers < ends[-1], places, self.capacity), new)
 
         rows = jax.lax.fori_loop(0, shared_max(-((first - ends[-1]) // size)), copy, store.rows)
-        return self._grown(store, rows, ends[-1])
+        return self._grown(store, rows, jnp.zeros_like(store.end).at[-1].set(ends[-1]))
 
     def add_steps(self, store: Store, played: Steps) -> Store:
         """Append each environment's steps to its lane, in one scatter."""
         steps, ages = played.transitions, played.ages
         # A step takes over the row of its observation, unless it begins an episode.
         grown = jnp.cumsum(1 + (ages == 0), axis=0)
-        own, lanes = store.end[None] + grown - 2, jnp.arange(self.lanes)[None]
-        last = jnp.concatenate([ages[1:] == 0, jnp.ones((1, self.lanes), bool)])
+        count = ages.shape[1]
+        own, lanes = store.end[None, :count] + grown - 2, jnp.arange(count)[None]
+        last = jnp.concatenate([ages[1:] == 0, jnp.ones((1, count), bool)])
         after = jnp.where(last, self._place(lanes, own + 1), self.capacity)
         places = jnp.concatenate([self._place(lanes, own), after])
         seen, following = (
@@ -137,13 +138,14 @@ class Replay:
             observations=jnp.where(live, following, seen), acted=jnp.zeros_like(last), ages=ages + 1
         )
         new = jax.tree.map(lambda *pair: jnp.concatenate(pair), acted, reached)
-        return self._grown(store, self._written(store.rows, places, new), grown[-1])
+        added = jnp.pad(grown[-1], (0, self.lanes - count))
+        return self._grown(store, self._written(store.rows, places, new), added)
 
     def _grown(self, store: Store, rows: Rows, count: jax.Array) -> Store:
         filled = jnp.minimum(store.filled + count, self._length)
         return Store(rows, (store.end + count) % self._length, filled)
 
-    def _place(self, lanes: jax.Array, positions: jax.Array) -> jax.Array:
+    def _place(self, lanes: jax.Array | int, positions: jax.Array) -> jax.Array:
         return lanes * self._length + positions % self._length
 
     def _shifted(self, places: jax.Array, by: jax.Array) -> jax.Array:
@@ -153,10 +155,10 @@ class Replay:
         # The oldest rows of a full ring have lost the frames before them.
         lost = self.env.observation_shape[0] if self.env.screen else 0
         usable = jnp.minimum(store.filled, self._length - lost)
-        drawn = jax.random.randint(key, (count,), 0, usable.max() * self.lanes)
-        back, lanes = jnp.divmod(drawn, self.lanes)
-        # Lanes fill unevenly, since each episode takes a row more than its steps.
-        back %= jnp.maximum(usable[lanes], 1)
+        ends = jnp.cumsum(usable)
+        drawn = jax.random.randint(key, (count,), 0, ends[-1])
+        lanes = jnp.minimum(jnp.searchsorted(ends, drawn, side="right"), self.lanes - 1)
+        back = drawn - (ends - usable)[lanes]
         return self._place(lanes, store.end[lanes] - 1 - back)
 
     def _observations(self, store: Store, places: jax.Array) -> jax.Array:

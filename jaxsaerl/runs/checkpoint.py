@@ -23,6 +23,8 @@ class Position(NamedTuple):
     seconds: float = 0.0
     test_return: float | None = None
     """Set if this step was tested."""
+    validation_return: float | None = None
+    """The elite's, in a run that has one."""
 
 
 def _saved(folder: RunFolder) -> list[Path]:
@@ -42,7 +44,7 @@ def save(folder: RunFolder, state: Any, position: Position) -> None:
 
 def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
     header, arrays = files.read_arrays(path)
-    position = Position(*(header["position"][name] for name in Position._fields))
+    position = Position(**header["position"])
     blank = to_arrays(template)
     arrays = migrate.checkpoint(header["format_version"], arrays, blank)
     for name, leaf in blank.items():

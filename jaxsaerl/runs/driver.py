@@ -24,7 +24,8 @@ class Driver:
     ) -> None:
         """`source` reads --start-from. Only the first step calls it, so resuming needs none."""
         self.algorithm, self.collector, self._source = algorithm, collector, source
-        self.blocks = Blocks(self._block, algorithm.cpu_options) if collector.compiled else None
+        whole = collector.compiled and algorithm.traceable
+        self.blocks = Blocks(self._block, algorithm.cpu_options) if whole else None
         self._constants: dict[int, Any] = {}
 
     def for_seed(self, seed: int) -> "Driver":

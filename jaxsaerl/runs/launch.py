@@ -11,7 +11,7 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.runs import files, job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own, unread
-from jaxsaerl.settings.algorithms import ALGORITHMS
+from jaxsaerl.settings.algorithms import ALGORITHMS, continuing
 from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
 from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
 
@@ -126,6 +126,7 @@ def _train(
 ) -> list[dict[str, Any]]:
     saved = {seed: _saved_config(folder, algorithm, resume) for seed, folder in folders.items()}
     before: Any = next((config["settings"] for config in saved.values() if config), {})
+    settings = continuing(algorithm, settings, before)
     carried = {k: before[k] for k in job.CARRIED if k in before and settings.get(k) is None}
     with closing(_prepare(algorithm, {**settings, **carried}, before.get("chunk"))) as made:
         if not all(saved.values()):

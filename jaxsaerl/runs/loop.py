@@ -40,6 +40,7 @@ class Plan:
     test_every: int | None = None
     max_seconds: float | None = None
     checkpoint_seconds: float | None = None
+    stop_at: float | None = None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
@@ -54,7 +55,10 @@ class Plan:
         return Limit(steps, frames)
 
     def is_spent(self, at: Position) -> bool:
-        return min(self.limit(at)) <= 0
+        return min(self.limit(at)) <= 0 or self.is_reached(at.validation_return)
+
+    def is_reached(self, validated: float | None) -> bool:
+        return self.stop_at is not None and validated is not None and validated >= self.stop_at
 
 
 class _Clock:
@@ -113,11 +117,15 @@ class _Track:
         seconds, limit = max(self._seconds_before + elapsed, self.at.seconds + 1e-6), self.limit
         lines = _lines(records, self.at, seconds)
         last = lines[-1]
-        if len(lines) >= limit.steps or last["frames"] - self.at.frames >= limit.frames:
+        validated = files.plain(last.get("validation_return"))
+        due = len(lines) >= limit.steps or last["frames"] - self.at.frames >= limit.frames
+        if due or self.plan.is_reached(validated):
             last |= self._test(state)
         self.folder.log(lines)
         self.state = state
-        self.at = Position(last["step"], last["frames"], last["seconds"], last.get("test_return"))
+        self.at = Position(
+            last["step"], last["frames"], last["seconds"], last.get("test_return"), validated
+        )
         for listen, line in product(self.listeners, lines):
             listen(files.plain(line))
         if self.at.frames > self._moved.frames:

@@ -28,10 +28,10 @@ def _implied_by_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"channels_first": False, "layer_norm": False}
     implied |= {"wrappers": False if is_own(env) else None}
     implied["activation"] = None if is_own(network) else "tanh" if network == "mlp" else "relu"
+    implied |= {"validation_episodes": 0, "stop_at": None}
     if "search" not in settings:
         return implied
-    implied |= {"validation_episodes": 0, "stall_frames": 0}
-    implied |= {"target_rate": 0.02, "critic_norm": "layer"}
+    implied |= {"stall_frames": 0, "target_rate": 0.02, "critic_norm": "layer"}
     with suppress(KeyError, TypeError):  # A report also opens runs whose settings are damaged.
         envs = (settings["population"] + 2) * settings["episodes"]
         implied["envs_a_batch"] = max(32, envs) if settings["surrogate"] == "critic" else 32

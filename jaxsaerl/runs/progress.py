@@ -17,7 +17,12 @@ from jaxsaerl.settings.fields import short_count, short_score
 _BAR_WIDTH = 12
 _BAR_SECONDS, _LOG_SECONDS = 0.2, 5.0
 # The metrics worth a glance, where an algorithm has them.
-_SHOWN = {"return_mean": "mean", "best_return": "best", "test_return": "test"}
+_SHOWN = {
+    "return_mean": "mean",
+    "best_return": "best",
+    "validation_return": "elite",
+    "test_return": "test",
+}
 
 
 class Progress:

@@ -1,5 +1,6 @@
 """The public calls that begin a run. They check all that they can before JAX is imported."""
 
+import logging
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,7 @@ from jaxsaerl.settings.fields import check, flag, flatten
 
 # How a policy acts may change from one run to the next. The rest must fit its arrays.
 _NOT_INHERITED = ("sample_actions", "precision")
+_logger = logging.getLogger("jaxsaerl")
 
 
 def with_source(algorithm: str, given: dict[str, Any], out: Place | None = None) -> dict[str, Any]:
@@ -59,8 +61,8 @@ def train(
     """Train a policy, and write the run to a folder.
 
     Args:
-        algorithm: "saerl", its presets "pe-fcps-ncs", "ncs" and "ces", or "sac", "dqn", "ppo"
-            or "a3c".
+        algorithm: "saerl"; its learners "sac" and "dqn"; "pe-saerl" and its presets
+            "pe-fcps-ncs", "ncs" and "ces"; "ppo" or "a3c".
         env: A name such as "atari:Freeway", a gymnax or Brax environment, or a function that makes
             a Gymnasium one.
         frames: The budget, such as 10_000_000 or "10M".
@@ -82,6 +84,8 @@ def train(
     _refuse_both(seeds, settings)
     given = with_source(algorithm, own.adopt({"env": env, "frames": frames, **settings}), out)
     values = algorithms.checked(algorithm, given)
+    if algorithm == "saerl" and (found := algorithms.options_of_the_framework(given)):
+        _logger.warning("With %s, saerl runs as pe-saerl, which has no learner.", flag(found[0]))
     return launch.start(algorithm, values, values["env"], out, seeds, resume_if_exists, how)
 
 

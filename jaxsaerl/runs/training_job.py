@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from jaxsaerl.algorithms.base import Algorithm
+from jaxsaerl.algorithms.validated import Validated
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import CompiledEnvironment
 from jaxsaerl.envs.load import load
@@ -22,8 +23,8 @@ from jaxsaerl.settings.environment import EnvSettings
 _CORES_A_SEED = 6
 
 
-def class_of(algorithm: str) -> type[Algorithm]:
-    module, name = algorithms.ALGORITHMS[algorithm].code.split(":")
+def class_of(algorithm: str, settings: Mapping[str, Any]) -> type[Algorithm]:
+    module, name = algorithms.entry_of(algorithm, settings).code.split(":")
     return getattr(import_module(f"jaxsaerl.algorithms.{module}"), name)
 
 
@@ -50,12 +51,14 @@ def _seeds_at_once(algorithm: Algorithm) -> int:
 
 def prepare(name: str, settings: Mapping[str, Any]) -> Job:
     """Resolve every setting against the environment and the machine, and build the driver."""
-    values, kind = algorithms.checked(name, settings), class_of(name)
-    env = load(EnvSettings.pick(values))
+    values = algorithms.checked(name, settings)
+    kind, env = class_of(name, values), load(EnvSettings.pick(values))
     algorithm = kind(kind.resolve(values, env), env)
     source = _source(values["start_from"], algorithm.policy) if values["start_from"] else None
     if source and kind.starting_from is Algorithm.starting_from:
         raise InputError(f"{name} cannot start from another run. Leave out --start-from.")
+    if algorithm.settings["validation_episodes"] and not algorithm.validates:
+        algorithm = Validated(algorithm)
     return Job(
         algorithm.settings,
         {"frames_per_step": env.frames_per_step, **env.protocol},

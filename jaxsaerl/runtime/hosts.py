@@ -113,6 +113,11 @@ def from_first(tree: Any) -> Any:
     )
 
 
+def agreed(choice: bool) -> bool:
+    """The first process's, since GPUs do not all compute the same bits."""
+    return choice if count() == 1 else bool(from_first(np.array([choice]))[0])
+
+
 def gather(share: Any, rows: int) -> Any:
     """All `rows` of a tree of which each process has its `own_rows`."""
     leaves, structure = jax.tree.flatten(jax.device_get(share))

@@ -23,7 +23,8 @@ from jaxsaerl.settings.fields import (
 from jaxsaerl.settings.gradient import GradientSettings, PpoSettings
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.settings.run import BudgetSettings, RunSettings
+from jaxsaerl.settings.population import PopulationSettings
+from jaxsaerl.settings.run import BudgetSettings, EliteSettings, RunSettings
 from jaxsaerl.settings.search import SearchSettings
 from jaxsaerl.settings.surrogate import SurrogateSettings
 
@@ -41,7 +42,14 @@ class Entry(NamedTuple):
 
     @property
     def groups(self) -> tuple[type[Settings], ...]:
-        return (EnvSettings, BudgetSettings, RunSettings, *self.parts, PolicySettings)
+        return (
+            EnvSettings,
+            BudgetSettings,
+            RunSettings,
+            EliteSettings,
+            *self.parts,
+            PolicySettings,
+        )
 
 
 _CRITIC = (learner.CriticSettings, learner.CriticNetworkSettings)
@@ -55,9 +63,18 @@ def _evolution(description: str, **preset: Any) -> Entry:
     return Entry("evolution:Evolution", description, _EVOLUTION, preset, "evolution")
 
 
+_SAC = {"n_step": None, "critic_norm": "batch", "twin_critics": True}
+_LEARNERS = (learner.OffPolicySettings, learner.ActorCriticSettings, learner.QLearnerSettings)
 ALGORITHMS = {
-    "saerl": _evolution(
-        "any search, embedding and surrogate; by default Open-ES led by a critic",
+    "saerl": Entry(
+        "saerl:Saerl",
+        "the default: a learner and a population, of which the better gets the frames",
+        (PopulationSettings, RolloutSettings, *_LEARNERS, *_CRITIC),
+        _SAC,
+        "evolution",
+    ),
+    "pe-saerl": _evolution(
+        "the paper's framework: any search, embedding and surrogate",
         compress_observations=True,
     ),
     "pe-fcps-ncs": _evolution(
@@ -81,7 +98,7 @@ ALGORITHMS = {
         "sac:Sac",
         "the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics",
         (learner.OffPolicySettings, learner.ActorCriticSettings, *_CRITIC),
-        {"n_step": None, "critic_norm": "batch", "twin_critics": True, "replay_size": 250_000},
+        _SAC,
         "learner",
     ),
     "dqn": Entry(
@@ -103,6 +120,42 @@ ALGORITHMS = {
 }
 
 
+def options_of_the_framework(given: Mapping[str, Any]) -> list[str]:
+    """Those of `given` with which `saerl` means `pe-saerl`, as it did in the first release."""
+    own, framework = ({*names(*ALGORITHMS[name].groups)} for name in ("saerl", "pe-saerl"))
+    if given.keys() & own - framework:
+        return []
+    # A learner can train none of these networks, and the rate was the search's.
+    beyond = {
+        "network": is_own(given.get("network")),
+        "virtual_batch_norm": given.get("virtual_batch_norm"),
+        "sample_actions": given.get("sample_actions"),
+        "precision": given.get("precision", "float32") != "float32",
+        "learning_rate": True,
+    }
+    return [name for name in given if name in framework - own or beyond.get(name)]
+
+
+def entry_of(algorithm: str, settings: Mapping[str, Any]) -> Entry:
+    if algorithm not in ALGORITHMS:
+        raise unknown("algorithm", algorithm, ALGORITHMS)
+    if algorithm == "saerl" and options_of_the_framework(settings):
+        return ALGORITHMS["pe-saerl"]
+    return ALGORITHMS[algorithm]
+
+
+def continuing(
+    algorithm: str, settings: Mapping[str, Any], saved: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """Checked `settings`, for a folder in which the same command began a run with `saved` ones.
+    The first release's `saerl` goes on as what it was."""
+    if algorithm != "saerl" or entry_of(algorithm, saved) == entry_of(algorithm, settings):
+        return settings
+    standard = defaults(algorithm)
+    given = {k: v for k, v in settings.items() if k not in standard or standard[k] != v}
+    return checked(algorithm, {"search": "open-es"} | given) if "search" in saved else settings
+
+
 @cache
 def defaults(algorithm: str) -> dict[str, Any]:
     """Of `checked`, for the settings that have one."""
@@ -112,15 +165,15 @@ def defaults(algorithm: str) -> dict[str, Any]:
 
 def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """All the settings of `train`: the preset's under the given ones, with a canonical `env`."""
-    if algorithm not in ALGORITHMS:
-        raise unknown("algorithm", algorithm, ALGORITHMS)
-    entry, given = ALGORITHMS[algorithm], with_current_names(given)
+    given = with_current_names(given)
+    entry = entry_of(algorithm, given)
     for name in given.keys() - names(*entry.groups):
         if takers := [other for other, x in ALGORITHMS.items() if name in names(*x.groups)]:
             raise InputError(f"{flag(name)} is for {', '.join(takers)}, not {algorithm}.")
     refuse_unknown(given, *entry.groups)
     values = flatten(*(group.pick({**entry.preset, **given}) for group in entry.groups))
-    if entry.kind == "evolution":
+    EliteSettings.pick(values).resolved_episodes()
+    if SearchSettings in entry.parts:
         Parts.pick(values)
     elif values["virtual_batch_norm"] or values["precision"] != "float32":
         raise InputError(
@@ -135,7 +188,7 @@ def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if learner.OffPolicySettings in entry.parts and is_own(values["network"]):
         raise InputError(
             f"{algorithm} adds outputs to its network, so it needs a built-in one. Shape that with "
-            "--hidden, --activation and --layer-norm, or use ppo or saerl."
+            "--hidden, --activation and --layer-norm, or use ppo or pe-saerl."
         )
     if any(is_own(values.get(part)) for part in ("network", "embedding", "surrogate")):
         # Such a part was written for the pictures as they come.

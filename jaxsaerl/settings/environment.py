@@ -31,6 +31,8 @@ class EnvSettings(Settings):
     """Cut episodes here. By default 100,000 on Atari, and elsewhere the environment's limit."""
     sticky_actions: Annotated[float, Range(0, 1)] | None = None
     """Atari: the chance that a frame repeats the last action. 0, or 0.25 for ALE/ names."""
+    delay_reward: bool | None = None
+    """Pay each episode's whole return at its last step, which tests credit over long times."""
     pipeline: Pipeline | None = None
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
     channels_first: bool | None = None
@@ -109,10 +111,6 @@ class RolloutSettings(Settings):
     episodes: int | None = None
     """Episodes in a fitness, from starts that a generation shares. By default 1 for a
     distribution-based search and on Atari, and otherwise 3."""
-    validation_episodes: Count | None = None
-    """A search that keeps a population: a generation's best member becomes the reported policy
-    only if it scores higher over this many more episodes, which are counted. By default 10 on
-    Atari. Elsewhere 0: the highest fitness wins."""
     stall_frames: Count | None = None
     """End a training episode after this many frames without a reward. Tests never do. By default
     3,000 on Atari, and elsewhere 0: never."""

@@ -7,7 +7,7 @@ from jaxsaerl.settings.fields import Count, Range, Settings
 
 # Longer returns bias the values, but carry the news of a fall back sooner.
 N_STEP_WITH_TERMINATIONS = 3
-ENVS_A_BATCH = 32
+ENVS_A_BATCH, REPLAY_SIZE = 32, 100_000
 _SAC = {
     "hidden": [128, 128],
     "critic_hidden": [128, 128],
@@ -15,13 +15,15 @@ _SAC = {
     "layer_norm": False,
 }
 _SAC |= {"critic_updates": 2.0, "batch_size": 64, "num_envs": 2, "random_frames": 5000}
-_SAC |= {"learning_rate": 1e-3, "envs_a_batch": ENVS_A_BATCH}
+_SAC |= {"learning_rate": 1e-3, "envs_a_batch": ENVS_A_BATCH, "replay_size": 250_000}
 _DQN = {"activation": "relu", "layer_norm": True, "batch_size": 64, "learning_rate": 1e-3}
 _DQN |= {
     "num_envs": 16,
     "critic_updates": 1 / 16,
     "random_frames": 5000,
     "envs_a_batch": ENVS_A_BATCH,
+    "replay_size": REPLAY_SIZE,
+    "n_step": 3,
 }
 STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "sac": {"vector": _SAC, "image": _SAC | {"critic_updates": 0.25}},
@@ -38,8 +40,8 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
             "learning_rate": 3e-4,
         },
     },
-    # The critic beside a population.
-    "saerl": {
+    # The critic as a surrogate.
+    "pe-saerl": {
         "vector": {"critic_hidden": [64, 64], "batch_size": 64},
         "image": {"critic_hidden": [64], "batch_size": 32},
         "atari": {"critic_hidden": [256], "batch_size": 32},
@@ -52,7 +54,7 @@ class CriticSettings(Settings):
     """How the critic learns. Open defaults follow the kind of observation: see docs/learners.md."""
 
     critic_updates: float | None = None
-    """Updates for each action played. In saerl this is the first rate, which then falls."""
+    """Updates for each action played. In pe-saerl this is the first rate, which then falls."""
     batch_size: Annotated[int, Range(2, 2**20)] | None = None
     """Transitions in an update. It grows by as many again for every --envs-a-batch in play."""
     envs_a_batch: int | None = None
@@ -65,8 +67,8 @@ class CriticSettings(Settings):
     takes 1, and 3 while its replay buffer holds a termination."""
     target_rate: Annotated[float, Range(1e-6, 1)] = 0.02
     """The share of its gap that a target network closes at each update."""
-    replay_size: Annotated[int, Range(1024, 2**30)] = 100_000
-    """Steps that the replay buffer holds."""
+    replay_size: Annotated[int, Range(1024, 2**30)] | None = None
+    """Steps that the replay buffer holds. By default 100,000, and 250,000 for sac's learner."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,14 +96,14 @@ class RlActorSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(Settings):
-    """sac and dqn. Open defaults follow the kind of observation: see docs/learners.md."""
+    """The learner's play. Open defaults follow the kind of observation: see docs/learners.md."""
 
     num_envs: int | None = None
     """Environments in play at once."""
     learning_rate: float | None = None
     """Adam's, at first. It falls along a cosine over the schedule, to a tenth."""
     random_frames: Count | None = None
-    """Frames of random play before the first update."""
+    """Frames of random play before the first update. By default at most a tenth of the schedule."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,12 +12,14 @@ from jaxsaerl.settings.embedding import EmbeddingSettings
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.learner import (
     ENVS_A_BATCH,
+    REPLAY_SIZE,
     STANDARD,
     CriticNetworkSettings,
     CriticSettings,
     RlActorSettings,
 )
 from jaxsaerl.settings.own import is_own
+from jaxsaerl.settings.population import ATARI_STALL_FRAMES
 from jaxsaerl.settings.search import SearchSettings
 from jaxsaerl.settings.surrogate import SurrogateSettings
 
@@ -25,7 +27,6 @@ from jaxsaerl.settings.surrogate import SurrogateSettings
 # subspace unless told otherwise, and above the second it is refused.
 _MATRIX_DIMENSIONS, _MOST_MATRIX_DIMENSIONS = 256, 4096
 _POPULATION, _MOST_PROCESSES = 16, 20_000
-_ATARI_VALIDATION, _ATARI_STALL_FRAMES = 10, 3000
 _NORMALISED_RANGES = {"ncs": 0.5, "ces": round(0.05 * math.sqrt(3), 4)}
 _EMBEDDING_FOR = {"critic": "behaviour", "gaussian-process": "behaviour", "fuzzy": "random"}
 
@@ -219,12 +220,10 @@ class Parts(NamedTuple):
         """`given` with its defaults. A search that compares across generations must average over
         the starts, but Atari's episodes are too long for that: only the elite gets more."""
         centred = strategies.is_centred(self.search.search)
-        validation = _first(given.validation_episodes, _ATARI_VALIDATION * atari)
         return replace(
             given,
             episodes=given.episodes or (1 if centred or atari else 3),
-            validation_episodes=0 if centred else validation,
-            stall_frames=_first(given.stall_frames, _ATARI_STALL_FRAMES * atari),
+            stall_frames=_first(given.stall_frames, ATARI_STALL_FRAMES * atari),
         )
 
     def resolved(self, policy: PolicySettings, size: int, kind: str = "vector") -> "Parts":
@@ -233,11 +232,12 @@ class Parts(NamedTuple):
             embedding=self._resolve_embedding(size), surrogate=self._resolve_use()
         )
         rates = _rates(policy)
-        standard = STANDARD["saerl"][kind]
+        standard = STANDARD["pe-saerl"][kind]
         critic = replace(
             self.critic,
             critic_updates=self.critic.critic_updates or rates.critic_updates,
             batch_size=self.critic.batch_size or standard["batch_size"],
+            replay_size=self.critic.replay_size or REPLAY_SIZE,
             envs_a_batch=self.critic.envs_a_batch or ENVS_A_BATCH,
         )
         hidden = _first(self.critic_network.critic_hidden, standard["critic_hidden"])

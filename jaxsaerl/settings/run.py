@@ -1,8 +1,12 @@
 """Settings of the training loop, whatever the algorithm."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from jaxsaerl.settings.fields import Frames, Seed, Settings
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.settings.fields import Count, Frames, Range, Seed, Settings
+
+_EPISODES_TO_STOP = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,3 +35,25 @@ class BudgetSettings(Settings):
     """Episodes in a test. They are not counted, and never choose a policy."""
     start_from: str | None = None
     """A run whose policy this one starts as, with its network and normalisation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EliteSettings(Settings):
+    """Which policy a run reports."""
+
+    validation_episodes: Count | None = None
+    """Report the policy that scores highest over this many more episodes, which are counted. By
+    default 4 to 20 for saerl, 10 for NCS on Atari, and 12 with --stop-at. Otherwise 0: the last
+    policy is reported, or in a kept population the fittest."""
+    stop_at: Annotated[float, Range(-1e30, 1e30)] | None = None
+    """End the run once a policy's mean return in validation reaches this."""
+
+    def resolved_episodes(self) -> int:
+        if self.stop_at is None:
+            return self.validation_episodes or 0
+        if self.validation_episodes == 0:
+            raise InputError(
+                "--stop-at reads validation, and this run has --validation-episodes 0. Train with "
+                "more, or leave --stop-at out."
+            )
+        return self.validation_episodes or _EPISODES_TO_STOP

@@ -8,10 +8,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxsaerl.settings.fields import flag, names, with_current_names
-from jaxsaerl.settings.learner import CriticNetworkSettings, CriticSettings
+from jaxsaerl.settings.learner import (
+    ActorCriticSettings,
+    CriticNetworkSettings,
+    CriticSettings,
+    QLearnerSettings,
+)
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.settings.strategies import is_centred
 
 _logger = logging.getLogger("jaxsaerl")
 
@@ -38,7 +42,6 @@ def _unread_by_parts(parts: Parts) -> Iterable[str]:
         ("optimism",): surrogate == "gaussian-process",
         (*names(CriticSettings, CriticNetworkSettings), "target_noise"): critic,
         ("actor_rate",): parts.has_actor,
-        ("validation_episodes",): not is_centred(search),
     }
     return (name for group, used in read.items() if not used for name in group)
 
@@ -46,9 +49,13 @@ def _unread_by_parts(parts: Parts) -> Iterable[str]:
 def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
     """Those of `given` that a run with these resolved `settings` ignores."""
     ignored = {*_unread_by_parts(Parts.pick(settings))} if "search" in settings else set()
+    if "population_share" in settings:  # Only one of the two learners runs.
+        discrete = settings["critic_hidden"] is None
+        other = (ActorCriticSettings, CriticNetworkSettings) if discrete else (QLearnerSettings,)
+        ignored |= {*names(*other)}
     if str(settings.get("env")).startswith(("gymnax:", "brax:")):
         ignored.add("threads")
-    if settings.get("critic_norm") == "batch":
+    if settings.get("critic_norm") == "batch" and settings["critic_hidden"] is not None:
         ignored.add("target_rate")
     # These two resolve to nothing where they do not apply.
     ignored |= {name for name in ("physics", "compress_observations") if not settings.get(name)}

@@ -54,6 +54,7 @@ class CriticSurrogate:
 
     @cached_property
     def replay(self) -> Replay:
+        assert self.settings.replay_size
         return Replay(self.policy.env, self.settings.replay_size)
 
     @property

@@ -1,0 +1,107 @@
+"""Policies that share all but their last layer, as short codes.
+
+This is PE-SAERL's x = anchor + A y with a matrix A that is fitted to stored states, not drawn: a
+code of size 1 changes the outputs by about 1, whatever the network has learnt.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from jaxsaerl.envs.base import Box
+from jaxsaerl.policies.policy import Policy
+
+_RIDGE = 1e-2
+# Of a code's last row, which shifts the outputs whatever is seen.
+_BIAS_WEIGHT = 0.2
+
+
+class HeadSpace(NamedTuple):
+    anchor: jax.Array
+    """The policy whose code is 0."""
+    matrix: jax.Array
+    """[features + 1, directions + 1]. The last row is for the biases."""
+
+
+def _unit_columns(x: jax.Array) -> jax.Array:
+    x = x - x.mean(axis=0, keepdims=True)
+    spread = x.std(axis=0, keepdims=True)
+    return x / jnp.where(spread > 1e-6 * spread.max(), spread, jnp.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadEmbedding:
+    """A code [directions + 1, outputs] is a linear policy, added to the anchor's outputs.
+
+    It reads the observation itself if that has at most `size` numbers, and otherwise the first
+    `size` principal components of the last hidden layer.
+    """
+
+    policy: Policy
+    size: int
+    probes: int
+
+    @property
+    def _layer(self) -> str:
+        network = self.policy.network
+        return f"layer{len(network.convolutions) + len(network.hidden)}"
+
+    @property
+    def _features(self) -> int:
+        return self.policy.shapes[f"{self._layer}/kernel"][0]
+
+    @property
+    def _reads_inputs(self) -> bool:
+        shape = self.policy.env.observation_shape
+        return len(shape) == 1 and shape[0] <= self.size
+
+    @property
+    def code_shape(self) -> tuple[int, int]:
+        components = min(self.size, self._features, self.probes)
+        directions = self.policy.env.observation_shape[0] if self._reads_inputs else components
+        return directions + 1, self.policy.env.actions.size
+
+    def blank(self) -> HeadSpace:
+        matrix = jnp.zeros((self._features + 1, self.code_shape[0]))
+        return HeadSpace(jnp.zeros(self.policy.size), matrix)
+
+    def features(self, vector: jax.Array, inputs: jax.Array) -> jax.Array:
+        """What the last layer reads [n, features], for standardised observations."""
+        count, layer = self._features, self._layer
+        identity = {f"{layer}/kernel": jnp.eye(count), f"{layer}/bias": jnp.zeros(count)}
+        params = traverse_util.unflatten_dict(self.policy.split(vector) | identity, sep="/")
+        return self.policy.network.clone(outputs=count).apply({"params": params}, inputs)
+
+    def fit(self, anchor: jax.Array, inputs: jax.Array) -> HeadSpace:
+        """The space around `anchor`, from standardised observations [probes, ...]."""
+        features = self.features(anchor, inputs)
+        mean = features.mean(axis=0, keepdims=True)
+        centred, directions = features - mean, self.code_shape[0] - 1
+        left, singular, right = jnp.linalg.svd(centred, full_matrices=False)
+        targets = _unit_columns(inputs if self._reads_inputs else left[:, :directions])
+        # Ridge regression gives the weights with which the features imitate each target.
+        ridge = _RIDGE * jnp.mean(singular**2) + 1e-12
+        weights = right.T @ ((singular / (singular**2 + ridge))[:, None] * (left.T @ targets))
+        weights /= jnp.sqrt(jnp.sum((centred @ weights).var(axis=0)) + 1e-12)
+        shift = jnp.zeros((self._features + 1, 1)).at[-1].set(_BIAS_WEIGHT)
+        matrix = jnp.hstack([jnp.vstack([weights, -mean @ weights]), shift])
+        return HeadSpace(anchor, matrix * self._unit(anchor, features))
+
+    def _unit(self, anchor: jax.Array, features: jax.Array) -> jax.Array | float:
+        """An argmax ignores the scale of its outputs, so there a change is measured against the
+        anchor's own differences between actions."""
+        if isinstance(self.policy.env.actions, Box):
+            return 1.0
+        named = self.policy.split(anchor)
+        outputs = features @ named[f"{self._layer}/kernel"] + named[f"{self._layer}/bias"][None]
+        spread = jnp.sqrt(outputs.var(axis=1).mean())
+        return jnp.where(spread > 0, spread, 1)
+
+    def decode(self, space: HeadSpace, code: jax.Array) -> jax.Array:
+        named, change = self.policy.split(space.anchor), space.matrix @ code
+        named[f"{self._layer}/kernel"] += change[:-1]
+        named[f"{self._layer}/bias"] += change[-1]
+        return self.policy.join(named)

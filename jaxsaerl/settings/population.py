@@ -1,0 +1,49 @@
+"""Settings of `saerl`'s population."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from jaxsaerl.settings.fields import Range, Settings
+
+ATARI_STALL_FRAMES = 3000
+# A larger population is meant for an accelerator, which the learner should fill too.
+_LARGE, _MEMBERS_AN_ENV = 64, 4
+_SHORT_EPISODE = 250
+
+
+@dataclass(frozen=True, kw_only=True)
+class PopulationSettings(Settings):
+    """saerl's population."""
+
+    population: Annotated[int, Range(2, 2**24)] | None = None
+    """Members of a generation. By default 6."""
+    population_share: Annotated[float, Range(0, 1)] | None = None
+    """Fix the population's share of the frames. By default it follows the returns."""
+    code_size: int = 32
+    """The most directions in which a member's last layer can differ from the elite's."""
+    probes: int = 512
+    """Stored states to which those directions are fitted, and on which the critic scores."""
+    candidates: Annotated[int, Range(1, 100_000)] | None = None
+    """Children that the critic scores for each one that plays. By default 1."""
+    trust: bool = True
+    """Draw fewer candidates when real returns do not bear out the critic's ranking."""
+
+
+def standard_population(
+    given: Mapping[str, Any], discrete: bool, atari: bool, max_steps: int
+) -> dict[str, Any]:
+    """The values of the settings that `given` leaves open. Short episodes and games of chance
+    get more validation."""
+    population = given["population"] or 6
+    noisy = 20 if discrete else 12 if max_steps <= _SHORT_EPISODE else 4
+    standard = {
+        "population": population,
+        "candidates": 1,
+        "episodes": 1,
+        "stall_frames": ATARI_STALL_FRAMES * atari,
+        "num_envs": population // _MEMBERS_AN_ENV if population > _LARGE else None,
+    }
+    validation = given["validation_episodes"] or (8 if atari else noisy)
+    open_ = {name: value for name, value in standard.items() if given[name] is None}
+    return open_ | {"validation_episodes": validation}
