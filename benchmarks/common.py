@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 import jaxsaerl
-from jaxsaerl.runs.files import write_json
+from jaxsaerl.base.files import write_json
 from jaxsaerl.runtime.compilation import compile_timer
 from jaxsaerl.runtime.memory import usable_cores
 

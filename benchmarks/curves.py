@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import jax
 
-from jaxsaerl.runs.files import plain
+from jaxsaerl.base.files import plain
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime.blocks import Limit
 
@@ -85,7 +85,7 @@ class Curves:
                     raise LookupError(f"{self.path} lacks {name}.")
                 run = {"env": env, "frames": tests[-1], "test_episodes": test_episodes}
                 run |= {"threads": 1, **settings}
-                driver = driver or prepare(run.pop("algorithm", "saerl"), run).driver
+                driver = driver or prepare(run.pop("algorithm", "pe-saerl"), run).driver
                 line = plain(name | curve(driver.for_seed(seed), tests))
                 print(*name.values(), line["returns"][-1], f"{line['seconds'][-1]} s", flush=True)
                 self.path.parent.mkdir(parents=True, exist_ok=True)

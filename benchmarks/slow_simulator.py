@@ -56,7 +56,7 @@ def measure(settings: dict[str, Any], seed: int) -> dict[str, Any]:
     run |= {"max_seconds": MOST_SECONDS, "callback": watch, "seed": seed, **settings}
     with tempfile.TemporaryDirectory() as out, compile_timer() as compiling:
         with suppress(ArrivedError):
-            jaxsaerl.train("saerl", **run, out=out)
+            jaxsaerl.train("pe-saerl", **run, out=out)
         arrived = tests[-1]["test_return"] >= TARGET
         return tests[-1] | {"compile_seconds": compiling(), "arrived": arrived}
 

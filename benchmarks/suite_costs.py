@@ -69,7 +69,7 @@ def scaling() -> dict[str, Any]:
 
     def seconds(repeats: int = 1, **changes: Any) -> float:
         settings = PLAIN | {"population": POPULATION, "frames": FRAMES} | changes
-        return np.median([run["seconds"] for run in timed_run("saerl", repeats, **settings)])
+        return np.median([run["seconds"] for run in timed_run("pe-saerl", repeats, **settings)])
 
     def watch(line: dict[str, Any]) -> None:
         if line["step"] % 50 == 0:
@@ -102,7 +102,7 @@ def agreement() -> dict[str, Any]:
     if hardware.on_cpu():
         return {"skipped": "the CPU is the only device"}
     runs = {
-        "returns": partial(jaxsaerl.train, "saerl", **PLAIN, population=16, frames=3 * 16 * 200),
+        "returns": partial(jaxsaerl.train, "pe-saerl", **PLAIN, population=16, frames=3 * 16 * 200),
         "critic_loss": partial(
             jaxsaerl.train, "dqn", env="CartPole-v1", frames=1, critic_updates=0.01
         ),

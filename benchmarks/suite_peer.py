@@ -12,7 +12,7 @@ import optax
 from common import timed_run
 from evosax.algorithms import Open_ES
 
-from jaxsaerl.envs.base import Discrete
+from jaxsaerl.envs.actions import Discrete
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
@@ -71,7 +71,7 @@ def _case(name: str, population: int, frames: int) -> dict[str, Any]:
     settings = {"env": name, "frames": frames, "population": population, "surrogate": "none"}
     settings |= {"step_size": STEP_SIZE, "learning_rate": LEARNING_RATE, "checkpoint_seconds": 1}
     settings |= {"normalise_observations": False, "compress_observations": False}
-    for ours in timed_run("saerl", **settings, repeats=ROUNDS):
+    for ours in timed_run("pe-saerl", **settings, repeats=ROUNDS):
         started = time.perf_counter()
         plain(ours["steps"]).block_until_ready()
         times.append((time.perf_counter() - started, ours["seconds"]))

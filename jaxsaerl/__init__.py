@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxsaerl.algorithms.optimiser import Optimiser
     from jaxsaerl.base.errors import InputError, RunError
     from jaxsaerl.envs.tasks.family import Simulator, TaskFamily
+    from jaxsaerl.exporting.export import export
     from jaxsaerl.policies.trained import TrainedPolicy
     from jaxsaerl.rendering.render import render
     from jaxsaerl.reports.report import report
@@ -38,6 +39,7 @@ __all__ = [
     "adapt",
     "available",
     "evaluate",
+    "export",
     "load_policy",
     "meta_test",
     "meta_train",
@@ -63,6 +65,7 @@ _HOMES = {
     "adapt": "runs.meta_testing",
     "available": "settings.listing",
     "evaluate": "runs.evaluation",
+    "export": "exporting.export",
     "load_policy": "runs.evaluation",
     "meta_test": "runs.meta_testing",
     "meta_train": "runs.training",

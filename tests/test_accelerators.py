@@ -21,7 +21,7 @@ from jaxsaerl.runtime.blocks import Limit
 def episodes_of_eight_seeds(limit):
     """The compiled program's text."""
     collector = make_collector(compiled_walk(max_steps=limit, spread=1.0), 0)
-    request = Request(actor=ConstantActor(), members=3, transitions=True)
+    request = Request(actor=ConstantActor(collector.env), members=3, transitions=True)
 
     def play(seed):
         return collector.for_seed(seed).episodes(request, jnp.full((3, 1), 0.5), None, 0)
@@ -72,7 +72,7 @@ def test_thousands_of_environments_get_larger_batches_and_no_more_updates(algori
 def test_a_generation_of_4096_episodes_has_few_updates_in_sequence():
     settings = {"env": "Pendulum-v1", "frames": "1M", "population": 4096, "max_episode_frames": 5}
     settings |= {"hidden": [], "critic_hidden": [4], "batch_size": 2, "replay_size": 1024}
-    driver = prepare("saerl", settings).driver
+    driver = prepare("pe-saerl", settings).driver
     state, (record,) = driver.advance(driver.init(), 0, Limit(1, 1))
     critic = state.search.surrogate.model
     assert record.frames == 4096 * 5 and critic.experience.store.rows.acted.sum() > 800

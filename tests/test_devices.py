@@ -106,7 +106,7 @@ def test_when_a_process_is_killed_the_other_ends_and_the_run_resumes(victim, sta
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("algorithm", ["saerl", "pe-fcps-ncs", "sac", "dqn", "maml"])
+@pytest.mark.parametrize("algorithm", ["pe-saerl", "pe-fcps-ncs", "sac", "dqn", "maml"])
 def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
     algorithm, platform, monkeypatch
 ):

@@ -13,7 +13,7 @@ from toys import spaces
 import jaxsaerl
 from jaxsaerl.algorithms.a3c import A3c
 from jaxsaerl.algorithms.ppo import clipped_objective
-from jaxsaerl.envs.base import Box, Discrete
+from jaxsaerl.envs.actions import Box, Discrete
 from jaxsaerl.gradient import targets
 from jaxsaerl.gradient.agent import Agent
 from jaxsaerl.policies.normaliser import Moments
@@ -103,7 +103,7 @@ def test_the_saved_policy_is_the_agents_own_and_its_odds_are_scipys(shape):
 def test_sampled_actions_follow_the_softmax():
     policy = Policy(PolicySettings(sample_actions=True), spaces((1,), Discrete(2)))
     actions = policy.choose(
-        jnp.tile(jnp.log(jnp.array([[0.2, 0.8]])), (4000, 1)), Turn(7, jnp.arange(4000))
+        jnp.tile(jnp.log(jnp.array([[0.2, 0.8]])), (4000, 1)), None, Turn(7, jnp.arange(4000))
     )
     assert actions.mean() == pytest.approx(0.8, abs=0.02)
 

@@ -36,8 +36,9 @@ def workers():
 
 
 def play(members, **settings):
-    request = Request(actor=ConstantActor(), members=len(members), episodes=2, transitions=True)
     with closing(load(EnvSettings(**own.adopt(settings)))) as env:
+        actor = ConstantActor(env)
+        request = Request(actor=actor, members=len(members), episodes=2, transitions=True)
         return make_collector(env, 0).episodes(request, np.array(members), None, 0)
 
 

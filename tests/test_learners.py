@@ -16,7 +16,7 @@ from toys import spaces
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.envs.base import Box, Discrete
+from jaxsaerl.envs.actions import Box, Discrete
 from jaxsaerl.learner import losses, networks
 from jaxsaerl.learner.actor_critic import squashed_gaussian
 from jaxsaerl.learner.batch_norm import batch_norm

@@ -19,7 +19,7 @@ both_kinds = pytest.mark.parametrize("walk", [compiled_walk, pooled_walk])
 
 
 def request_for(members, episodes=2, **more):
-    return Request(actor=ConstantActor(), members=members, episodes=episodes, **more)
+    return Request(actor=ConstantActor(compiled_walk()), members=members, episodes=episodes, **more)
 
 
 def play(env, speeds, round_=0, seed=0, playing=None, **more):

@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 from jaxsaerl import InputError
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import RunError
 from jaxsaerl.policies.saved import SavedPolicy
-from jaxsaerl.runs import files, loop
+from jaxsaerl.runs import loop
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runtime.blocks import Record
 

@@ -11,8 +11,9 @@ import pytest
 from folders import contents, metrics
 
 import jaxsaerl
+from jaxsaerl.base import files
 from jaxsaerl.base.storage import INLINE, from_arrays, stored_as, to_arrays
-from jaxsaerl.runs import checkpoint, files, job, migrate
+from jaxsaerl.runs import checkpoint, job, migrate
 from jaxsaerl.runs.folder import RunFolder
 
 SAVED = Path(__file__).parent / "saved_runs"

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsaerl.envs.base import Discrete
+from jaxsaerl.envs.actions import Discrete
 from jaxsaerl.envs.brax import quietly
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import RandomActor
@@ -98,7 +98,7 @@ def test_atari_members_score_as_they_do_alone(game, steps, sticky):
 def test_an_atari_round_does_not_depend_on_what_was_played_before(game):
     env = load(EnvSettings(env=f"atari:{game}", max_episode_frames=400))
     request, keys = (
-        replace(REQUEST, actor=RandomActor(env.actions), members=1, transitions=True),
+        replace(REQUEST, actor=RandomActor(env), members=1, transitions=True),
         jax.random.key(0)[None],
     )
 
@@ -183,7 +183,7 @@ def test_every_small_environment_plays(simulator):
     for name in ENVIRONMENTS[simulator]:
         env = load(EnvSettings(env=f"{simulator}:{name}", max_episode_frames=5))
         keys = jax.random.split(jax.random.key(0))
-        played = play(env, RandomActor(env.actions), None, keys, round_=0)
+        played = play(env, RandomActor(env), None, keys, round_=0)
         assert np.isfinite(played.returns).all() and played.steps.min() >= 1, name
 
 

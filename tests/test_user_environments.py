@@ -18,7 +18,7 @@ from toys import compiled_walk
 
 import jaxsaerl
 from jaxsaerl.envs import channels, raw
-from jaxsaerl.envs.base import Box
+from jaxsaerl.envs.actions import Box
 from jaxsaerl.envs.load import load
 from jaxsaerl.gradient.targets import RewardScale
 from jaxsaerl.policies.blind import ConstantActor
@@ -38,7 +38,7 @@ def loaded(env, **settings):
 
 
 def held(env, action):
-    request = Request(actor=ConstantActor(), transitions=True)
+    request = Request(actor=ConstantActor(env), transitions=True)
     played = make_collector(env, 0).episodes(request, jnp.array([action]), None, 0)
     return jax.tree.map(lambda x: np.asarray(x[0, 0]), played)
 

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.envs.base import Box, CompiledEnvironment, Environment, PooledEnvironment, Stepped
+from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import CompiledEnvironment, Environment, PooledEnvironment, Stepped
 
 
 def spaces(shape, actions, screen=False):
@@ -35,7 +36,7 @@ def compiled_walk(max_steps=6, spread=0.0):
 
     def step(key, state, action):
         position, reward, ended = walk(state, action, jnp)
-        return position, position, reward, ended
+        return position, position, reward, ended, {"position": position[0]}
 
     return CompiledEnvironment(**_WALK, max_steps=max_steps, protocol={}, reset=reset, step=step)
 
@@ -60,7 +61,8 @@ class WalkPool:
         assert not self.ended[envs].any(), "an ended episode was stepped"
         positions, rewards, ended = walk(self.positions[envs], actions, np)
         self.positions[envs], self.ended[envs] = positions, ended
-        return Stepped(positions, rewards, ended, np.zeros_like(ended))
+        info = {"position": positions[:, 0]}
+        return Stepped(positions, rewards, ended, np.zeros_like(ended), info=lambda: info)
 
 
 def pooled_walk(max_steps=6, spread=0.0, replayable=True):

@@ -102,12 +102,16 @@ class Algorithm(ABC, Generic[State]):
             "test_return": float(mean_of_known(played.returns)),
             "test_failed": int(np.isnan(played.returns).sum()),
             "test_episode_frames": float(np.mean(played.steps)) * self.env.frames_per_step,
+        } | {
+            f"test_info/{name}/{kind}": float(mean_of_known(values))
+            for name, kinds in (played.info or {}).items()
+            for kind, values in kinds.items()
         }
 
     @cached_property
     def _test(self) -> Request:
         episodes = self.settings["test_episodes"]
-        return Request(actor=self.policy, stream=Stream.TEST, episodes=episodes)
+        return Request(actor=self.policy, stream=Stream.TEST, episodes=episodes, info=True)
 
     def saved(self, state: State) -> SavedPolicy:
         """Runs nothing on the device, which a dropped step may still hold."""

@@ -20,6 +20,7 @@ from jaxsaerl.meta import assemble, saved
 from jaxsaerl.meta.maml import meta_update
 from jaxsaerl.meta.partition import level, parent, partition
 from jaxsaerl.meta.sampler import Stream, exact_jit, repeat, subkey, subkeys, take
+from jaxsaerl.meta.specialists import Specialists
 from jaxsaerl.meta.trpo import Step
 from jaxsaerl.policies.gaussian import GaussianPolicy, Params
 from jaxsaerl.policies.saved import SavedPolicy
@@ -79,7 +80,7 @@ class Maml(Algorithm[MetaState]):
             self.schedule = Schedule(parts.depth, parts.warm_start, parts.base_iterations)
         self.regions = partition(family.goals, family.split, self.schedule.depth)
         self.sampler = assemble.sampler(family, settings, settings.meta_batch, len(self.regions))
-        size, tasks = family.simulator.action_size, self.sampler.collector.chunk
+        size, tasks = family.action_size, self.sampler.collector.chunk
         self.network = GaussianPolicy(size, settings.hidden, settings.initial_std)
         self.models_at_once = max(tasks * len(hardware.devices()) // settings.meta_batch, 1)
         update = partial(meta_update, self.sampler.learner)
@@ -127,23 +128,37 @@ class Maml(Algorithm[MetaState]):
         return sampler.collect(repeat(models, tasks), goals, subkeys(keys, 1), self.own.inner_steps)
 
     def init(self, collector: Collector) -> MetaState:
-        size = self.family.simulator.observation_size
+        size = self.family.observation_size
         keys = _keys(collector.seed, range(len(self.regions)), Stream.WEIGHTS)
         models = exact_jit(jax.vmap(lambda key: self.network.initial(key, size)))(keys)
         return MetaState(models, jnp.zeros(len(keys), jnp.int32))
 
-    def starting_from(self, collector: Collector, base: Params, _: Any) -> MetaState:
+    def starting_from(self, collector: Collector, given: Params, _: Any) -> MetaState:
+        """`given` are the first models."""
         state = self.init(collector)
-        return state._replace(models=_put(state.models, 0, base))
+        return state._replace(models=_put(state.models, np.arange(len(given["log_std"])), given))
 
     def base_in(self, policy: SavedPolicy, source: str) -> Params:
         """The base model of another run, which must fit this one's network."""
         models = saved.unpack(policy)
+        self._require_fit(models, source)
+        return take(models.params, np.zeros(1, int))
+
+    def models_in(self, specialists: Specialists, source: str) -> Params:
+        """A goal-search policy at the middle of each region. Its tanh becomes a clip."""
+        self._require_fit(specialists, source)
+        if self.family.sample is not uniform or self.regions[0, 0].size != specialists.goals.size:
+            raise InputError(f"the goals of {source} are not those of this run's box of goals.")
+        codes = np.stack([specialists.goals.code(region.mean(axis=0)) for region in self.regions])
+        models = jax.vmap(specialists.at)(jnp.asarray(codes, float))
+        spread = jnp.full_like(models["log_std"], np.log(self.own.initial_std))
+        return models | {"log_std": spread}
+
+    def _require_fit(self, models: saved.Models | Specialists, source: str) -> None:
         assemble.require_fit(models, self.family, source)
         if models.network.hidden != self.network.hidden:
             widths = " ".join(map(str, models.network.hidden))
             raise InputError(f"{source} has other layers than this run. Add --hidden {widths}.")
-        return take(models.params, 0)
 
     def reported(self, state: MetaState) -> tuple[Params, Any]:
         return take(state.models, np.zeros(1, int)), None
@@ -155,7 +170,7 @@ class Maml(Algorithm[MetaState]):
         return {"test_return": float(mean_of_known(summaries[-1].returns))}
 
     def saved(self, state: MetaState) -> SavedPolicy:
-        size = self.family.simulator.observation_size
+        size = self.family.observation_size
         return saved.pack(self.network, size, state.models, state.iterations, self.regions)
 
 

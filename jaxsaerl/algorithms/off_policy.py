@@ -111,13 +111,13 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     ) -> tuple[jax.Array, None]:
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _ACT, rounds), t)
         inputs = standardised(self.policy, context, seen)
-        actions = self.learner.act(key, actor, inputs, self._progress(rounds))
+        actions = self.learner.act(
+            key, actor, inputs, self._progress(rounds), self.env.allowed(seen)
+        )
         early = (rounds < self._random_rounds) & (self.settings["start_from"] is None)
 
         def at_random() -> jax.Array:
-            return jnp.where(
-                early, RandomActor(self.env.actions).act(key, seen, Turn(1, None)), actions
-            )
+            return jnp.where(early, RandomActor(self.env).act(key, seen, Turn(1, None)), actions)
 
         return loops.if_any(early, at_random, actions), None
 

@@ -1,8 +1,8 @@
 """`saerl`: a learner and a population share one replay buffer, and take turns at the frames.
 
-The learner is `sac` or `dqn`. The population evolves the last layer of the elite, which is the
-best policy that either has shown in validation, and what the run reports. The host chooses each
-turn, and the turns themselves are compiled.
+The learner is `sac` or `dqn`. The population evolves only last layers. The elite is the best
+policy that either has shown in validation, and what the run reports. The host chooses each turn,
+and the turns themselves are compiled.
 """
 
 import math
@@ -19,7 +19,8 @@ from jaxsaerl.algorithms.off_policy import OffPolicy, OffPolicyState
 from jaxsaerl.algorithms.sac import Sac
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.embedding.head import HeadEmbedding
-from jaxsaerl.envs.base import Box, Environment
+from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.evolution import allocation, validation
 from jaxsaerl.evolution.allocation import Ledger
 from jaxsaerl.evolution.elite import Entrant
@@ -108,11 +109,13 @@ class Saerl(Algorithm[SaerlState]):
 
     def _generation(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         (learner, experience, *_), population = state.learning, state.population
-        if not state.evolved:  # The actor is injected only while it holds the elite's place.
+        begins = state.ledger.population_frames == 0
+        # The actor is injected only while it holds the elite's place.
+        if begins or (self.settings["inject_actor"] and not state.evolved):
             population = self.population.around(inputs.key(_INJECT), state.elite.holder, experience)
         trust = float(state.record.trust) if self.settings["trust"] else 1.0
         candidates = 1 + math.ceil(trust * (self.settings["candidates"] - 1))
-        first = np.bool_(state.ledger.population_frames == 0 and not self.settings["start_from"])
+        first = np.bool_(begins and not self.settings["start_from"])
         members = self.population.ask(
             inputs.key(_ASK), population, learner, experience, candidates, first
         )
@@ -123,10 +126,11 @@ class Saerl(Algorithm[SaerlState]):
         state = state._replace(population=self.population.tell(population, members.codes, fitness))
         best = int(np.nan_to_num(fitness, nan=-np.inf).argmax())
         rival = Entrant(members.vectors[best], population.moments)
-        # The first member is the best parent, which has had its chance.
-        if best and not fitness[best] <= state.elite.mean - state.elite.spread:
+        new = best or first  # The first member is the best parent, which has had its chance.
+        if new and not fitness[best] <= state.elite.mean - state.elite.spread:
             state, _, spent, _ = self._challenge(state, inputs, rival)
-            state = state._replace(evolved=np.bool_(state.evolved or state.elite.holder is rival))
+            evolved = state.evolved or (best and state.elite.holder is rival)
+            state = state._replace(evolved=np.bool_(evolved))
             frames += spent
         correlation = self._correlation(members.scores, np.nan_to_num(fitness, nan=-np.inf))
         state = state._replace(
@@ -196,7 +200,8 @@ class Saerl(Algorithm[SaerlState]):
     @classmethod
     def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
         discrete = not isinstance(env.actions, Box)
-        standard = standard_population(settings, discrete, env.screen, env.max_steps)
+        pictures = len(env.observation_shape) == 3
+        standard = standard_population(settings, discrete, pictures, env.screen, env.max_steps)
         return _learning_for(env).resolve({**settings, **standard}, env)
 
     def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:

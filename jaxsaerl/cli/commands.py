@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -77,6 +78,9 @@ def evaluate(arguments: Sequence[str]) -> None:
     parser.add_argument("folder", metavar="DIR", help="The run's folder.")
     parser.add_argument("--episodes", metavar="N", help="How many. Default: 30.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument(
+        "--controller", metavar="MODULE:FUNCTION", help="Play this function in the policy's place."
+    )
     parser.add_own_parts("network")
     parser.add_settings((EnvSettings, DeviceSettings), only=(*names(EnvSettings), "device"))
     values = parser.read(arguments)
@@ -92,10 +96,31 @@ def evaluate(arguments: Sequence[str]) -> None:
     )
     if result["failed"]:
         print(f"{result['failed']} more met NaN or infinity, and are left out")
+    for name, value in result["info"].items():
+        print(f"info {name!r}: {_score(value['last'])} at the end, {_score(value['sum'])} in all")
+
+
+def export(arguments: Sequence[str]) -> None:
+    parser = Parser("export", "Write a policy as an ONNX model, which runs without JAX.")
+    parser.add_argument("path", metavar="DIR", help="A run's folder, or a policy's .npz file.")
+    parser.add_argument("--out", metavar="FILE.onnx", help="By default policy.onnx in DIR.")
+    result = jaxsaerl.export(**parser.read(arguments))
+    for side in ("inputs", "outputs"):
+        print(f"{side:<9}{', '.join(f'{name} {shape}' for name, shape in result[side].items())}")
+    print(f"model    {result['path']}")
 
 
 def list_names(arguments: Sequence[str]) -> None:
-    Parser("list", "List the algorithms, their parts and the environments.").read(arguments)
-    for heading, own in jaxsaerl.available().items():
+    parser = Parser("list", "List the algorithms, their parts and the environments.")
+    parser.add_argument(
+        "search",
+        metavar="WORD",
+        nargs="*",
+        help="Only names with these words, among EnvPool's, Gymnasium's and Playground's too.",
+    )
+    search = " ".join(parser.read(arguments).get("search", ())) or None
+    if not (found := jaxsaerl.available(search)):
+        print(f"No name contains {search!r}.", file=sys.stderr)
+    for heading, own in found.items():
         lines = textwrap.wrap("  ".join(own), 96, break_on_hyphens=False)
         print(heading, *(f"  {line}" for line in lines), sep="\n")

@@ -17,9 +17,11 @@ _COMMANDS = {
     "train": ("commands", "train", "train a policy on one environment"),
     "meta-train": ("meta", "meta_train", "train a policy that adapts fast to a family of tasks"),
     "meta-test": ("meta", "meta_test", "adapt a meta-trained run to held-out tasks"),
+    "adapt": ("meta", "adapt", "adapt a meta-trained run to one task, and save the policy"),
     "resume": ("commands", "resume", "continue a run, or extend its budget"),
     "evaluate": ("commands", "evaluate", "play a run's policy on test episodes"),
     "render": ("render", "render", "make a GIF or a video of a run's policy"),
+    "export": ("commands", "export", "write a run's policy as an ONNX model"),
     "study": ("study", "study", "run a grid of algorithms, settings, environments and seeds"),
     "report": ("report", "report", "turn runs and studies into tables and figures"),
     "list": ("commands", "list_names", "list the algorithms, parts, environments and studies"),
@@ -32,7 +34,7 @@ commands:
 {commands}
 
 `jaxsaerl COMMAND --help` gives a command's options. For example:
-  jaxsaerl train pe-fcps-ncs --env atari:Alien --frames 5M"""
+  jaxsaerl train saerl --env Pendulum-v1 --frames 15k"""
 
 
 def _dispatch(arguments: Sequence[str]) -> None:

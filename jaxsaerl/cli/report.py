@@ -36,7 +36,15 @@ def report(arguments: Sequence[str]) -> None:
         action="store_true",
         help="Measure random play and constant actions where no run has them yet.",
     )
+    parser.add_argument(
+        "--controller",
+        metavar="MODULE:FUNCTION",
+        action="append",
+        help="Play your function from an observation to an action, and show it as a row.",
+    )
+    parser.add_own_parts("env")
     values = parser.read(arguments)
+    values["controllers"] = {name: name for name in values.pop("controller", ())}
     if "target" in values:
         values["target"] = _target(values["target"])
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.envs.actions import Discrete
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import restack
 from jaxsaerl.surrogate.base import History, Played
@@ -44,8 +45,9 @@ class Behaviour:
         """[n, probes · actions]: continuous actions in [−1, 1], or the odds of discrete ones."""
 
         def encode_one(vector: jax.Array) -> jax.Array:
-            outputs = self.policy.outputs(vector, state.context, state.observations)
-            discrete = isinstance(self.env.actions, Discrete)
-            return (jax.nn.softmax(_SHARPNESS * outputs) if discrete else jnp.tanh(outputs)).ravel()
+            outputs = self.policy.preferences(vector, state.context, state.observations)
+            if isinstance(space := self.env.actions, Discrete):
+                return space.within_branches(jax.nn.softmax, _SHARPNESS * outputs).ravel()
+            return jnp.tanh(outputs).ravel()
 
         return self.policy.each(encode_one, vectors)

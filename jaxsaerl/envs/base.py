@@ -1,56 +1,36 @@
 """What rollouts and policies know of an environment."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from jaxsaerl.base.errors import InputError, RunError
+from jaxsaerl.base.errors import RunError
+from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.raw import shape_of
 
 _MOST_ITEMS = 16
+NO_TIME_LIMIT = (
+    "%s states no time limit, so its episodes are cut at %d steps. --max-episode-frames sets "
+    "another."
+)
+Info = Mapping[str, Any]
+"""Numbers that a step reports beside its reward, such as success or cost."""
 
 
-@dataclass(frozen=True)
-class Discrete:
-    """One of `size` actions."""
-
-    size: int
+OUTCOME = "outcome"
 
 
-@dataclass(frozen=True)
-class Box:
-    """A vector of actions, each within its finite bounds."""
+class Relabelling(NamedTuple):
+    """How stored steps are given another goal. Each step's info has its `OUTCOME` [width]."""
 
-    low: tuple[float, ...]
-    high: tuple[float, ...]
-
-    @property
-    def size(self) -> int:
-        return len(self.low)
-
-    def to_unit(self, actions: Any) -> Any:
-        """Actions [n, size], scaled so that the bounds are −1 and 1."""
-        low, high = np.array([[self.low], [self.high]], np.float32)
-        return (2 * actions - (high + low)) / np.where(high > low, high - low, 1)
-
-    def from_unit(self, actions: Any) -> Any:
-        """The inverse of `to_unit`. Rounding never takes an action outside its bounds."""
-        low, high = np.array([[self.low], [self.high]], np.float32)
-        least = np.where(low < np.array([self.low]), np.nextafter(low, high), low)
-        most = np.where(high > np.array([self.high]), np.nextafter(high, low), high)
-        return ((high + low) / 2 + (high - low) / 2 * actions).clip(least, most)
-
-    @classmethod
-    def of(cls, low: Any, high: Any, shape: Sequence[int]) -> "Box":
-        bounds = np.array([np.broadcast_to(b, shape).ravel() for b in (low, high)], float)
-        if not (abs(bounds) < 1e30).all():
-            raise InputError(
-                "the environment's actions have no finite bounds, so a policy's outputs cannot be "
-                "scaled to them. Give its action space bounds."
-            )
-        return cls(*map(tuple, bounds.tolist()))
+    width: int
+    apply: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
+    """key, actions [n, ...], outcomes [n, width] -> a new goal's code, which ends each
+    observation, and the rewards [n] and terminations [n] under it"""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -67,8 +47,29 @@ class Environment:
     """Facts for config.json that the settings leave unsaid."""
     raw: dict[str, Any] = field(default_factory=dict)
     """Where the simulator's own observations and actions differ from these: see `envs.raw`."""
+    relabelling: Relabelling | None = None
     close: Callable[[], None] = field(default=lambda: None)
     """End any processes that its pools share. A later pool starts them again."""
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """Of one raw observation: see `envs.raw`."""
+        return self.raw.get("observations", {"shape": list(self.observation_shape), "scale": 1})
+
+    def newest(self, observations: Any) -> Any:
+        """Without their history and their masks."""
+        if "observations" not in self.raw:
+            return observations
+        width = self.observation_shape[-1] // self.raw.get("history", 1)
+        return observations[..., -width:][..., : shape_of(self.layout)[-1]]
+
+    def allowed(self, observations: Any) -> Any:
+        """The action masks [n, size], if it has any. They end each observation's last axis."""
+        if not self.raw.get("masked"):
+            return None
+        width = -(-self.actions.size // math.prod(self.observation_shape[:-1]))
+        masks = observations[..., -width:].reshape(len(observations), -1)
+        return masks[:, : self.actions.size] > 0.5
 
     def spaces(self) -> dict[str, Any]:
         """All that a saved policy needs to know of its environment, as JSON."""
@@ -82,7 +83,7 @@ class Environment:
         return Environment(
             observation_shape=tuple(spaces["observations"]),
             screen=spaces["screen"],
-            actions=Discrete(**actions)
+            actions=Discrete(actions["size"], tuple(actions.get("branches", ())))
             if "size" in actions
             else Box(*map(tuple, actions.values())),
             raw=spaces["raw"],
@@ -102,8 +103,20 @@ class CompiledEnvironment(Environment):
 
     reset: Callable[[jax.Array], tuple[jax.Array, Any]]
     """key -> observation, state"""
-    step: Callable[[jax.Array, Any, jax.Array], tuple[jax.Array, Any, jax.Array, jax.Array]]
-    """key, state, action -> observation, state, reward, terminated"""
+    step: Callable[[jax.Array, Any, jax.Array], tuple[jax.Array, Any, jax.Array, jax.Array, Info]]
+    """key, state, action -> observation, state, reward, terminated, info"""
+
+
+def numbers_in(info: Any, shape: tuple[int, ...] = ()) -> Info:
+    """The entries of a simulator's `info` that are one number for each environment."""
+    entries = info.items() if isinstance(info, Mapping) else ()
+    return {
+        str(name): value
+        for name, value in entries
+        if (isinstance(value, bool | int | float) or hasattr(value, "dtype"))
+        and np.shape(value) == shape
+        and getattr(getattr(value, "dtype", np.dtype(float)), "kind", "O") in "biuf"
+    }
 
 
 def arguments_of(layers: Sequence[Any]) -> dict[str, Any]:
@@ -139,6 +152,8 @@ class Stepped(NamedTuple):
     truncated: np.ndarray
     """By the simulator itself. The time limit is the caller's to apply."""
     lives: np.ndarray | None = None
+    info: Callable[[], Info] = dict
+    """Called only where it is read, so that most training does not pay for it."""
 
 
 class EnvError(Exception):

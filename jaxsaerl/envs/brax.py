@@ -10,7 +10,9 @@ import jax
 import mujoco
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import Box, CompiledEnvironment
+from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import CompiledEnvironment, numbers_in
+from jaxsaerl.settings.catalogue import EnvName
 from jaxsaerl.settings.environment import EnvSettings
 
 _EPISODE_STEPS = 1000
@@ -29,15 +31,15 @@ def quietly() -> Iterator[None]:
         mujoco.set_mju_user_warning(handler)
 
 
-def load_brax(name: str, settings: EnvSettings) -> CompiledEnvironment:
+def load_brax(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
     with quietly():
         from brax import envs
 
         try:
-            env = envs.get_environment(name, backend=settings.pipeline)
+            env = envs.get_environment(name.name, backend=settings.pipeline, **name.arguments)
         except (ValueError, NotImplementedError) as error:
             raise InputError(
-                f"brax:{name} cannot use --pipeline {settings.pipeline} ({error}). Use generalized."
+                f"{name} cannot use --pipeline {settings.pipeline} ({error}). Use generalized."
             ) from None
     return from_brax(env, settings)
 
@@ -70,7 +72,8 @@ def from_brax(env: Any, settings: EnvSettings) -> CompiledEnvironment:
         # Brax writes into its input's `metrics`, and some environments add keys.
         after = env.step(state.replace(metrics=dict(state.metrics), info=dict(state.info)), action)
         terminated = (after.done > 0) & (after.info.get("truncation", 0) == 0 if limit else True)
-        return after.obs, after.replace(metrics=state.metrics), after.reward, terminated
+        kept = after.replace(metrics=state.metrics)
+        return after.obs, kept, after.reward, terminated, numbers_in(after.metrics)
 
     observation, state = jax.eval_shape(reset, jax.random.key(0))
     if not hasattr(observation, "shape"):

@@ -45,8 +45,8 @@ def delayed(env: Environment) -> Environment:
 
     def step(key: jax.Array, carried: Any, action: jax.Array) -> tuple[Any, ...]:
         state, owed, steps = carried
-        observation, state, reward, terminated = env.step(key, state, action)
+        observation, state, reward, terminated, info = env.step(key, state, action)
         paid = jnp.where(terminated | (steps + 1 == env.max_steps), owed + reward, 0)
-        return observation, (state, owed + reward, steps + 1), paid, terminated
+        return observation, (state, owed + reward, steps + 1), paid, terminated, info
 
     return replace(env, reset=reset, step=step)

@@ -11,7 +11,9 @@ import numpy as np
 from gymnax.environments.environment import Environment
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import Box, CompiledEnvironment, Discrete
+from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import CompiledEnvironment, numbers_in
+from jaxsaerl.settings.catalogue import EnvName
 from jaxsaerl.settings.environment import EnvSettings
 
 
@@ -33,17 +35,22 @@ def _is_wrapped(env: Any) -> bool:
 def _wrapped_step(env: Any, key: jax.Array, state: Any, action: Any, params: Any) -> tuple:
     """`step`, but at the time limit it gives the last observation, and not the next episode's."""
     # Wrappers give either `done` or both `terminated` and `truncated`.
-    seen, after, reward, *ends, _ = env.step(key, state, action, params)
+    seen, after, reward, *ends, info = env.step(key, state, action, params)
     endless = params.replace(max_steps_in_episode=2**31 - 1)
     last, _, _, *own_ends, _ = env.step(key, state, action, endless)
     terminated = jnp.any(jnp.array(own_ends))
     timed_out = jnp.any(jnp.array(ends)) & ~terminated
-    return jnp.where(timed_out, last, seen), after, reward, terminated
+    return jnp.where(timed_out, last, seen), after, reward, terminated, info
 
 
-def load_gymnax(name: str, settings: EnvSettings) -> CompiledEnvironment:
-    env, params = gymnax.make(name)
-    return from_gymnax(env, params, settings)
+def load_gymnax(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
+    """An argument sets the parameter of its name, or else goes to the constructor."""
+    fields = asdict(gymnax.make(name.name)[1]).keys()
+    env, params = gymnax.make(
+        name.name, **{k: v for k, v in name.arguments.items() if k not in fields}
+    )
+    own = {key: value for key, value in name.arguments.items() if key in fields}
+    return from_gymnax(env, params.replace(**own), settings)
 
 
 def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment:
@@ -66,14 +73,23 @@ def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnviron
 
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         action = action if discrete else action.reshape(space.shape)
-        observation, after, reward, terminated, *_ = step_env(key, state, action, params)
+        observation, after, reward, terminated, *_, info = step_env(key, state, action, params)
+        if isinstance(info, dict) and "action_mask" in info and settings.action_masks is not False:
+            raise InputError(
+                f"{settings.env} has an action mask, which a gymnax reset cannot give. Write it "
+                "as a Gymnasium environment, or ignore the mask with --no-action-masks."
+            )
+        info = {key: value for key, value in numbers_in(info).items() if key != "discount"}
         reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
-        return _observation(observation), after, reward.astype(jnp.float32), terminated
+        return _observation(observation), after, reward.astype(jnp.float32), terminated, info
 
-    observation, state = jax.eval_shape(reset, jax.random.key(0))
+    actions = Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape)
+    key, action = jax.random.key(0), jnp.zeros(actions.shape, actions.dtype)
+    observation, state = jax.eval_shape(reset, key)
+    jax.eval_shape(step, key, state, action)  # A wrong argument may fail only here.
     return CompiledEnvironment(
         observation_shape=observation.shape,
-        actions=Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape),
+        actions=actions,
         max_steps=steps,
         env_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
         protocol=protocol,

@@ -8,7 +8,9 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import channels
 from jaxsaerl.envs.base import CompiledEnvironment, Environment, arguments_of
 from jaxsaerl.envs.delayed import delayed
+from jaxsaerl.envs.history import with_history
 from jaxsaerl.settings import own
+from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.environment import EnvSettings
 
 _MODULES = {"atari": "envpool", "mujoco": "envpool"}
@@ -16,6 +18,7 @@ _MODULES = {"atari": "envpool", "mujoco": "envpool"}
 
 def load(settings: EnvSettings) -> Environment:
     env = _simulated(settings.canonical())
+    env = with_history(env, settings.history) if settings.history else env
     return delayed(env) if settings.delay_reward else env
 
 
@@ -23,9 +26,17 @@ def _simulated(settings: EnvSettings) -> Environment:
     """Import only the simulator that is named, so that a broken one stops no other."""
     if own.is_own(settings.env):
         return _load_own(own.part("env", settings.env), settings)
-    simulator, name = settings.env.split(":")
-    module = import_module(f"jaxsaerl.envs.{_MODULES.get(simulator, simulator)}")
-    return getattr(module, f"load_{simulator}")(name, settings)
+    name = parse_env(settings.env)
+    module = import_module(f"jaxsaerl.envs.{_MODULES.get(name.simulator, name.simulator)}")
+    try:
+        return getattr(module, f"load_{name.simulator}")(name, settings)
+    except Exception as error:
+        if isinstance(error, InputError) or not name.arguments:
+            raise
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        raise InputError(
+            f"{settings.env} could not be made with these arguments: {cause}"
+        ) from error
 
 
 def _load_own(made: Any, settings: EnvSettings) -> Environment:
@@ -70,7 +81,7 @@ def _traced(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment
 
         loaded = from_brax(env, settings)
     key, actions = jax.random.key(0), loaded.actions
-    action = jnp.zeros(actions.size) if hasattr(actions, "low") else jnp.int32(0)
+    action = jnp.zeros(actions.shape, actions.dtype)
     seen = jax.eval_shape(lambda: loaded.step(key, loaded.reset(key)[1], action)[0])
     if seen.shape != loaded.observation_shape:
         raise InputError(

@@ -1,6 +1,7 @@
 """The program of a worker process: it makes, resets and steps Gymnasium environments."""
 
 import fcntl
+import numbers
 import os
 import pickle
 import signal
@@ -38,9 +39,16 @@ def _die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _seen(form: dict[str, Any], observation: Any) -> np.ndarray:
+def _seen(env: Any, form: dict[str, Any], observation: Any, info: Any, ended: bool) -> np.ndarray:
+    mask, branches = raw.mask_of(env, info), form.get("masked")
     try:
         seen = raw.observation(form["observations"], observation)
+        if branches and (mask is not None or ended):
+            seen = _with_mask(seen, mask, branches, ended)
+        elif branches:
+            raise ValueError("no action mask, though its first reset had one")
+        elif mask is not None and "masked" in form:
+            raise ValueError("an action mask, though its reset had none")
     except ValueError as error:
         raise _WrongError(error) from None
     if not np.isfinite(seen).all():
@@ -48,23 +56,39 @@ def _seen(form: dict[str, Any], observation: Any) -> np.ndarray:
     return seen
 
 
+def _with_mask(seen: np.ndarray, mask: Any, branches: list[int], ended: bool) -> np.ndarray:
+    """After an episode's last step, the mask may allow nothing."""
+    if ended:
+        with suppress(ValueError):
+            return raw.with_mask(seen, mask, branches)
+    return raw.with_mask(seen, np.ones(sum(branches)) if ended else mask, branches)
+
+
+def _numbers(info: Any) -> dict[str, float]:
+    entries = info.items() if isinstance(info, dict) else ()
+    return {str(k): float(v) for k, v in entries if isinstance(v, numbers.Real | np.bool_)}
+
+
 def _answer(env: Any, form: dict[str, Any], verb: str, value: Any) -> Any:
+    if verb == "probe":
+        return raw.mask_of(env, env.reset(seed=value)[1]) is not None
     if verb == "reset":
         result = env.reset(seed=value)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise _WrongError("no pair of an observation and info from a reset")
-        return _seen(form, result[0])
+        return _seen(env, form, *result, ended=False)
     result = env.step(raw.action(form, np.asarray(value)))
     if not (isinstance(result, tuple) and len(result) == 5):
         raise _WrongError("something other than Gymnasium's five values from a step")
-    observation, reward, terminated, truncated, _ = result
+    observation, reward, terminated, truncated, info = result
     if np.size(reward) != 1 or not abs(np.asarray(reward, float).item()) < 1e38:
         raise _WrongError(f"the reward {reward!r}, which is not one finite number")
     return (
-        _seen(form, observation),
+        _seen(env, form, observation, info, bool(terminated or truncated)),
         np.asarray(reward, float).item(),
         bool(terminated),
         bool(truncated),
+        _numbers(info),
     )
 
 
@@ -93,7 +117,7 @@ def serve(line: Connection) -> None:
             try:
                 if slot not in envs:
                     make, form = pickle.loads(recipe)
-                    envs[slot] = _new(make(), envs.values())
+                    envs[slot] = _new(pickle.loads(make)(), envs.values())
                 reply = None, _answer(envs[slot], form, verb, value)
             except Exception as error:
                 reply = _fault(error), None  # type: ignore[assignment]

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -129,6 +130,12 @@ class Workers:
         return answers
 
 
+def _by_name(infos: Sequence[dict[str, float]]) -> dict[str, np.ndarray]:
+    """NaN for an environment whose step did not give that number."""
+    names = dict.fromkeys(name for info in infos for name in info)
+    return {name: np.array([info.get(name, np.nan) for info in infos]) for name in names}
+
+
 class WorkerPool:
     """A `Pool` that borrows its environments, so that a new pool makes none."""
 
@@ -155,9 +162,10 @@ class WorkerPool:
         self._seeds = np.where(episodes > 0, later, self._seeds)
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
-        columns = zip(*self._run("step", envs.tolist(), actions.tolist()), strict=True)
+        *columns, infos = zip(*self._run("step", envs.tolist(), actions.tolist()), strict=True)
         seen, rewards, terminated, truncated = map(np.array, columns)
-        return Stepped(seen, rewards.astype(np.float32), terminated, truncated)
+        rewards = rewards.astype(np.float32)
+        return Stepped(seen, rewards, terminated, truncated, info=partial(_by_name, infos))
 
     def traced(self) -> None:
         return None

@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxsaerl.evolution.validation import Best
 
-# The population's share of the frames.
-WHILE_LEARNING, WHILE_STALLED, WHILE_LEADING = 0.05, 0.3, 0.75
-# The learner's rate of gain is that of about its last third, and is followed for four times its
+# Of the frames, for the population.
+LEAST_SHARE, MOST_SHARE = 0.05, 0.75
+# The learner's rate of gain is that of about its last fifth, and is followed for three times its
 # frames so far.
-_WINDOW, _HORIZON = 1 / 3, 4
+_WINDOW, _HORIZON = 1 / 5, 3
 # Shares of the distance from random play to the elite.
-_CLEAR_LEAD, _LEAST_GAIN = 0.2, 0.2
+_CLEAR_LEAD, _NO_GAIN, _GOOD_GAIN = 0.2, 0.15, 0.6
 _EPISODES_A_LEVEL = 8
 
 
@@ -81,17 +81,18 @@ def after_generation(ledger: Ledger, frames: int) -> Ledger:
 
 
 def population_share(ledger: Ledger, elite: Best) -> float:
-    """Most of the frames if the learner is not on its way to the elite's return, some if it has
-    stalled, and few while it gains."""
+    """The most if the learner is not on its way to the elite's return, and otherwise the less, the
+    more the learner gains."""
     now = ledger.plain()
     if math.isnan(now.actor) or math.isnan(now.first):
-        return WHILE_LEARNING
+        return LEAST_SHARE
     distance = max(elite.mean, now.peak) - now.first
     expected_gain = now.rate * _HORIZON * now.learner_frames
     lead = elite.mean - 2 * elite.error - max(now.actor, now.peak + expected_gain)
-    if lead > _CLEAR_LEAD * distance:
-        return WHILE_LEADING
-    return WHILE_LEARNING if expected_gain > _LEAST_GAIN * distance else WHILE_STALLED
+    if lead > _CLEAR_LEAD * distance or not distance > 0:
+        return MOST_SHARE
+    gain = expected_gain / distance
+    return float(np.interp(gain, (_NO_GAIN, _GOOD_GAIN), (MOST_SHARE, LEAST_SHARE)))
 
 
 def is_populations_turn(ledger: Ledger, share: float) -> bool:

@@ -1,4 +1,4 @@
-"""`saerl`'s population: last layers on the elite's hidden ones, which the critic may pre-select."""
+"""`saerl`'s population: last layers on shared hidden ones, which the critic may pre-select."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,7 +77,7 @@ class Population:
 
         def score(code: jax.Array) -> jax.Array:
             vector = self.embedding.decode(state.space, code)
-            outputs = policy.outputs(vector, Context(state.moments, None), probes)
+            outputs = policy.preferences(vector, Context(state.moments, None), probes)
             return self.learner.value(learner, inputs, outputs)
 
         def preselect(index: jax.Array, held: tuple[jax.Array, jax.Array]) -> tuple:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout.base import Transition
@@ -19,10 +19,10 @@ from jaxsaerl.surrogate.preselection import Preselection
 
 def _blank_steps(env: Environment, episodes: tuple[int, int]) -> Transition:
     steps, seen = (*episodes, kept_steps(env)), env.observation_shape[env.screen :]
-    discrete, flags = isinstance(env.actions, Discrete), jnp.zeros(steps, bool)
+    flags = jnp.zeros(steps, bool)
     return Transition(
         jnp.zeros((*episodes, steps[-1] + 1, *seen), env.observation_dtype),
-        jnp.zeros(steps, int) if discrete else jnp.zeros((*steps, env.actions.size)),
+        jnp.zeros((*steps, *env.actions.shape), env.actions.dtype),
         jnp.zeros(steps),
         *(flags,) * 3,
     )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.base import Discrete
+from jaxsaerl.envs.actions import Discrete, masked
 from jaxsaerl.policies.gaussian import Gaussian
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.settings.environment import PolicySettings
@@ -87,9 +87,11 @@ class Agent:
         self, params: Params, context: Context, observations: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         outputs = self._body.outputs(params.body, context, observations)
+        allowed = self.policy.env.allowed(observations)
         if self._judge is None or params.judge is None:
-            return outputs[:, :-1], outputs[:, -1]
-        return outputs, self._judge.outputs(params.judge, context, observations)[:, 0]
+            return masked(outputs[:, :-1], allowed), outputs[:, -1]
+        values = self._judge.outputs(params.judge, context, observations)[:, 0]
+        return masked(outputs, allowed), values
 
     def value(self, params: Params, context: Context, observations: jax.Array) -> jax.Array:
         return self._outputs(params, context, observations)[1]
@@ -102,17 +104,19 @@ class Agent:
             entropy = jnp.sum(params.log_std + 0.5 * math.log(2 * math.pi * math.e))
             log_probs = Gaussian(outputs, params.log_std).log_prob(choices)
             return log_probs, jnp.broadcast_to(entropy, log_probs.shape)
-        logs = jax.nn.log_softmax(outputs)
-        chosen = jnp.sum(logs * jax.nn.one_hot(choices, logs.shape[1]), axis=1)
+        assert isinstance(self._space, Discrete)
+        logs = self._space.within_branches(jax.nn.log_softmax, outputs)
+        chosen = jnp.sum(logs * self._space.one_hot(choices), axis=1)
         return chosen, -jnp.sum(jnp.exp(logs) * logs, axis=1)
 
     def decide(
         self, params: Params, context: Context, key: jax.Array, observations: jax.Array
     ) -> tuple[jax.Array, Decision]:
         outputs, values = self._outputs(params, context, observations)
-        if isinstance(self._space, Discrete) or params.log_std is None:
-            actions = choices = jax.random.categorical(key, outputs)
+        if isinstance(self._space, Discrete):
+            actions = choices = self._space.sample(key, outputs)
         else:
+            assert params.log_std is not None
             noise = jax.random.normal(key, outputs.shape)
             choices = Gaussian(outputs, params.log_std).shift(noise)
             actions = self._space.from_unit(jnp.tanh(choices))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.envs.base import Box
+from jaxsaerl.envs.actions import Box
 from jaxsaerl.learner import losses
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.networks import Layers, Params
@@ -80,7 +80,9 @@ class ActorCritic:
     ) -> tuple[jax.Array, jax.Array]:
         return squashed_gaussian(self.network.apply(actor, inputs)[0], noise)
 
-    def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
+    def act(
+        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+    ) -> jax.Array:
         noise = jax.random.normal(key, (len(inputs), self.space.size))
         return self.space.from_unit(self._draw(noise, actor, inputs)[0])
 

@@ -27,8 +27,10 @@ class Learner(Protocol[State]):
 
     def with_actor(self, state: State, actor: Params) -> State: ...
 
-    def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
-        """Actions that explore."""
+    def act(
+        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+    ) -> jax.Array:
+        """Actions that explore, among those that any masks have `allowed`."""
 
     def value(self, state: State, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
         """The mean Q(s, π(s)) of any policy π that gave `outputs`, which makes it a surrogate."""

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.envs.actions import Discrete, masked
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.learner import losses
 from jaxsaerl.learner.batch_norm import Statistics
 from jaxsaerl.learner.networks import Layers, Params
@@ -86,15 +87,20 @@ class Critic:
             params, inputs, None if self.discrete else actions, statistics
         )
         outputs, used = found
-        if not self.discrete:
+        if not isinstance(space := self.env.actions, Discrete):
             return outputs[:, 0], used
         # Dueling: one value that all actions share is learnt from every step, whichever was taken.
-        return outputs[:, :1] + outputs[:, 1:] - outputs[:, 1:].mean(axis=1, keepdims=True), used
+        # An action with several branches is worth the sum of its choices.
+        value = outputs[:, :1] / max(len(space.branches), 1)
+        dueling = space.within_branches(
+            lambda x: value + x - x.mean(axis=1, keepdims=True), outputs[:, 1:]
+        )
+        return dueling, used
 
     def _taken(self, outputs: jax.Array, actions: jax.Array) -> jax.Array:
-        if not self.discrete:
+        if not isinstance(space := self.env.actions, Discrete):
             return outputs
-        return jnp.sum(outputs * jax.nn.one_hot(actions, outputs.shape[-1])[None], axis=-1)
+        return jnp.sum(outputs * space.one_hot(actions)[None], axis=-1)
 
     def outputs(
         self, state: CriticState, inputs: jax.Array, actions: jax.Array | None, slow: bool = False
@@ -106,7 +112,8 @@ class Critic:
 
     def value(self, state: CriticState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
         """The first critic's mean Q(s, π(s)) for any policy π whose network gave `outputs`."""
-        actions = outputs.argmax(axis=1) if self.discrete else jnp.tanh(outputs)
+        space = self.env.actions
+        actions = space.argmax(outputs) if isinstance(space, Discrete) else jnp.tanh(outputs)
         return self._taken(self.outputs(state, inputs, actions, slow=True), actions)[0].mean()
 
     def _both_sides(
@@ -138,7 +145,11 @@ class Critic:
         def loss(params: list[Params]) -> tuple[jax.Array, list[list[Statistics]]]:
             now, after, used = self._both_sides(params, state, batch, next_actions)
             lowest = after.min(axis=0)
-            next_values = lowest.max(axis=1) if self.discrete else lowest + entropy_bonus
+            if isinstance(space := self.env.actions, Discrete):
+                choices = space.split(masked(lowest, batch.next_allowed))
+                next_values = jnp.stack([part.max(axis=1) for part in choices]).sum(axis=0)
+            else:
+                next_values = lowest + entropy_bonus
             values = self._taken(now, batch.actions)
             return losses.critic_loss(values, next_values, batch, self.huber_delta), used
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsaerl.envs.actions import masked
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.networks import Params
 from jaxsaerl.learner.replay import Batch
@@ -37,11 +38,17 @@ class QLearner:
         left = jnp.maximum(1 - progress / self.settings.exploration_fraction, 0)
         return self.settings.final_epsilon + (1 - self.settings.final_epsilon) * left
 
-    def act(self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any) -> jax.Array:
+    def act(
+        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+    ) -> jax.Array:
+        """Each branch explores by itself."""
+        space: Any = self.critic.env.actions
         advantages = self.critic.network.apply(actor, inputs)[0][:, 1:]
-        chance, choice = jax.random.uniform(key, (2, len(inputs)))
-        drawn = (choice * advantages.shape[1]).astype(int)
-        return jnp.where(chance < self.epsilon(progress), drawn, advantages.argmax(axis=1))
+        best = space.argmax(masked(advantages, allowed))
+        luck = jax.random.uniform(key, (len(inputs), space.size + best[0].size))
+        drawn = space.argmax(masked(luck[:, : space.size], allowed))
+        explores = luck[:, space.size :].reshape(best.shape) < self.epsilon(progress)
+        return jnp.where(explores, drawn, best)
 
     def value(self, state: CriticState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
         return self.critic.value(state, inputs, outputs)

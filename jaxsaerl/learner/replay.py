@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.rollout.base import Steps, Transition, restack
 from jaxsaerl.runtime.loops import shared_max
 
@@ -31,6 +31,7 @@ class Rows(NamedTuple):
     """False in an episode's last row."""
     ages: jax.Array
     """Steps since the episode began."""
+    outcomes: jax.Array | None = None
 
 
 class Store(NamedTuple):
@@ -50,6 +51,8 @@ class Batch(NamedTuple):
     """0 after a termination, but not after a time limit."""
     next_observations: jax.Array
     usable: jax.Array
+    next_allowed: jax.Array | None = None
+    """The action masks at the next observations, if there are any."""
 
     def seen_as(self, view: Callable[[jax.Array], jax.Array]) -> "Batch":
         return self._replace(
@@ -82,14 +85,14 @@ class Replay:
 
     def init(self) -> Store:
         (shape, dtype), size, space = self._row, self.capacity, self.env.actions
-        discrete = isinstance(space, Discrete)
         rows = Rows(
             jnp.zeros((size, *shape), dtype),
-            jnp.zeros(size, jnp.int32) if discrete else jnp.zeros((size, space.size)),
+            jnp.zeros((size, *space.shape), space.dtype),
             jnp.zeros(size),
             jnp.zeros(size, bool),
             jnp.zeros(size, bool),
             jnp.zeros(size, jnp.int32),
+            jnp.zeros((size, self.env.relabelling.width)) if self.env.relabelling else None,
         )
         return Store(rows, *jnp.zeros((2, self.lanes), jnp.int32))
 
@@ -111,7 +114,9 @@ class Replay:
             numbers = first + piece * size + jnp.arange(size)
             episode = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(ends) - 1)
             t = numbers - (ends - lengths)[episode]
-            new = Rows._make([*(part[episode, t] for part in episodes[:4]), t < steps[episode], t])
+            new = Rows._make(
+                [*(part[episode, t] for part in episodes[:4]), t < steps[episode], t, None]
+            )
             places = self._place(self.lanes - 1, store.end[-1] + numbers)
             return self._written(rows, jnp.where(numbers < ends[-1], places, self.capacity), new)
 
@@ -133,7 +138,9 @@ class Replay:
             for x in (steps.observations, played.next_observations)
         )
         live = steps.live.reshape(*ages.shape, *[1] * (seen.ndim - 2))
-        acted = Rows(seen, steps.actions, steps.rewards, steps.terminated, steps.live, ages)
+        acted = Rows(
+            seen, steps.actions, steps.rewards, steps.terminated, steps.live, ages, played.outcomes
+        )
         reached = acted._replace(
             observations=jnp.where(live, following, seen), acted=jnp.zeros_like(last), ages=ages + 1
         )
@@ -182,16 +189,28 @@ class Replay:
         that."""
         rows, places, times = store.rows, self._draw(key, store, count), jnp.arange(n_step)[None]
         ahead = self._shifted(places[:, None], times)
-        ends = rows.terminated[ahead]  # After a lost life on Atari, the episode's rows go on.
+        # After a lost life on Atari, the episode's rows go on beyond its end.
+        rewards, ends, code = rows.rewards[ahead], rows.terminated[ahead], jnp.zeros((count, 0))
+        if self.env.relabelling and rows.outcomes is not None:
+            keys = jax.random.split(jax.random.fold_in(key, 1), count)
+            relabel = jax.vmap(self.env.relabelling.apply)
+            code, rewards, ends = relabel(keys, rows.actions[ahead], rows.outcomes[ahead])
+            ends &= rows.acted[ahead]
         going = jnp.cumsum(~rows.acted[ahead] + ends.astype(int), axis=1) == ends
         going &= times < (n_step if reach is None else reach)
-        rewards = jnp.where(going, rows.rewards[ahead] * discount**times, 0)
+        rewards = jnp.where(going, rewards * discount**times, 0)
         steps = going.sum(axis=1)
+        seen, following = (
+            self._observations(store, x) for x in (places, self._shifted(places, steps))
+        )
+        if width := code.shape[1]:
+            seen, following = (x.at[:, -width:].set(code) for x in (seen, following))
         return Batch(
-            self._observations(store, places),
+            seen,
             rows.actions[places],
             rewards.sum(axis=1),
             jnp.where((going & ends).any(axis=1), 0, discount**steps),
-            self._observations(store, self._shifted(places, steps)),
+            following,
             going[:, 0],
+            self.env.allowed(following),
         )

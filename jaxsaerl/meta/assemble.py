@@ -7,6 +7,7 @@ from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.meta import saved
 from jaxsaerl.meta.maml import MetaLearner
 from jaxsaerl.meta.sampler import Sampler
+from jaxsaerl.meta.specialists import Specialists
 from jaxsaerl.policies.gaussian import GaussianPolicy
 from jaxsaerl.runtime import hardware, memory
 from jaxsaerl.settings.meta import MamlSettings
@@ -20,7 +21,7 @@ _ACTIVATION_COPIES = 12
 def _task_bytes(family: TaskFamily, settings: MamlSettings) -> tuple[int, int, int]:
     """For one task: its samples, its learner's working memory, and one policy's weights."""
     assert settings.rollouts is not None
-    sizes = (family.simulator.observation_size, *settings.hidden, family.simulator.action_size)
+    sizes = (family.observation_size, *settings.hidden, family.action_size)
     steps = settings.rollouts * family.horizon * (settings.inner_steps + 1)
     weights = sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
     samples = 3 * steps * (sizes[0] + sizes[-1] + 2)
@@ -49,7 +50,7 @@ def sampler(
     }
     memory.require(needs, available)
     learner = MetaLearner(
-        GaussianPolicy(family.simulator.action_size, settings.hidden).distribution,
+        GaussianPolicy(family.action_size, settings.hidden).distribution,
         inner_rate=settings.inner_rate,
         discount=settings.discount,
         trace=settings.gae_lambda,
@@ -63,10 +64,10 @@ def sampler(
     return Sampler(family, learner, settings.rollouts, chunk)
 
 
-def require_fit(models: saved.Models, family: TaskFamily, source: object) -> None:
+def require_fit(models: saved.Models | Specialists, family: TaskFamily, source: object) -> None:
     """Refuse models whose inputs or outputs are not those of `family`."""
     has = (models.observation_size, models.network.action_size)
-    needs = (family.simulator.observation_size, family.simulator.action_size)
+    needs = (family.observation_size, family.action_size)
     if has != needs:
         raise InputError(
             f"the models in {source} map {has[0]} observations to {has[1]} actions, but "

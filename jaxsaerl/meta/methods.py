@@ -26,6 +26,7 @@ class Cost(NamedTuple):
 
     gradient_steps: int
     frames: np.ndarray  # [T]
+    batches: int = 1  # of rollouts
 
 
 class Descent(NamedTuple):
@@ -43,9 +44,10 @@ class Descent(NamedTuple):
 class Adapted(NamedTuple):
     """A method's result on T tasks."""
 
-    params: Params
-    fresh: list[Summary]  # after 0, 1, ... steps, on rollouts that chose nothing
+    params: list[Params]  # after 0, 1, ... steps
+    fresh: list[Summary]  # of each, on rollouts that chose nothing
     cost: Cost
+    batches: list[int]  # of rollouts that finding each took
     selected: list[np.ndarray] | None = None  # each step's best score among the candidates
     alpha: jax.Array | None = None
 
@@ -167,7 +169,9 @@ class Trial:
     def _follow(self, descent: Descent) -> Adapted:
         # The rollouts that a step learns from were not used to find the policy that plays them.
         last = self._score(descent.params[-1], _FRESH, len(descent.played))
-        return Adapted(descent.params[-1], [*descent.played, last], descent.cost)
+        return Adapted(
+            descent.params, [*descent.played, last], descent.cost, [*range(len(descent.params))]
+        )
 
     def _choose(self, candidates: list[Descent], spent: Cost) -> Adapted:
         """After each step, take each task's best candidate and replay it on fresh rollouts."""
@@ -176,14 +180,16 @@ class Trial:
             self._score(c.params[-1], _CANDIDATES, j, steps) for j, c in enumerate(candidates, 1)
         ]
         costs = [spent, *(c.cost for c in candidates), *(Cost(0, _frames(s)) for s in last)]
-        fresh, selected = [], []
+        params, fresh, selected = [], [], []
         for step in range(steps + 1):
             played = last if step == steps else [c.played[step] for c in candidates]
             returns = np.stack([summary.returns for summary in played])
             winners, best = _best([c.params[step] for c in candidates], returns)
             fresh.append(self._score(winners, _FRESH, step))
+            params.append(winners)
             selected.append(best)
-        return Adapted(winners, fresh, _total(costs), selected)
+        batches = [spent.batches + len(candidates) * (step + 1) for step in range(steps + 1)]
+        return Adapted(params, fresh, _total(costs), batches, selected)
 
 
 def _best(candidates: list[Params], returns: np.ndarray) -> tuple[Params, np.ndarray]:
@@ -198,4 +204,8 @@ def _frames(summary: Summary) -> np.ndarray:
 
 def _total(costs: Any) -> Cost:
     costs = list(costs)
-    return Cost(sum(c.gradient_steps for c in costs), np.asarray(sum(c.frames for c in costs)))
+    return Cost(
+        sum(c.gradient_steps for c in costs),
+        np.asarray(sum(c.frames for c in costs)),
+        sum(c.batches for c in costs),
+    )

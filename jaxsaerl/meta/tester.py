@@ -1,48 +1,26 @@
 """Meta-testing: runs a method by name, on held-out goals or a given one, and reports."""
 
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.estimates import interval, mean_of_known
 from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.meta import assemble
+from jaxsaerl.meta.adapted import AdaptedPolicy, checked_goal, draw_tasks, fresh_returns
 from jaxsaerl.meta.methods import Adapted, Trial
-from jaxsaerl.meta.sampler import Stream, repeat, subkey, subkeys, take
+from jaxsaerl.meta.sampler import Stream, take
 from jaxsaerl.meta.saved import Models
-from jaxsaerl.policies.gaussian import GaussianPolicy, Params
+from jaxsaerl.policies.gaussian import Params
 from jaxsaerl.settings.meta import AdaptSettings, MamlSettings, TaskSettings
 
 _PAPER_CANDIDATES = 14
 # maml-long tries these shares of the inner rate, on at most this many tasks of its own.
 _TUNING_SHARES = (1, 0.3, 0.1, 0.03, 0.01)
 _TUNING_TASKS = 10
-
-
-@dataclass(frozen=True, eq=False)
-class AdaptedPolicy:
-    """A policy for one goal. Call it on observations [..., O] for actions [..., A] within ±1."""
-
-    network: GaussianPolicy
-    params: Params
-    returns: list[float]
-    """The mean return on fresh rollouts after 0, 1, 2, ... steps; the last is this policy's."""
-    gradient_steps: int
-    frames: int
-
-    def __call__(self, observations: ArrayLike, key: jax.Array | None = None) -> jax.Array:
-        """The mean action, or with `key` a sample, which is how `returns` were played."""
-        actions = self.network.distribution(self.params, jnp.asarray(observations, float))
-        if key is None:
-            return jnp.clip(actions.mean, -1, 1)
-        return jnp.clip(actions.shift(jax.random.normal(key, actions.mean.shape)), -1, 1)
 
 
 class Tester:
@@ -59,8 +37,8 @@ class Tester:
         how: AdaptSettings,
         count: int,
     ) -> None:
-        assert training.inner_rate is not None
-        self.tasks, self.training = tasks, training
+        assert training.inner_rate is not None and training.rollouts is not None
+        self.tasks, self.rollouts = tasks, training.rollouts
         self._family, self._models, self._count, self._steps = family, models, count, how.steps
         self._key, self._first_rate = jax.random.key(how.seed), training.inner_rate
         self._later_rate = how.later_rate or self._first_rate * tasks.defaults.later_share
@@ -72,25 +50,32 @@ class Tester:
     def test(self, how: AdaptSettings) -> dict[str, Any]:
         """Run a method on the held-out tasks. `how` keeps this tester's steps, rate and seed."""
         adapted, notes = self._run(self._held_out, how)
-        return _report(adapted) | notes | {"goals": np.asarray(self._held_out.goals)}
+        return _report(adapted, self.rollouts) | notes | {"goals": np.asarray(self._held_out.goals)}
 
     def adapt(self, goal: ArrayLike, how: AdaptSettings) -> AdaptedPolicy:
         """Run a method on one goal."""
         keys, like = self._draw(Stream.TEST, 1)
-        adapted, _ = self._run(self._trial(keys, _checked_goal(goal, like[0])[None]), how)
+        adapted, _ = self._run(self._trial(keys, checked_goal(goal, like[0])[None]), how)
         returns = [float(summary.returns[0]) for summary in adapted.fresh]
-        steps, frames = adapted.cost.gradient_steps, int(adapted.cost.frames[0])
-        return AdaptedPolicy(self._models.network, take(adapted.params, 0), returns, steps, frames)
+        # Later steps can make things worse. Among equals the latest is taken.
+        step = len(returns) - 1 - int(np.nan_to_num(returns, nan=-np.inf)[::-1].argmax())
+        network, cost = self._models.network, adapted.cost
+        spent = cost.gradient_steps, int(cost.frames[0]), cost.batches * self.rollouts
+        actions = {"low": [-1.0] * network.action_size, "high": [1.0] * network.action_size}
+        spaces = {"observations": [self._models.observation_size], "actions": actions}
+        spaces |= {"screen": False, "raw": {}}  # type: ignore[dict-item]
+        return AdaptedPolicy(network, take(adapted.params[step], 0), returns, *spent, step, spaces)
+
+    @property
+    def base(self) -> Params:
+        return take(self._models.params, 0)
 
     @cached_property
     def _held_out(self) -> Trial:
         return self._trial(*self._draw(Stream.TEST, self._count))
 
     def _draw(self, stream: Stream, count: int) -> tuple[jax.Array, jax.Array]:
-        """Keys and goals. A task's do not depend on how many are drawn."""
-        keys = jax.vmap(lambda task: subkey(self._key, stream, task))(jnp.arange(count))
-        regions = repeat(np.asarray(self._family.goals)[None], count)
-        return subkeys(keys, 1), self._sampler.goals(subkeys(keys, 0), regions)
+        return draw_tasks(self._family, self._key, stream, count)
 
     def _trial(self, keys: jax.Array, goals: jax.Array) -> Trial:
         rates = (self._first_rate, self._later_rate)
@@ -108,7 +93,7 @@ class Tester:
             case "maml-long":
                 notes = {"later_rate": how.later_rate} if how.later_rate else self._tune()
                 return trial.maml_long(self._esnps_steps, notes["later_rate"]), notes
-            case "esnps" | "esnps-simple":
+            case _:
                 difference, simplified = how.noise == "difference", how.method == "esnps-simple"
                 return trial.esnps(how.alpha, how.delta, difference, simplified), notes
 
@@ -128,32 +113,12 @@ class Tester:
         }
 
 
-def _checked_goal(goal: ArrayLike, like: jax.Array) -> jax.Array:
-    """`goal` in the shape and type of `like`, since a family's goals may be indices."""
-    whole = not jnp.issubdtype(like.dtype, jnp.floating)
-    with suppress(TypeError, ValueError):
-        values = np.asarray(goal, float).reshape(like.shape)
-        if np.isfinite(values).all() and not (whole and (values % 1).any()):
-            return jnp.asarray(values.astype(like.dtype))
-    kind = "whole" if whole else "finite"
-    wanted = f"{kind} numbers of shape {like.shape}" if like.shape else f"one {kind} number"
-    raise InputError(f"a goal of this family is {wanted}, not {goal!r}.")
-
-
-def _report(adapted: Adapted) -> dict[str, Any]:
-    fresh, last = np.stack([summary.returns for summary in adapted.fresh]), adapted.fresh[-1]
-    report = {
-        "returns": mean_of_known(fresh, axis=1),
-        "intervals": [interval(row) for row in fresh],
+def _report(adapted: Adapted, rollouts: int) -> dict[str, Any]:
+    report = fresh_returns(adapted.fresh) | {
         "gradient_steps": adapted.cost.gradient_steps,
         "frames": float(adapted.cost.frames.mean()),
-        "episode_lengths": [mean_of_known(summary.length) for summary in adapted.fresh],
-        "blown_up": sum(int(summary.blown_up.sum()) for summary in adapted.fresh),
-        "task_returns": fresh,
-        "task_measures": {
-            name: np.stack([summary.measures[name] for summary in adapted.fresh])
-            for name in last.measures
-        },
+        "episodes": adapted.cost.batches * rollouts,
+        "step_episodes": [batches * rollouts for batches in adapted.batches],
     }
     if adapted.selected is not None:
         report["selected_returns"] = mean_of_known(adapted.selected, axis=1)

@@ -6,11 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.base import Box, Discrete
+from jaxsaerl.envs.actions import Discrete, masked
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.turn import Turn
 
 
-class _Blind:
+class Weightless:
+    """An actor whose member needs no preparing."""
+
     alone = False
 
     def share(self, context: Any) -> None:
@@ -21,21 +24,42 @@ class _Blind:
 
 
 @dataclass(frozen=True)
-class RandomActor(_Blind):
-    """Uniformly random actions. A member is a random key."""
+class RandomActor(Weightless):
+    """Uniformly random actions, among those allowed. A member is a random key."""
 
-    actions: Discrete | Box
+    env: Environment
 
     def act(self, weights: jax.Array, observations: jax.Array, turn: Turn) -> jax.Array:
-        key, space, count = jax.random.fold_in(weights, turn.step), self.actions, len(observations)
+        key, space, count = (
+            jax.random.fold_in(weights, turn.step),
+            self.env.actions,
+            len(observations),
+        )
+        allowed = self.env.allowed(observations)
+        if isinstance(space, Discrete) and (space.branches or allowed is not None):
+            return space.sample(key, masked(jnp.zeros((count, space.size)), allowed))
         if isinstance(space, Discrete):
             return jax.random.randint(key, (count,), 0, space.size)
         low, high = jnp.array([space.low]), jnp.array([space.high])
         return jax.random.uniform(key, (count, space.size), minval=low, maxval=high)
 
 
-class ConstantActor(_Blind):
-    """One action, held. A member is that action."""
+@dataclass(frozen=True)
+class ConstantActor(Weightless):
+    """One action, held, or the nearest that is allowed. A member is that action."""
+
+    env: Environment
 
     def act(self, weights: jax.Array, observations: jax.Array, turn: Turn) -> jax.Array:
-        return jnp.broadcast_to(weights, (len(observations), *weights.shape))
+        held, space = (
+            jnp.broadcast_to(weights, (len(observations), *weights.shape)),
+            self.env.actions,
+        )
+        if not isinstance(space, Discrete) or (allowed := self.env.allowed(observations)) is None:
+            return held
+
+        def nearness(chosen: jax.Array) -> jax.Array:
+            places = jnp.arange(chosen.shape[1])[None]
+            return -jnp.abs(places - chosen.argmax(axis=1, keepdims=True))
+
+        return space.argmax(masked(space.within_branches(nearness, space.one_hot(held)), allowed))

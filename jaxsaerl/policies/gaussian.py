@@ -47,6 +47,8 @@ class GaussianPolicy(nn.Module):
     action_size: int
     hidden: tuple[int, ...] = (100, 100)
     initial_std: float = 1.0
+    squashed: bool = False
+    """Whether the mean passes through a tanh."""
 
     @nn.compact
     def __call__(self, observations: jax.Array) -> Gaussian:
@@ -57,7 +59,9 @@ class GaussianPolicy(nn.Module):
         mean = nn.Dense(self.action_size, kernel_init=xavier, name="mean")(x)
         first = nn.initializers.constant(math.log(self.initial_std))
         log_std = self.param("log_std", first, (self.action_size,))
-        return Gaussian(mean, jnp.maximum(log_std, _LEAST_LOG_STD))
+        return Gaussian(
+            jnp.tanh(mean) if self.squashed else mean, jnp.maximum(log_std, _LEAST_LOG_STD)
+        )
 
     @nn.nowrap
     def initial(self, key: jax.Array, observation_size: int) -> Params:

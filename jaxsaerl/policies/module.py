@@ -10,6 +10,7 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.network import SCREEN_SCALE
 from jaxsaerl.policies.policy import Context, Policy
+from jaxsaerl.policies.recurrent import RecurrentPolicy
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import PolicySettings
 
@@ -64,4 +65,6 @@ class ModulePolicy(Policy):
 
 
 def make_policy(settings: PolicySettings, env: Environment) -> Policy:
+    if settings.network == "gru":
+        return RecurrentPolicy(settings, env)
     return (ModulePolicy if own.is_own(settings.network) else Policy)(settings, env)

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.envs.actions import Discrete
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.settings.environment import NetworkName, PolicySettings
 from jaxsaerl.settings.own import is_own
 
@@ -36,6 +37,7 @@ ARCHITECTURES = {
     "patch-cnn": _Architecture((Convolution(32, 7, 7), Convolution(64, 3, 3)), (256,)),
     "small-cnn": _Architecture((Convolution(16, 3, 1),), (32,)),
     "mlp": _Architecture((), (32, 32)),
+    "gru": _Architecture((), (16,)),
 }
 
 
@@ -102,7 +104,7 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
     default = next(name for name in names if _fits(name, env))
     kind, norm, hidden = settings.network or default, settings.virtual_batch_norm, settings.hidden
     own = is_own(kind)
-    flat = default == "mlp" if own else kind == "mlp"
+    flat = default == "mlp" if own else kind in ("mlp", "gru")
     for conflict, message in (
         (
             not own and not _fits(kind, env),
@@ -117,6 +119,11 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
             own and (norm or hidden or settings.activation or settings.layer_norm),
             "your own network has its own layers. Leave out --hidden, --activation, --layer-norm "
             "and --virtual-batch-norm.",
+        ),
+        (
+            kind == "gru" and (norm or settings.layer_norm or hidden == ()),
+            "--network gru needs a --hidden width for its memory, and takes neither --layer-norm "
+            "nor --virtual-batch-norm.",
         ),
         (
             settings.precision != "float32" and (own or not env.screen),

@@ -27,6 +27,10 @@ class Perturbed:
     def alone(self) -> bool:
         return self.policy.alone
 
+    @property
+    def memory(self) -> int:
+        return self.policy.memory
+
     def share(self, context: Around) -> None:
         return None
 
@@ -36,6 +40,9 @@ class Perturbed:
 
     def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
         return self.policy.act(weights, observations, turn)
+
+    def recur(self, *arguments: Any) -> tuple[jax.Array, jax.Array]:
+        return self.policy.recur(*arguments)
 
 
 class _Layer(NamedTuple):
@@ -129,7 +136,7 @@ class LowRank:
         return x
 
     def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
-        return self.policy.choose(self.forward(weights, observations), turn)
+        return self.policy.choose(self.forward(weights, observations), observations, turn)
 
 
 def _finish(layer: _Layer, z: jax.Array) -> jax.Array:

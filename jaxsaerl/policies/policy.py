@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from jaxsaerl.base.arrays import split
+from jaxsaerl.base.arrays import split, where
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.envs.actions import Discrete, masked
+from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.cpu import lone
 from jaxsaerl.policies.network import ACTIVATIONS, Network, resolve
@@ -39,10 +40,14 @@ class Policy:
     It is a `rollout.Actor`.
     """
 
+    memory = 0
+
     def __init__(self, settings: PolicySettings, env: Environment) -> None:
         self.settings, self.env = resolve(settings, env), env
         self.network = self._make_network()
-        self.convolutional = self.settings.network != "mlp" and len(env.observation_shape) == 3
+        self.convolutional = (
+            self.settings.network not in ("mlp", "gru") and len(env.observation_shape) == 3
+        )
         # On a CPU, screens are fastest one member a core, with that member's weights in cache.
         self.alone = env.screen and hardware.on_cpu() and self.settings.precision == "float32"
         shapes = jax.eval_shape(self._flax_params, jax.random.key(0))
@@ -145,6 +150,12 @@ class Policy:
         layers = folded.fold(self.network, self.variables(vector, context), context.moments)
         return folded.forward(self.network, layers, self.view(observations))
 
+    def preferences(
+        self, vector: jax.Array, context: Context, observations: jax.Array
+    ) -> jax.Array:
+        """`outputs`, with forbidden actions at the bottom."""
+        return masked(self.outputs(vector, context, observations), self.env.allowed(observations))
+
     def each(self, function: Callable[[jax.Array], jax.Array], vectors: jax.Array) -> jax.Array:
         """Map over policies. Convolutions go one at a time, because their activations are large."""
         if self.convolutional:
@@ -158,19 +169,27 @@ class Policy:
         )
 
     def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
-        return self.choose(self.forward(weights, observations), turn)
+        return self.choose(self.forward(weights, observations), observations, turn)
 
-    def choose(self, outputs: jax.Array, turn: Turn) -> jax.Array:
+    def recur(
+        self, weights: Any, observations: jax.Array, turn: Turn, memory: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """`act`, with each episode's `memory` [n, width] before and after."""
+        return self.act(weights, observations, turn), memory
+
+    def choose(self, outputs: jax.Array, observations: jax.Array, turn: Turn) -> jax.Array:
         # argmax and tanh would both turn a broken output into an action that looks valid.
         finite, space = jnp.isfinite(outputs).all(axis=1), self.env.actions
         if not isinstance(space, Discrete):
-            return jnp.where(finite[:, None], space.from_unit(jnp.tanh(outputs)), jnp.nan)
+            # A meta-trained model's actions are clipped, which `from_unit` does.
+            squashed = outputs if self.env.raw.get("clipped") else jnp.tanh(outputs)
+            return jnp.where(finite[:, None], space.from_unit(squashed), jnp.nan)
         if self.settings.sample_actions:
             keys = jax.vmap(lambda x: jax.random.fold_in(jax.random.key(x), turn.step))(
                 turn.episodes
             )
             outputs += jax.vmap(lambda key: jax.random.gumbel(key, (space.size,)))(keys)
-        return jnp.where(finite, outputs.argmax(axis=1), -1)
+        return where(finite, space.argmax(masked(outputs, self.env.allowed(observations))), -1)
 
     def save(self, vector: jax.Array, context: Context) -> SavedPolicy:
         arrays = {f"params/{k}": v for k, v in self.split(np.asarray(vector)).items()}

@@ -8,43 +8,65 @@ import numpy as np
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.history import pushed
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn
+from jaxsaerl.rollout.base import is_valid
 from jaxsaerl.settings.environment import PolicySettings
 
 
 class TrainedPolicy:
     """Call it on one observation, as its simulator gives it, for the action that the simulator
-    takes. Normalisation and the scaling of actions are included. `load_policy` makes one."""
+    takes. Normalisation and the scaling of actions are included. If its environment has action
+    masks, give the current one as `action_mask`. `load_policy` makes one."""
 
     def __init__(self, saved: SavedPolicy) -> None:
         env = Environment.of_spaces(saved.description["spaces"])
-        self._policy = make_policy(PolicySettings.pick(saved.description), env)
-        self._weights = jax.jit(self._policy.prepare)(*self._policy.load(saved))
-        self._act, self._calls = jax.jit(self._policy.act), 0
-        shape = list(env.observation_shape)
-        self._layout = env.raw.get("observations", {"shape": shape, "scale": 1})
+        self._policy = policy = make_policy(PolicySettings.pick(saved.description), env)
+        self._weights = jax.jit(policy.prepare)(*policy.load(saved))
+        self._recur, self._calls = jax.jit(policy.recur), 0
+        self.reset()
 
-    def __call__(self, observation: Any) -> Any:
+    def reset(self) -> None:
+        """Forget the episode so far. Call it at the start of each, if the policy has memory."""
+        self._history = np.zeros(self._policy.env.observation_shape, np.float32)
+        self._memory = np.zeros((1, self._policy.memory), np.float32)
+
+    def _seen(self, observation: Any, action_mask: Any) -> np.ndarray:
         env = self._policy.env
+        branches = env.raw.get("masked")
+        if bool(branches) != (action_mask is not None):
+            raise InputError(
+                "this policy was trained with action masks. Give the current one as action_mask."
+                if branches
+                else "this policy was trained without action masks. Leave out action_mask."
+            )
         try:
             given = observation if "observations" in env.raw else np.atleast_1d(observation)
-            seen: Any = raw.observation(self._layout, given).astype(env.observation_dtype)
+            seen = raw.observation(env.layout, given)
+            seen = raw.with_mask(seen, action_mask, branches) if branches else seen
         except ValueError as error:
             raise InputError(f"this policy was given {error}.") from None
+        return pushed(self._history, seen).astype(env.observation_dtype)
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        seen = self._seen(observation, action_mask)
         self._calls += 1  # Only a policy that samples its actions reads it.
         turn = Turn(self._calls % 2**31, np.zeros(1, np.uint32))
-        action = np.asarray(self._act(self._weights, seen[None], turn))[0]
-        if not np.isfinite(action).all() or (action.ndim == 0 and action < 0):
+        actions, memory = jax.device_get(self._recur(self._weights, seen[None], turn, self._memory))
+        if not is_valid(actions).all():
             raise InputError("this policy has no action for an observation with NaN or infinity.")
-        return raw.action(env.raw, action)
+        self._history, self._memory = seen, memory
+        return raw.action(self._policy.env.raw, np.asarray(actions[0]))
 
     def batch(self, observations: jax.Array, step: Any = 0) -> jax.Array:
         """Flat actions for flattened observations [n, ...]. Pure, for use under `jit` and `vmap`.
 
-        A policy that samples its actions draws them from `step`.
+        Any action mask follows each observation, and any history is joined along the last axis,
+        oldest first. A policy that samples its actions draws them from `step`.
         """
-        return self._policy.act(
-            self._weights, observations, Turn(step, np.arange(len(observations)))
-        )
+        if self._policy.memory:
+            raise InputError("batch keeps no memory, which a gru needs. Call the policy itself.")
+        turn = Turn(step, np.arange(len(observations)))
+        return self._policy.act(self._weights, observations, turn)

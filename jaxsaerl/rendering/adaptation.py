@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.tasks.family import PooledSimulator, Simulator, TaskFamily, uniform
 from jaxsaerl.envs.tasks.locomotion import BODIES
+from jaxsaerl.meta.adapted import AdaptedPolicy
 from jaxsaerl.meta.sampler import Stream, subkey, take
-from jaxsaerl.meta.saved import unpack
-from jaxsaerl.meta.tester import AdaptedPolicy
 from jaxsaerl.policies.gaussian import Params
 from jaxsaerl.rendering import navigation, plain
 from jaxsaerl.rendering.film import Clip, Film
@@ -36,19 +36,19 @@ def _goal(family: TaskFamily, given: Any) -> Any:
     return np.asarray(family.sample(jax.random.key(0), jnp.asarray(region)))
 
 
-def _with_pose(simulator: Simulator | PooledSimulator, joints: int) -> Simulator | PooledSimulator:
+def _with_pose(simulator: Any, joints: int) -> Simulator | PooledSimulator:
     """A body's simulator, with its joint positions after each observation, which may hide some."""
     if isinstance(simulator, PooledSimulator):
         observe = simulator.observe
         return replace(simulator, observe=lambda s: jnp.concatenate([observe(s), s[:joints]]))
-    reset, step = simulator.reset, simulator.step
+    start, step = simulator.start, simulator.step
 
     def extend(state: Any, seen: jax.Array, *rest: Any) -> Any:
         return state, jnp.concatenate([seen, state[0].q]), *rest
 
     return replace(
         simulator,
-        reset=lambda key: extend(*reset(key)),
+        reset=lambda key, goal: extend(*start(key, goal)),
         step=lambda state, action: extend(*step(state, action)),
     )
 
@@ -93,7 +93,7 @@ def _describe(tasks: TaskSettings, goal: np.ndarray) -> str:
     if tasks.physics and kind == "direction":
         return "backward" if goal < BODIES[body].top_goal / 2 else "forward"
     values = ", ".join(f"{value:.3g}" for value in goal.ravel())
-    return f"{values} m/s" if tasks.physics else values
+    return f"{values} m/s" if tasks.physics and kind == "velocity" else values
 
 
 def film_adaptation(
@@ -102,10 +102,15 @@ def film_adaptation(
     """The film, and its goal."""
     tester = open_tester(run.path, own_family, how, 1)
     tasks, family = tester.tasks, make_family(tester.tasks)
+    if (base := tester.base) is None:
+        raise InputError(
+            "a Gymnasium family cannot be filmed here. Save what `adapt` gives, and play that with "
+            "`load_policy` in an environment that renders."
+        )
     goal = _goal(family, goal)
-    adapted, base = tester.adapt(goal, how), take(unpack(run.read_policy()).params, 0)
+    adapted = tester.adapt(goal, how)
     like = jax.eval_shape(family.sample, jax.random.key(0), jnp.asarray(family.goals))
-    task, size = np.reshape(goal, like.shape).astype(like.dtype), family.simulator.observation_size
+    task, size = np.reshape(goal, like.shape).astype(like.dtype), family.observation_size
     if tasks.physics:
         model = _model(tasks)
         family = replace(family, simulator=_with_pose(family.simulator, model.nq))
@@ -122,10 +127,11 @@ def film_adaptation(
         rate, scenes = navigation.RATE, [navigation.path_scene(path, task, reach) for path in seen]
     else:
         rate, scenes = plain.VIEW.rate, list(map(plain.observation_scene, seen))
-    pace, steps = shot.pace(rate), len(adapted.returns) - 1
+    pace, steps = shot.pace(rate), adapted.step
+    unit = "step" if adapted.gradient_steps else "episode"
     titles = (
         f"before adapting to the goal: {_describe(tasks, task)}",
-        f"after {steps} step{'s' * (steps != 1)} of {how.method}",
+        f"after {steps} {unit}{'s' * (steps != 1)} of {how.method}",
     )
     clips = [
         # An episode that blew up has no live step.

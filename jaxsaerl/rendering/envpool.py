@@ -1,6 +1,6 @@
 """Atari and MuJoCo. A second pool repeats the episode's actions, and reveals more of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.envpool import NO_LIMIT
 from jaxsaerl.rendering.film import Episode, Scene, View
 
 _ATARI_FPS = 60
@@ -20,9 +21,7 @@ _WITH_POSITIONS = "exclude_current_positions_from_observation"
 
 def _replay(episode: Episode, task: str, **options: Any) -> Iterator[np.ndarray]:
     """The episode's observations in a pool with these options."""
-    pool = envpool.make_gymnasium(
-        task, num_envs=1, seed=[episode.seed], max_episode_steps=2**31 - 1, **options
-    )
+    pool = envpool.make_gymnasium(task, num_envs=1, seed=[episode.seed], **options | NO_LIMIT)
     yield pool.reset()[0][0]
     for action in episode.actions:
         yield pool.step(action[None])[0][0]
@@ -52,11 +51,11 @@ def _positions(task: str, model: Any, seen: np.ndarray) -> np.ndarray:
     return seen[:, : model.nq]
 
 
-def mujoco_view(env: Environment) -> View:
+def mujoco_view(env: Environment, arguments: Mapping[str, Any]) -> View:
     from jaxsaerl.rendering.bodies import body_scene, load_model
 
     task = env.protocol["task"]
-    config = envpool.make_spec(task).config
+    config = envpool.make_spec(task, **arguments).config
     file = Path(config.base_path, "mujoco", "assets_gym", config.xml_file)
     preferred = file.with_stem(f"{file.stem}_envpool")  # as by EnvPool itself
     model = load_model(preferred if preferred.exists() else file)
@@ -64,7 +63,7 @@ def mujoco_view(env: Environment) -> View:
     def scene(episode: Episode) -> Scene:
         seen = episode.observations
         if hasattr(config, _WITH_POSITIONS):
-            seen = np.stack(list(_replay(episode, task, **{_WITH_POSITIONS: False})))
+            seen = np.stack(list(_replay(episode, task, **{**arguments, _WITH_POSITIONS: False})))
         return body_scene(model, _positions(task, model, seen))
 
     return View(1 / (config.frame_skip * model.opt.timestep), scene)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.envs.base import CompiledEnvironment, Environment
+from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rendering.film import Clip, Episode, Film
 from jaxsaerl.rendering.settings import FilmSettings
@@ -26,7 +27,7 @@ from jaxsaerl.settings.own import CUSTOM
 class _Blinkered:
     """An `Actor` that is given only the first `size` values of each observation."""
 
-    actor: Actor
+    actor: Policy
     size: int
     alone: bool = False
 
@@ -38,6 +39,13 @@ class _Blinkered:
 
     def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
         return self.actor.act(weights, observations[:, : self.size], turn)
+
+    @property
+    def memory(self) -> int:
+        return self.actor.memory
+
+    def recur(self, weights: Any, observations: jax.Array, *rest: Any) -> Any:
+        return self.actor.recur(weights, observations[:, : self.size], *rest)
 
 
 def _revealing(env: Environment, read: Callable[[Any], jax.Array]) -> CompiledEnvironment:
@@ -92,6 +100,7 @@ def film_episode(saved: Opened, shot: FilmSettings) -> Film:
     seen, actions, rewards, *_ = played.transitions
     steps = min(int(played.steps), kept)
     seed = episode_seeds(saved.settings["seed"], Stream.TEST, 0, shot.episode + 1)[-1]
-    scene = view.scene(Episode(seen[: steps + 1, hidden:], actions[:steps], int(seed)))
+    seen = seen[: steps + 1, hidden:] if view.read else env.newest(seen[: steps + 1])
+    scene = view.scene(Episode(seen, actions[:steps], int(seed)))
     title = name.removeprefix(CUSTOM)
     return Film([Clip(title, scene, rewards[:steps], float(played.returns))], pace)

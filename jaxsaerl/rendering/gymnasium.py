@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
-import gymnasium
 import numpy as np
 from PIL import Image
 
 from jaxsaerl.base.errors import RunError
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Environment
-from jaxsaerl.envs.gymnasium import find_spec
+from jaxsaerl.envs.gymnasium import maker
 from jaxsaerl.rendering import plain
 from jaxsaerl.rendering.film import Episode, Scene, View
+from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.own import Own
 
 _MODE = "rgb_array"
@@ -26,8 +26,7 @@ def _make(name: str) -> Any:
     if isinstance(name, Own):  # A copy, as in a worker, since the user may have given an object.
         instance = cloudpickle.loads(cloudpickle.dumps(name.make))()
     else:
-        spec = find_spec(name.partition(":")[2])
-        instance = gymnasium.make(spec, max_episode_steps=-1, disable_env_checker=True)
+        instance = maker(parse_env(name), max_episode_steps=-1)()
     # Given to `make`, the mode would fail an environment that takes no such argument.
     getattr(instance, "unwrapped", instance).render_mode = _MODE
     return instance

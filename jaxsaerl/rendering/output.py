@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.rendering.film import Film
-from jaxsaerl.runs import files
 
 # Pillow holds all of a GIF in memory, whereas ffmpeg takes a picture at a time.
 _MOST_PICTURES = {".gif": 1000, ".mp4": math.inf}

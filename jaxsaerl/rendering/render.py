@@ -1,19 +1,18 @@
 """The public call that films a run's policy."""
 
 import os
-from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.files import plain
 from jaxsaerl.rendering import output
 from jaxsaerl.rendering.film import Film
 from jaxsaerl.rendering.settings import FilmSettings
 from jaxsaerl.runs.evaluation import played_settings
-from jaxsaerl.runs.files import plain
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.runs.meta_testing import for_run, parse_goal
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flag, names, refuse_unknown
 from jaxsaerl.settings.launch import DeviceSettings
@@ -95,7 +94,10 @@ def _film_adaptation(
     **settings: Any,
 ) -> tuple[Film, dict[str, Any]]:
     refuse_unknown(settings, AdaptSettings)
-    how, goal = AdaptSettings.pick(settings), None if goal is None else _numbers(goal)
+    how, goal = (
+        AdaptSettings.pick(for_run(run.path, settings)),
+        None if goal is None else parse_goal(goal),
+    )
 
     from jaxsaerl.rendering.adaptation import film_adaptation
     from jaxsaerl.runtime import hardware
@@ -103,12 +105,3 @@ def _film_adaptation(
     with hardware.using(devices):
         film, goal = film_adaptation(run, tasks, goal, how, shot)
     return film, {"goal": goal}
-
-
-def _numbers(goal: Any) -> Any:
-    """A goal, which the command line gives as text. Only its family knows the right shape."""
-    with suppress(TypeError, ValueError):
-        values = np.asarray(goal.split(",") if isinstance(goal, str) else goal, float)
-        if np.isfinite(values).all():
-            return values.squeeze().tolist()
-    raise InputError(f"--goal must be finite numbers, such as 1.5 or 0.3,-0.2, not {goal!r}.")

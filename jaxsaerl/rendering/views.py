@@ -4,16 +4,19 @@ from jaxsaerl.envs.base import Environment, PooledEnvironment
 from jaxsaerl.rendering import classic, plain
 from jaxsaerl.rendering.film import View
 from jaxsaerl.settings import own
+from jaxsaerl.settings.catalogue import EnvName, parse_env
 
 
 def view_of(name: str, env: Environment) -> View:
-    simulator, _, task = name.partition(":")
-    if simulator in ("gymnax", "gymnasium") and task in classic.VIEWS:
+    simulator, task, _, arguments = EnvName("", "") if own.is_own(name) else parse_env(name)
+    if simulator in ("gymnax", "gymnasium", "envpool") and task in classic.VIEWS:
         return classic.VIEWS[task]
-    if simulator in ("atari", "mujoco"):
+    if env.screen or simulator == "mujoco":
         from jaxsaerl.rendering.envpool import atari_view, mujoco_view
 
-        return atari_view(env) if simulator == "atari" else mujoco_view(env)
+        return atari_view(env) if env.screen else mujoco_view(env, arguments)
+    if simulator == "envpool":
+        return plain.VIEW
     if isinstance(env, PooledEnvironment):
         from jaxsaerl.rendering.gymnasium import gymnasium_view
 

@@ -29,7 +29,7 @@ from jaxsaerl.settings.meta import AdaptSettings
 _INTERVALS = " The 95% intervals are over training seeds, or over tasks where there is one seed."
 _SELECTION = " A return as selected is the best of many noisy ones, so it is biased upward."
 # A test on other physics, or with more rollouts, is another experiment.
-_PROTOCOL = ("physics", "pipeline", "rollouts", "test_tasks")
+_PROTOCOL = ("physics", "pipeline", "rollouts", "test_tasks", "goal_low", "goal_high")
 _MOST_REFERENCES = 3
 Groups = Mapping[str, Sequence[MetaTest]]
 
@@ -50,6 +50,7 @@ def adaptation(results: Results) -> Iterator[Block]:
     yield _steps_table(results.env, groups)
     shown = _to_draw(groups, sweeps)
     yield _steps_figure(results.env, groups, shown)
+    yield from _episodes_figure(results.env, groups, shown)
     if sweeps:
         yield Heading("Return by noise level")
         yield from _by_noise(results.env, sweeps, groups, _sweep_styles(sweeps, groups, shown))
@@ -102,6 +103,19 @@ def _steps_figure(env: str, groups: Groups, shown: Sequence[str]) -> Figure:
         caption += _SELECTION + " A method that selects nothing is the same in both panels."
     caption += " The table has the remaining tests." * (len(shown) < len(groups))
     return Figure(f"adaptation-{env}", env, caption, panels)
+
+
+def _episodes_figure(env: str, groups: Groups, shown: Sequence[str]) -> Iterator[Figure]:
+    lines, levels = [], []
+    for style, label in enumerate(shown):
+        band, spent = pool(groups[label], FRESH), np.array(groups[label][0].episodes or ())
+        if band is not None and len(spent) == band.shape[1]:
+            lines.append(Line(label, spent[spent > 0], band[:, spent > 0], style))
+            levels += [(f"{label}, before adapting", band[0, 0])] * int(spent[0] == 0)
+    if lines:
+        panel = Plot("Episodes on the new task", "Return", lines, levels[:_MOST_REFERENCES], "log")
+        caption = f"Return on {env} against the episodes that adapting spent." + _INTERVALS
+        yield Figure(f"episodes-{env}", env, caption, [panel])
 
 
 def _is_usual(test: MetaTest) -> bool:

@@ -4,15 +4,16 @@ import json
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.statistics import Estimate, mean
-from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.settings.own import is_own
 
 RANDOM, CONSTANT = "Random play", "Best constant action"
 
@@ -29,7 +30,7 @@ class Baselines(NamedTuple):
     note: str = ""
 
 
-def find_baselines(results: Results, measure: bool) -> Baselines:
+def find_baselines(results: Results, measure: bool, env: Any = None) -> Baselines:
     """The baselines in any run of the environment. With `measure`, played now if none has them."""
     if results.is_meta or not results.runs:
         return Baselines({})
@@ -38,7 +39,8 @@ def find_baselines(results: Results, measure: bool) -> Baselines:
     fix = "Add --floors to measure them"
     if not found and measure:
         try:
-            import_module("jaxsaerl.runs.baselines").measure(folders[0])  # It imports JAX.
+            parts = {"env": env} if is_own(results.env) else {}
+            import_module("jaxsaerl.runs.baselines").measure(folders[0], parts)  # It imports JAX.
         except (InputError, OSError) as error:
             fix = f"Measuring them failed: {str(error).rstrip('.')}"
         found = next(_readable(folders[:1]), None)

@@ -9,7 +9,7 @@ from jaxsaerl.reports.curves import learning_curves, surrogate_accuracy
 from jaxsaerl.reports.document import Block, Document, Figure, Heading, Section, Warnings
 from jaxsaerl.reports.finding import Study
 from jaxsaerl.reports.grouping import Results, differences, seed_notes
-from jaxsaerl.reports.scores import every_run, final_scores, shortfall
+from jaxsaerl.reports.scores import every_run, final_scores, reported_numbers, shortfall
 from jaxsaerl.reports.targets import Targets, time_to_target
 
 _FEW_SEEDS = 5
@@ -44,6 +44,7 @@ def compose(
             *adaptation(results),
             Heading("Scores at the end of meta-training" if results.is_meta else "Final scores"),
             *final_scores(results, baselines[results.env]),
+            *reported_numbers(results),
             *learning_curves(results, baselines[results.env], labels),
             *(block for block in details if not (brief and isinstance(block, Figure))),
         ]

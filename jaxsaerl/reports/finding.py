@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
 
 _MEND = "Give a run's folder, a folder of runs, or a study-NAME.json."

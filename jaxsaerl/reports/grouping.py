@@ -15,7 +15,7 @@ from jaxsaerl.reports.reading import Run
 # These do not change what is learnt, or show in the protocol where they do.
 _BOOKKEEPING = {
     *("seed", "threads", "chunk", "workers", "step_timeout", "max_seconds", "checkpoint_seconds"),
-    *("test_every", "test_episodes", "channels_first", "wrappers"),
+    *("test_every", "test_episodes", "channels_first", "wrappers", "action_masks"),
 }
 _MOST_NAMED = 4
 
@@ -104,9 +104,9 @@ def differences(results: Results) -> Iterator[str]:
             f"The protocols differ on {results.env}, so its scores are not comparable: "
             f"{'; '.join(contrasts)}."
         )
-    unit = "iterations" if results.is_meta else "frames"
-    if contrast := _contrast(runs, [spelt(run.settings.get(unit), count=True) for run in runs]):
-        yield f"The budgets differ on {results.env}: {unit} are {contrast}."
+    for unit in ("iterations", "frames"):
+        if contrast := _contrast(runs, [spelt(run.settings.get(unit), count=True) for run in runs]):
+            yield f"The budgets differ on {results.env}: {unit} are {contrast}."
 
 
 def _spelt_all(protocols: Sequence[dict[str, Any]], key: str) -> list[str]:

@@ -3,7 +3,11 @@
 They are found by pattern, since most of a line is lists that would take far longer to parse.
 """
 
+import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +16,7 @@ from jaxsaerl.base.estimates import mean_of_known
 
 # A generation's correlation is over a few members, so it needs more smoothing than its return.
 _RETURN_POINTS, _CORRELATION_POINTS = 100, 25
+_INFO = "test_info/"
 _NUMBER = rb'": ?(?:(-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?)|null|NaN|-?Infinity) ?[,}]'
 
 
@@ -45,6 +50,8 @@ class Log(NamedTuple):
     seconds: float = np.nan
     episode_frames: float = np.nan
     """The mean length of the last test's episodes."""
+    info: Mapping[str, float] = MappingProxyType({})
+    """The last test's means of what the environment reported, such as "success/last"."""
     damaged_lines: int = 0
     """Those before the last. A torn last line is only a run that was stopped, or is writing."""
 
@@ -75,8 +82,22 @@ def parse_log(text: bytes) -> Log:
         frames=float(frames[whole][-1]) if whole.any() else np.nan,
         seconds=float(seconds[whole][-1]) if whole.any() else np.nan,
         episode_frames=float(lengths[-1]) if len(lengths) else np.nan,
+        info=_last_info(text),
         damaged_lines=int(np.sum((~whole & (ends > starts))[:-1])),
     )
+
+
+def _last_info(text: bytes) -> dict[str, float]:
+    if (place := text.rfind(b'"' + _INFO.encode())) < 0:
+        return {}
+    with suppress(ValueError, TypeError, AttributeError):
+        line = json.loads(text[text.rfind(b"\n", 0, place) + 1 : text.find(b"\n", place)])
+        return {
+            key.removeprefix(_INFO): float(value)
+            for key, value in line.items()
+            if key.startswith(_INFO) and value is not None
+        }
+    return {}
 
 
 def _column(text: bytes, ends: np.ndarray, key: bytes) -> tuple[np.ndarray, np.ndarray]:

@@ -29,6 +29,8 @@ class MetaTest:
     """For fresh rollouts, and perhaps as selected: returns and their half-widths [2, steps + 1]."""
     gradient_steps: float
     frames: float
+    episodes: list[float] | None = None
+    """Spent on a task by each step. Format 1 did not record them."""
 
     @property
     def noise_setting(self) -> str:
@@ -72,8 +74,10 @@ def _parse(run: Run, label: str, content: dict[str, Any]) -> MetaTest:
     }
     if steps < 0:
         raise ValueError("no returns")
+    episodes = [float(count) for count in content.get("step_episodes", ())] or None
+    settings["episodes"] = settings["episodes"] if method == "goal-search" else None
     costs = (float(content.get(key, np.nan)) for key in ("gradient_steps", "frames"))
-    return MetaTest(run, label or method, settings, curves, *costs)
+    return MetaTest(run, label or method, settings, curves, next(costs), next(costs), episodes)
 
 
 def by_label(

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.reports.document import Document, Figure, Table
 from jaxsaerl.reports.markdown import as_markdown
 from jaxsaerl.reports.page import as_page
 from jaxsaerl.reports.tables import as_csv, as_latex
-from jaxsaerl.runs import files
 
 PAGE, MARKDOWN, _INDEX = "report.html", "report.md", "report-files.json"
 _OWN = re.compile(r"report\.(html|md)|figures/[a-z0-9-]+\.(png|pdf)|tables/[a-z0-9-]+\.(csv|tex)")

@@ -8,6 +8,7 @@ from typing import Any
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.reports import contents, output
 from jaxsaerl.reports.baselines import find_baselines
+from jaxsaerl.reports.controllers import with_controllers
 from jaxsaerl.reports.finding import Entry, find
 from jaxsaerl.reports.grouping import group_runs
 from jaxsaerl.reports.reading import Run, read_run
@@ -21,6 +22,8 @@ def report(
     target: float | Mapping[str, float] | None = None,
     target_from: str | None = None,
     floors: bool = False,
+    controllers: Mapping[str, Any] | None = None,
+    env: Any = None,
 ) -> dict[str, Any]:
     """Write tables, figures and one self-contained page about runs, finished or not.
 
@@ -31,6 +34,8 @@ def report(
             the way from random play to the best mean final score.
         target_from: The label whose mean final score is the target.
         floors: Measure random play and constant actions where no run has them yet.
+        controllers: Your own functions by label, each played as by `evaluate` and shown as a row.
+        env: Your own environment again, if the runs have one and `floors` or `controllers` play.
 
     Returns:
         The paths of the `page`, the `markdown`, their `folder` and all its `files`; the number of
@@ -53,7 +58,9 @@ def report(
     if targets.label is None:
         chosen = (str(study.target_from) for study in studies if study.target_from)
         targets = targets._replace(label=next(chosen, None))
-    measured = {results.env: find_baselines(results, floors) for results in everything}
+    measured = {results.env: find_baselines(results, floors, env) for results in everything}
+    for results in everything if controllers else ():
+        measured[results.env] = with_controllers(measured[results.env], results, controllers, env)
     labels = list(dict.fromkeys(run.label for run in runs if run.env is not None))
     warnings = [*contents.cautions(everything), *left_out]
     document = contents.compose(studies, everything, labels, measured, targets, warnings)

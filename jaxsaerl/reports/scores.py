@@ -7,11 +7,13 @@ import numpy as np
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.reports import statistics
 from jaxsaerl.reports.baselines import Baselines
-from jaxsaerl.reports.document import Block, Cell, Column, Table, number
+from jaxsaerl.reports.document import MOST_ROWS, Block, Cell, Column, Table, number
 from jaxsaerl.reports.grouping import Results
 from jaxsaerl.reports.published import PROTOCOL, published
 from jaxsaerl.reports.reading import Run
 from jaxsaerl.settings.fields import short_count
+
+_KINDS = {"last": "at the end", "sum": "summed over the steps"}
 
 
 def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
@@ -27,9 +29,7 @@ def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
         "seeds, with 95% intervals, a run's mean training frames and seconds, and the "
         "length of its test episodes."
     )
-    caption += " The intervals of random and constant play are over episodes." * bool(
-        baselines.found
-    )
+    caption += " The intervals of play without training are over episodes." * bool(baselines.found)
     columns = [Column("Method"), Column("Mean", number), Column("IQM", number)]
     columns += [Column("Seeds", str), Column("Frames", short_count), Column("Seconds", number)]
     yield Table(
@@ -39,6 +39,20 @@ def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
         rows,
     )
     yield from filter(None, [baselines.note, PROTOCOL if others else ""])
+
+
+def reported_numbers(results: Results) -> Iterator[Block]:
+    """What the environment put in `info` during each run's last test."""
+    rows: list[list[Cell]] = []
+    for key in dict.fromkeys(key for run in results.runs for key in run.log.info):
+        name, _, kind = key.rpartition("/")
+        for label, runs in results.groups.items():
+            if values := [run.log.info[key] for run in runs if key in run.log.info]:
+                rows.append([name, _KINDS.get(kind, kind), label, statistics.mean(values)])
+    columns = [Column("Name"), Column("Taken"), Column("Method"), Column("Mean", number)]
+    caption = f"Numbers in the info of {results.env}, over the last test's episodes and the seeds."
+    if rows:
+        yield Table(f"info-{results.env}", caption, columns, rows, len(rows) > 2 * MOST_ROWS)
 
 
 def _row(label: str, runs: Sequence[Run], scores: np.ndarray | None) -> list[Cell]:

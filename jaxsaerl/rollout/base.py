@@ -60,6 +60,8 @@ class Episodes(NamedTuple):
     observation_variance: Array = None
     transitions: Transition | None = None
     """Padded with zeros to T steps. Step t leads from observation t to observation t + 1."""
+    info: dict[str, dict[str, Array]] | None = None
+    """For each number in the simulator's `info`, its "last" value and its "sum"."""
 
 
 class Steps(NamedTuple):
@@ -75,6 +77,8 @@ class Steps(NamedTuple):
     """Of the episode that this step completed, and otherwise NaN."""
     extras: Any
     """What the policy wanted kept of each decision, such as its log probability."""
+    outcomes: Array = None
+    """For an environment whose steps can be relabelled."""
 
 
 class Envs(NamedTuple):
@@ -88,7 +92,10 @@ class Envs(NamedTuple):
 
 
 class Actor(Protocol):
-    """Pure functions of one member of a population."""
+    """Pure functions of one member of a population.
+
+    One that remembers also has a `memory`, which is its width, and `recur` as a `Policy` has.
+    """
 
     @property
     def alone(self) -> bool:
@@ -121,6 +128,7 @@ class Request:
     view: Callable[[Any], Any] = lambda observations: observations
     """What the moments are taken of, for NumPy and JAX."""
     transitions: bool = False
+    info: bool = False
     kept_steps: int | None = None
     """Cut or pad transitions to this T, and keep only the newest frame of each screen."""
     first_member: int = 0
@@ -196,6 +204,22 @@ class Team(NamedTuple):
             actions = jax.vmap(act_one)(self.own, by_member)
         return actions.reshape(-1, *actions.shape[2:])
 
+    def recur(
+        self, actor: Any, observations: jax.Array, turn: Turn, memory: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """`act`, and what each episode then remembers."""
+        if memory is None:
+            return self.act(actor, observations, turn), None
+        members = len(jax.tree.leaves(self.own)[0])
+        seen, memory = (x.reshape(members, -1, *x.shape[1:]) for x in (observations, memory))
+        results = jax.vmap(actor.recur, (0, 0, None, 0))(self.own, seen, turn, memory)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+
+
+def blank_memory(actor: Actor, episodes: int) -> Any:
+    width = getattr(actor, "memory", 0)
+    return np.zeros((episodes, width), np.float32) if width else None
+
 
 def restack(env: Environment, earlier: Callable[[Any], jax.Array], ages: jax.Array) -> jax.Array:
     """Whole observations from kept ones. `earlier(k)` gives those k [n] steps back, and `ages` [n]
@@ -207,8 +231,9 @@ def restack(env: Environment, earlier: Callable[[Any], jax.Array], ages: jax.Arr
 
 
 def is_valid(actions: Array) -> Array:
-    """Which of the actions [n] (discrete) or [n, size] may go to a simulator."""
-    return actions >= 0 if actions.ndim == 1 else (abs(actions) < np.inf).all(axis=1)
+    """Which of the actions [n, ...] may go to a simulator."""
+    valid = actions >= 0 if actions.dtype.kind == "i" else abs(actions) < np.inf
+    return valid if actions.ndim == 1 else valid.all(axis=1)
 
 
 def welford(mean: Array, variance: Array, observations: Array, count: Any) -> tuple[Array, Array]:

@@ -33,7 +33,7 @@ def reference_batch(env: Environment, seed: int, size: int) -> tuple[np.ndarray,
     """`size` observations drawn from random play, and the frames that this took."""
     env = replace(env, max_steps=min(env.max_steps, _REFERENCE_STEPS))
     request = Request(
-        actor=RandomActor(env.actions),
+        actor=RandomActor(env),
         stream=Stream.REFERENCE,
         episodes=_REFERENCE_EPISODES,
         transitions=True,

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.arrays import where
-from jaxsaerl.envs.base import CompiledEnvironment
+from jaxsaerl.envs.base import OUTCOME, CompiledEnvironment
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import (
     Envs,
@@ -18,6 +18,7 @@ from jaxsaerl.rollout.base import (
     Steps,
     Team,
     Transition,
+    blank_memory,
     is_valid,
     stream_key,
     welford,
@@ -56,7 +57,9 @@ class CompiledCollector:
             step_key, reset_key = jax.random.split(jax.random.fold_in(key, t))
             actions, extras = act(t, envs.observations)
             keys = jax.random.split(step_key, count)
-            seen, states, rewards, terminated = jax.vmap(self.env.step)(keys, envs.states, actions)
+            seen, states, rewards, terminated, info = jax.vmap(self.env.step)(
+                keys, envs.states, actions
+            )
             # A step that blows up earns nothing, and ends its episode.
             live = jnp.isfinite(rewards) & jnp.isfinite(seen).reshape(count, -1).all(axis=1)
             rewards, terminated = jnp.where(live, rewards, 0), terminated | ~live
@@ -69,7 +72,14 @@ class CompiledCollector:
 
             step = Transition(envs.observations, actions, rewards, terminated, truncated, live)
             returns = jnp.where(ended & live, after.returns, jnp.nan)
-            steps = Steps(step, seen, envs.steps, returns, extras)
+            steps = Steps(
+                step,
+                seen,
+                envs.steps,
+                returns,
+                extras,
+                info[OUTCOME] if self.env.relabelling else None,
+            )
             return loops.if_any(ended, restarted, after), steps
 
         return jax.lax.scan(advance, envs, jnp.arange(length))
@@ -102,6 +112,7 @@ class _Running(NamedTuple):
     states: Any
     unrewarded: jax.Array | None
     """Steps since the last reward, if stalled episodes are cut."""
+    memory: jax.Array | None
     result: Episodes
 
 
@@ -144,9 +155,6 @@ def _play_chunk(
     shape = (len(members), len(episode_keys))
     team, seeds = Team.of(request.actor, members, context), jax.random.key_data(episode_keys)[:, 0]
 
-    def act(team: Team, observations: jax.Array, step: Any) -> jax.Array:
-        return team.act(request.actor, observations, Turn(step, seeds))
-
     def repeated(leaf: jax.Array, count: int) -> jax.Array:
         each = jnp.broadcast_to(leaf, (count // shape[1], *leaf.shape))
         return each.reshape(-1, *leaf.shape[1:])
@@ -158,7 +166,9 @@ def _play_chunk(
         def advance(carry: tuple[jax.Array, _Running]) -> tuple[jax.Array, _Running]:
             t, running = carry
             keys = repeated(keys_at(t + 1), len(running.live))
-            return t + 1, _step(env, request, t, running, act(team, running.observations, t), keys)
+            turn = Turn(t, seeds)
+            actions, memory = team.recur(request.actor, running.observations, turn, running.memory)
+            return t + 1, _step(env, request, t, running._replace(memory=memory), actions, keys)
 
         def going(carry: tuple[jax.Array, _Running]) -> jax.Array:
             return (carry[0] < end) & carry[1].live.any()
@@ -167,18 +177,24 @@ def _play_chunk(
 
     live = playing.repeat(shape[1])
     observations, states = jax.tree.map(lambda x: repeated(x, len(live)), _reset(env, keys_at(0)))
-    result = _blank(env, request, live, observations, jax.eval_shape(act, team, observations, 0))
+    result = _blank(env, request, live, observations, states)
     unrewarded = jnp.zeros(len(live), int) if request.stall_steps else None
-    running = _Running(live, observations, states, unrewarded, result)
+    memory = jax.tree.map(jnp.asarray, blank_memory(request.actor, len(live)))
+    running = _Running(live, observations, states, unrewarded, memory, result)
     result = compaction.play_all(play, team, running, env.max_steps).result
     return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), result)
 
 
 def _blank(
-    env: CompiledEnvironment, request: Request, live: jax.Array, first: jax.Array, actions: Any
+    env: CompiledEnvironment, request: Request, live: jax.Array, first: jax.Array, states: Any
 ) -> Episodes:
     count, horizon = len(live), request.kept_steps or env.max_steps
     moments, transitions = jnp.zeros_like(first) if request.moments else None, None
+    actions, info = jnp.zeros((count, *env.actions.shape), env.actions.dtype), None
+    if request.info:
+        keys = jax.random.split(jax.random.key(0), count)
+        names = jax.eval_shape(jax.vmap(env.step), keys, states, actions)[-1]
+        info = {name: dict.fromkeys(("last", "sum"), jnp.zeros(count)) for name in names}
     if request.transitions:
         transitions = Transition(
             jnp.zeros((count, horizon + 1, *first.shape[1:]), first.dtype).at[:, 0].set(first),
@@ -187,7 +203,7 @@ def _blank(
             *(jnp.zeros((count, horizon), bool),) * 3,
         )
     returns = jnp.where(live, jnp.zeros(count), jnp.nan)
-    return Episodes(returns, jnp.zeros(count, int), moments, moments, transitions)
+    return Episodes(returns, jnp.zeros(count, int), moments, moments, transitions, info)
 
 
 def _step(
@@ -201,7 +217,7 @@ def _step(
     result, unrewarded = running.result, running.unrewarded
     played = running.live & is_valid(actions)
     actions = where(played, actions, 0)
-    observations, states, rewards, ended = jax.vmap(env.step)(keys, running.states, actions)
+    observations, states, rewards, ended, info = jax.vmap(env.step)(keys, running.states, actions)
     returns = result.returns + where(played, rewards, 0)
     returns = jnp.where(jnp.isfinite(returns) & (played == running.live), returns, jnp.nan)
     result, cut = (
@@ -219,6 +235,16 @@ def _step(
             observation_mean=where(played, mean, before[0]),
             observation_variance=where(played, variance, before[1]),
         )
+    if result.info is not None:
+        result = result._replace(
+            info={
+                name: {
+                    "last": jnp.where(played, info[name], kept["last"]).astype(float),
+                    "sum": kept["sum"] + jnp.where(played, info[name], 0),
+                }
+                for name, kept in result.info.items()
+            }
+        )
     if result.transitions is not None:
 
         def keep(kept: jax.Array, value: jax.Array, place: jax.Array) -> jax.Array:
@@ -228,4 +254,5 @@ def _step(
         places = Transition(t + 1, t, t, t, t, t)
         result = result._replace(transitions=jax.tree.map(keep, result.transitions, new, places))
     live = played & ~terminated & ~truncated & ~jnp.isnan(returns)
-    return _Running(live, observations, _like(states, running.states), unrewarded, result)
+    states = _like(states, running.states)
+    return _Running(live, observations, states, unrewarded, running.memory, result)

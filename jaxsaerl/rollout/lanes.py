@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxsaerl.envs.base import EnvError, PooledEnvironment
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout.base import Actor, Episodes, Request, Team, is_valid
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Team, blank_memory, is_valid
 from jaxsaerl.rollout.cpu import fused
 from jaxsaerl.rollout.starts import Starts, episode_seeds
 from jaxsaerl.rollout.tally import Tally
@@ -33,17 +33,18 @@ class Programs(NamedTuple):
 
     prepare: Callable
     act: Callable
+    """weights, observations, turn, memory -> actions, memory"""
 
     @classmethod
     def of(cls, actor: Actor) -> "Programs":
         if actor.alone:
             return cls(
                 compilation.jit(lambda all_, rows, context: actor.prepare(all_[rows[0]], context)),
-                compilation.jit(actor.act, compilation.ONE_CORE),
+                compilation.jit(lambda *seen: (actor.act(*seen[:3]), None), compilation.ONE_CORE),
             )
         return cls(
             compilation.jit(lambda all_, rows, context: Team.of(actor, all_[rows], context)),
-            compilation.jit(lambda team, *seen: team.act(actor, *seen)),
+            compilation.jit(lambda team, *seen: team.recur(actor, *seen)),
         )
 
 
@@ -109,7 +110,9 @@ class Lanes:
                 shape = (size, *self._env.observation_shape)
                 seeds = np.zeros(size if self._alone else self._request.episodes, np.uint32)
                 seen: np.ndarray = np.zeros(shape, self._env.observation_dtype)
-                self._programs.act(weights_of(lane), seen, Turn(0, seeds))
+                self._programs.act(
+                    weights_of(lane), seen, Turn(0, seeds), blank_memory(self._request.actor, size)
+                )
                 self._compiled_sizes.add((size, device))
 
     def play(self, members: Any, context: Any, round_: int, playing: np.ndarray) -> Episodes:
@@ -147,12 +150,14 @@ class Lanes:
             )
         live, everyone = np.flatnonzero(going).astype(np.int32), everyone.copy()
         envs, observations = lane.envs[live], everyone[live]
+        memory = blank_memory(request.actor, len(everyone))
         for t in range(start, self._env.max_steps if len(live) else 0):
             if self._alone:
-                actions = np.asarray(act(weights, observations, Turn(t, own[live])))
+                actions = np.asarray(act(weights, observations, Turn(t, own[live]), None)[0])
             else:  # One shape for the whole episode: a batched product hardly gains from less.
                 everyone[live] = observations
-                actions = np.asarray(act(weights, everyone, Turn(t, seeds)))[live]
+                actions, memory = act(weights, everyone, Turn(t, seeds), memory)
+                actions = np.asarray(actions)[live]
             if not (valid := is_valid(actions)).all():
                 tally.returns[envs[~valid]] = np.nan
                 live, envs = live[valid], envs[valid]

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxsaerl.base.errors import RunError
-from jaxsaerl.envs.base import Discrete, EnvError, Pool, PooledEnvironment
+from jaxsaerl.envs.base import OUTCOME, EnvError, Pool, PooledEnvironment
 from jaxsaerl.rollout.base import Envs, Steps, Stream, Transition, is_valid
 from jaxsaerl.rollout.starts import episode_seeds
 
@@ -33,8 +33,7 @@ class Trail(NamedTuple):
 
 def unstarted(env: PooledEnvironment, count: int) -> Envs:
     kept, zeros = (count, min(env.max_steps, _KEPT_ACTIONS)), np.zeros(count, np.int32)
-    discrete = isinstance(env.actions, Discrete)
-    actions = np.zeros(kept, np.int32) if discrete else np.zeros((*kept, env.actions.size), "f")
+    actions = np.zeros((*kept, *env.actions.shape), env.actions.dtype)
     observations: np.ndarray = np.zeros((count, *env.observation_shape), env.observation_dtype)
     return Envs(observations, Trail(zeros, actions, zeros), zeros, np.zeros(count, np.float32))
 
@@ -101,7 +100,7 @@ class RestartingPool:
                 "the policy's actions are NaN. Train again with a lower --learning-rate."
             )
         ids = np.arange(len(ages), dtype=np.int32)
-        seen, rewards, terminated, truncated, lives = pool.step(actions, ids)
+        seen, rewards, terminated, truncated, lives, info = pool.step(actions, ids)
         live = np.isfinite(rewards)
         if not self._env.screen:
             live &= np.isfinite(seen).reshape(len(seen), -1).all(axis=1)
@@ -120,4 +119,6 @@ class RestartingPool:
         returns = np.where(ended & live, envs.returns, np.nan)
         self._restart(pool, envs, ended)
         step = Transition(before, actions, rewards, terminated, truncated, live)
-        return Steps(step, seen, ages, returns, extras)
+        return Steps(
+            step, seen, ages, returns, extras, info()[OUTCOME] if self._env.relabelling else None
+        )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsaerl.envs.base import Discrete, Environment, Stepped
+from jaxsaerl.envs.base import Environment, Stepped
 from jaxsaerl.rollout.base import Episodes, Request, Transition, welford
 
 
@@ -20,6 +20,7 @@ class Tally:
         self._moments = np.zeros((2, count, *env.observation_shape)) if request.moments else None
         self._kept = np.s_[:, -1] if env.screen and request.kept_steps else np.s_[:]
         self._played: list[tuple[Any, ...]] = []
+        self._info: dict[str, np.ndarray] = {}
 
     def deadlines(self, envs: np.ndarray) -> np.ndarray:
         """The steps after which `envs` are cut, unless a reward comes first."""
@@ -45,6 +46,11 @@ class Tally:
             self._rewarded[envs[outcome.rewards != 0]] = t + 1
             stalled = self._rewarded[envs] <= t + 1 - self._request.stall_steps
             outcome = outcome._replace(truncated=outcome.truncated | stalled)
+        for name, values in outcome.info().items() if self._request.info else ():
+            last, total = self._info.setdefault(name, np.zeros((2, len(self.steps))))
+            given = ~np.isnan(values)
+            last[envs[given]] = values[given]
+            total[envs[given]] += values[given]
         if self._moments is not None:
             with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
                 mean, variance = self._moments[:, envs]
@@ -58,10 +64,9 @@ class Tally:
 
     def _transitions(self) -> Transition:
         env, shape = self._env, (len(self.steps), self._request.kept_steps or self.steps.max())
-        discrete = isinstance(env.actions, Discrete)
         one = np.empty((0, *env.observation_shape))[self._kept].shape[1:]
         seen: np.ndarray = np.zeros((shape[0], shape[1] + 1, *one), env.observation_dtype)
-        taken = np.zeros(shape, np.int32) if discrete else np.zeros((*shape, env.actions.size), "f")
+        taken = np.zeros((*shape, *env.actions.shape), env.actions.dtype)
         rewards, terminated = np.zeros(shape, np.float32), np.zeros(shape, bool)
         cut = np.zeros(shape, bool)
         while self._played:
@@ -84,7 +89,11 @@ class Tally:
             moments: Any = [] if self._moments is None else self._moments.astype(np.float32)
         returns[~np.isfinite(returns)] = np.nan
         parts: list[Any] = [by_member(part) for part in (returns, self.steps, *moments)]
-        result = Episodes(*parts)
+        info = {
+            name: {"last": by_member(last), "sum": by_member(total)}
+            for name, (last, total) in self._info.items()
+        }
+        result = Episodes(*parts)._replace(info=info if self._request.info else None)
         if not self._request.transitions:
             return result
         return result._replace(transitions=Transition(*map(by_member, self._transitions())))

@@ -29,7 +29,7 @@ class Summary(NamedTuple):
 
 
 class _Episodes(NamedTuple):
-    """What the simulator did [R, H], which does not depend on the goal."""
+    """What the simulator did [R, H], before it is judged by the goal."""
 
     observations: jax.Array
     actions: jax.Array
@@ -67,7 +67,7 @@ def _score(family: TaskFamily, goal: jax.Array, played: _Episodes) -> tuple[Tran
 
 def _noise(family: TaskFamily, rollouts: int, keys: jax.Array) -> jax.Array:
     """Standard normal values [H, T, R, A] for the actions."""
-    shape = (family.horizon, rollouts, family.simulator.action_size)
+    shape = (family.horizon, rollouts, family.action_size)
     return jax.vmap(partial(jax.random.normal, shape=shape), out_axes=1)(keys)
 
 
@@ -109,7 +109,7 @@ def play_tasks(
 
     start_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
     start_keys = jax.vmap(partial(jax.random.split, num=rollouts))(start_keys).ravel()
-    state, seen = jax.vmap(simulator.reset)(start_keys)
+    state, seen = jax.vmap(simulator.start)(start_keys, jnp.repeat(goals, rollouts, axis=0))
     like = jax.eval_shape(
         jax.vmap(simulator.step), state, jnp.zeros((len(seen), simulator.action_size))
     )

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.storage import from_arrays, to_arrays
-from jaxsaerl.runs import files, log, migrate
+from jaxsaerl.runs import log, migrate
 from jaxsaerl.runs.folder import RunFolder
 
 _KEPT = 2

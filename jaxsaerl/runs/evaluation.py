@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.base.estimates import mean_of_known
-from jaxsaerl.runs.files import plain
+from jaxsaerl.base.files import plain
+from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
 from jaxsaerl.settings.catalogue import parse_env
-from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.environment import OF_THE_NETWORK, EnvSettings
 from jaxsaerl.settings.fields import check, flatten, names
 from jaxsaerl.settings.launch import DeviceSettings
 
@@ -33,47 +35,68 @@ def played_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, An
     if not same and not own.is_own(given["env"]):
         same = EnvSettings(env=given["env"]).canonical().env == saved["env"]
     base = {name: saved.get(name) for name in names(EnvSettings) if same}
-    base["channels_first"] = saved.get("channels_first")  # It belongs to the network.
+    base |= {name: saved.get(name) for name in OF_THE_NETWORK}
     if "env" in given and not own.is_own(given["env"]) and parse_env(given["env"]).sticky_actions:
         base.pop("sticky_actions", None)  # The name implies its own.
     return settings | flatten(EnvSettings.pick(base | given).canonical())
 
 
 def evaluate(
-    folder: str | os.PathLike[str], *, episodes: int = 30, **options: Any
+    folder: str | os.PathLike[str], *, episodes: int = 30, controller: Any = None, **options: Any
 ) -> dict[str, Any]:
     """Play a run's saved policy on its test episodes, which training never sees.
 
     Args:
         folder: The run's folder. It may still be training.
         episodes: How many. With the run's `test_episodes`, the mean is its `test_return`.
+        controller: A function from one raw observation to an action, to play in its place. It is
+            also given `action_mask` if it has a parameter of that name.
         **options: Another protocol, such as `sticky_actions=0.25` or `max_episode_frames=1000`;
             another `env` with the same spaces; your own `env` or `network` again; `device`.
 
     Returns:
         Each episode's `returns` and `frames`, the count that `failed` (their return is None), and
-        the `mean` and `std` of the rest.
+        the `mean` and `std` of the rest. `info` has the mean `last` value and `sum` of each number
+        that the environment's steps report.
     """
     episodes, run = check("episodes", int, episodes), RunFolder(folder)
     devices = DeviceSettings(device=options.pop("device", None))
     settings = played_settings(run, options)
+    function = None if controller is None else own.function("controller", controller)
 
+    from jaxsaerl.policies.controller import Controller
     from jaxsaerl.runs.saved import opened
     from jaxsaerl.runtime import hardware
 
-    with (
-        hardware.using(devices),
-        opened(run, settings) as saved,
-        saved.player(saved.policy, episodes) as play,
-    ):
-        played = play(saved.vector[None])
+    with hardware.using(devices), opened(run, settings) as saved:
+        actor: Any = Controller(function, saved.policy.env) if function else saved.policy
+        with saved.player(actor, episodes, info=True) as play:
+            played = play(saved.vector[None])
+    if function and actor.fault:
+        raise InputError(f"the controller failed: {actor.fault}")
     returns = played.returns[0].astype(float)
     frames, mean = played.steps[0] * saved.policy.env.frames_per_step, mean_of_known(returns)
     spread = mean_of_known((returns - mean) ** 2) ** 0.5
     failed = np.isnan(returns).sum()
-    return plain(
-        {"mean": mean, "std": spread, "failed": failed, "returns": returns, "frames": frames}
-    )
+    info = {
+        name: {kind: mean_of_known(values) for kind, values in kinds.items()}
+        for name, kinds in (played.info or {}).items()
+    }
+    result = {"mean": mean, "std": spread, "failed": failed, "returns": returns, "frames": frames}
+    return plain(result | {"info": info})
+
+
+def read_trained(path: str | os.PathLike[str]) -> tuple[Path, SavedPolicy]:
+    """The file and the content of a policy that is ready to act."""
+    run = RunFolder(path)
+    if run.path.is_file():
+        run.policy = run.path
+    else:
+        run.read_train_config()
+    saved = run.read_policy()
+    if "spaces" not in saved.description:
+        raise InputError(f"{run.policy} holds models that must adapt first. Use `jaxsaerl.adapt`.")
+    return run.policy, saved
 
 
 def load_policy(path: str | os.PathLike[str], *, network: Any = None) -> "TrainedPolicy":
@@ -85,14 +108,7 @@ def load_policy(path: str | os.PathLike[str], *, network: Any = None) -> "Traine
         path: A run's folder, or a copy of its policy.npz.
         network: Your own Flax module again, if the run had one.
     """
-    run = RunFolder(path)
-    if run.path.is_file():
-        run.policy = run.path
-    else:
-        run.read_train_config()
-    saved = run.read_policy()
-    if "spaces" not in saved.description:
-        raise InputError(f"{run.policy} holds models that must adapt first. Use `jaxsaerl.adapt`.")
+    _, saved = read_trained(path)
 
     from jaxsaerl.policies.trained import TrainedPolicy
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import filelock
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.policies.saved import SavedPolicy
-from jaxsaerl.runs import files, migrate
+from jaxsaerl.policies.saved import SavedPolicy, write_policy
+from jaxsaerl.runs import migrate
 
 _CONFIG_KEYS = {"kind": str, "algorithm": str, "settings": dict, "versions": dict}
 
@@ -128,7 +129,7 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def write_policy(self, policy: SavedPolicy) -> None:
-        files.write_arrays(self.policy, {"policy": policy.description}, policy.arrays)
+        write_policy(self.policy, policy)
 
     def read_policy(self) -> SavedPolicy:
         fix = "`jaxsaerl resume` writes it."

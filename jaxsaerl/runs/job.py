@@ -8,8 +8,8 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxsaerl import __version__
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import meta
 from jaxsaerl.settings.algorithms import ALGORITHMS
@@ -27,7 +27,7 @@ FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout
 CARRIED = (
     *("schedule_frames", "base_iterations", "chunk", "episodes", "initial_range", "step_size"),
     *("learning_rate", "validation_episodes", "stall_frames", "channels_first", "wrappers"),
-    *("max_episode_frames", "envs_a_batch", "random_frames"),
+    *("max_episode_frames", "envs_a_batch", "random_frames", "action_masks"),
 )
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")

@@ -7,11 +7,12 @@ from contextlib import ExitStack, closing, contextmanager
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.runs import files, job
+from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own, unread
-from jaxsaerl.settings.algorithms import ALGORITHMS, continuing
+from jaxsaerl.settings.algorithms import continuing
 from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
 from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
 
@@ -41,7 +42,7 @@ class Launch(NamedTuple):
         return cls(LaunchSettings(**options), callback, dict(given))
 
     def check(self, algorithm: str) -> None:
-        if algorithm not in ALGORITHMS or ALGORITHMS[algorithm].kind == "evolution":
+        if algorithm != "goal-search" and job.kind_of(algorithm) in ("evolution", "meta"):
             return
         if self.settings.distributed or (self.settings.devices or 1) > 1:
             raise InputError(

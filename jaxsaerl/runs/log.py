@@ -4,7 +4,7 @@ import json
 import logging
 from pathlib import Path
 
-from jaxsaerl.runs import files
+from jaxsaerl.base import files
 
 _logger = logging.getLogger("jaxsaerl")
 

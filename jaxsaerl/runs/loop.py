@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import RunError
-from jaxsaerl.runs import checkpoint, files
+from jaxsaerl.runs import checkpoint
 from jaxsaerl.runs.checkpoint import Position
 from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder

@@ -5,15 +5,23 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from jaxsaerl.algorithms.goal_search import GoalSearch
 from jaxsaerl.algorithms.maml import Maml
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.envs.actions import Box
 from jaxsaerl.envs.tasks import built_in_family
 from jaxsaerl.envs.tasks.checks import check_shapes, checked
-from jaxsaerl.envs.tasks.family import TaskFamily
+from jaxsaerl.envs.tasks.conditioned import conditioned
+from jaxsaerl.envs.tasks.family import GymnasiumTasks, TaskFamily
+from jaxsaerl.envs.tasks.goal_space import GoalSpace
+from jaxsaerl.meta.specialists import Specialists
+from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import Job
-from jaxsaerl.settings import meta, own
+from jaxsaerl.settings import algorithms, goal_search, meta, own
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.meta import MamlSettings, TaskSettings
 
@@ -27,17 +35,44 @@ def make_family(settings: TaskSettings) -> TaskFamily:
     return family
 
 
+def _prepare_goal_search(given: Mapping[str, Any]) -> Job:
+    values = goal_search.checked(given)
+    family = make_family(TaskSettings.pick(values))
+    goals = GoalSpace.of(family)
+    env = conditioned(family, goals)
+    if not isinstance(env.actions, Box):
+        raise InputError(f"goal-search needs continuous actions, and {family.name} has choices.")
+    of_sac = algorithms.defaults("sac") | values | {"env": family.name, "network": "mlp"}
+    method = GoalSearch(GoalSearch.resolve(of_sac, env), env, family, goals)
+    protocol = {
+        "horizon": family.horizon,
+        "observation_size": env.observation_shape[0] - goals.size,
+        "action_size": env.actions.size,
+        "goals": np.asarray(family.goals).tolist(),
+    }
+    driver = Driver(method, make_collector(env, values["seed"]))
+    settings = {name: method.settings[name] for name in values}
+    return Job(settings, protocol, driver, close_env=env.close)
+
+
 def prepare(algorithm: str, values: Mapping[str, Any]) -> Job:
+    if algorithm == goal_search.NAME:
+        return _prepare_goal_search(values)
     run, tasks, maml, parts = meta.checked(algorithm, values)
     family = make_family(tasks)
+    if isinstance(family.simulator, GymnasiumTasks):
+        raise InputError(
+            f"{algorithm} plays thousands of episodes at once, so it needs a Simulator in JAX. "
+            f"Train {family.name} with goal-search."
+        )
     groups = (parts,) if algorithm == "esnps" else ()
     method = Maml(family, maml, parts if groups else None)
     sampler: Any = method.sampler.for_seed(run.seed)
     settings = flatten(run, tasks, replace(maml, chunk=sampler.collector.chunk), *groups)
     protocol = {
         "horizon": family.horizon,
-        "observation_size": family.simulator.observation_size,
-        "action_size": family.simulator.action_size,
+        "observation_size": family.observation_size,
+        "action_size": family.action_size,
         "goals": method.regions[0].tolist(),
     }
     if (source := maml.start_from) is None:
@@ -45,12 +80,14 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> Job:
 
     @cache
     def first_base() -> Any:
+        if "conditioned" in (policy := _read_policy(source, tasks)).description:
+            return method.models_in(Specialists.unpack(policy), source), None
         draws_weights = algorithm == "esnps" and parts.warm_start is None
         if not draws_weights and maml.initial_std != MamlSettings.initial_std:
             raise InputError(
                 "--start-from brings its own spread of actions. Leave out --initial-std."
             )
-        return method.base_in(_read_policy(source, tasks), source), None
+        return method.base_in(policy, source), None
 
     return Job(settings, protocol, Driver(method, sampler, first_base), check_source=first_base)
 

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings import own
+from jaxsaerl.settings import goal_search, own
+from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flatten, refuse_unknown
 from jaxsaerl.settings.launch import DeviceSettings
 from jaxsaerl.settings.meta import (
@@ -23,7 +26,9 @@ from jaxsaerl.settings.meta import (
 
 if TYPE_CHECKING:
     from jaxsaerl.envs.tasks.family import TaskFamily
-    from jaxsaerl.meta.tester import AdaptedPolicy, Tester
+    from jaxsaerl.meta.adapted import AdaptedPolicy
+    from jaxsaerl.meta.goal_tester import GoalTester
+    from jaxsaerl.meta.tester import Tester
 
 
 def meta_test(
@@ -41,8 +46,7 @@ def meta_test(
         after 0, 1, 2, ... steps, and `intervals` half the width of each one's 95% interval.
     """
     refuse_unknown(settings, MetaTestSettings, DeviceSettings)
-    test, devices = MetaTestSettings.pick(settings), DeviceSettings.pick(settings)
-    RunFolder(folder).read_meta_config()  # A mistake need not wait for JAX.
+    test, devices = MetaTestSettings.pick(for_run(folder, settings)), DeviceSettings.pick(settings)
 
     from jaxsaerl.runtime import hardware
 
@@ -50,70 +54,106 @@ def meta_test(
         return held_out(open_tester(folder, tasks, test, test.test_tasks), test)
 
 
+def for_run(folder: str | os.PathLike[str], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, whose method is by default the run's own."""
+    searches = RunFolder(folder).read_meta_config()["algorithm"] == goal_search.NAME
+    return {"method": goal_search.NAME if searches else AdaptSettings.method, **settings}
+
+
 def shared_by(test: MetaTestSettings) -> MetaTestSettings:
     """What one tester fixes: tests that agree in this can run on the same one."""
-    free = ("method", "alpha", "delta", "noise", "sigma")
-    return replace(test, **{name: getattr(MetaTestSettings, name) for name in free})
+    free = ("method", "alpha", "delta", "noise", "sigma", "episodes")
+    usual = {name: getattr(MetaTestSettings, name) for name in free}
+    return test if test.method == goal_search.NAME else replace(test, **usual)
 
 
-def held_out(tester: "Tester", test: MetaTestSettings) -> dict[str, Any]:
+def held_out(tester: "Tester | GoalTester", test: MetaTestSettings) -> dict[str, Any]:
     """The result of `meta_test`. Methods run on one tester share their common steps."""
     physics = {"physics": tester.tasks.physics, "pipeline": tester.tasks.pipeline}
-    settings = flatten(replace(test, rollouts=tester.training.rollouts)) | physics
+    settings = flatten(replace(test, rollouts=tester.rollouts)) | physics
     return files.plain({"tasks": tester.tasks.tasks, **settings, **tester.test(test)})
 
 
 def adapt(
     folder: str | os.PathLike[str],
-    goal: ArrayLike,
+    goal: ArrayLike | None = None,
     *,
+    env: Any = None,
     tasks: "TaskFamily | str | None" = None,
     **settings: Any,
 ) -> "AdaptedPolicy":
-    """Adapt a run's models to one goal, and return the policy.
+    """Adapt a run to one task, and return the best policy that this saw. Its `save` writes it.
 
     Args:
         folder: A folder that `meta_train` wrote.
         goal: A goal of the run's family, such as a point, or a velocity in m/s. On the direction
-            families 0 means backward, and 2 forward.
+            families 0 means backward, and 2 forward. It sets the task, and the method never sees it.
+        env: For a goal-search run, in place of a goal: any environment with the same spaces.
         tasks: The family again, if the run was trained on your own.
         **settings: Any option of `jaxsaerl meta-test` but `test_tasks`.
     """
     refuse_unknown(settings, AdaptSettings, DeviceSettings)
-    how, devices = AdaptSettings.pick(settings), DeviceSettings.pick(settings)
+    how, devices = AdaptSettings.pick(for_run(folder, settings)), DeviceSettings.pick(settings)
+    if (goal is None) == (env is None):
+        raise InputError("give the task to adapt to: either --goal or --env.")
+    if env is not None and how.method != goal_search.NAME:
+        raise InputError(
+            "only a goal-search run adapts to an --env. Give a --goal, or train with goal-search."
+        )
+    played = None if env is None else EnvSettings(**own.adopt({"env": env})).canonical()
 
     from jaxsaerl.runtime import hardware
 
     with hardware.using(devices):
-        return open_tester(folder, tasks, how, 1).adapt(goal, how)
+        if goal is not None:
+            return open_tester(folder, tasks, how, 1).adapt(goal, how)
+        tester: Any = open_tester(folder, tasks, how, 1, with_family=False)
+        return tester.adapt_to(played, how)
 
 
 def open_tester(
-    path: str | os.PathLike[str], family: "TaskFamily | str | None", how: AdaptSettings, count: int
-) -> "Tester":
+    path: str | os.PathLike[str],
+    family: "TaskFamily | str | None",
+    how: AdaptSettings,
+    count: int,
+    with_family: bool = True,
+) -> "Tester | GoalTester":
     """Load a run's models, and check that they can adapt to `count` tasks as `how` says."""
     folder = RunFolder(path)
-    saved = own.supply(folder.read_meta_config()["settings"], {"tasks": family})
+    config, searches = folder.read_meta_config(), how.method == goal_search.NAME
+    saved = own.supply(config["settings"], {"tasks": family})
+    if searches != (config["algorithm"] == goal_search.NAME):
+        raise InputError(
+            f"{folder.path} was trained by {config['algorithm']}, so it cannot adapt by "
+            f"{how.method}. Leave out --method."
+        )
     policy = folder.read_policy()
+    saved |= {x: v for x in ("goal_low", "goal_high") if (v := getattr(how, x, None)) is not None}
     if how.method in NEED_SPECIALISTS:
         _require_specialists(folder, how.method, saved, policy.arrays["iterations"])
     if how.physics or how.pipeline:
         same = how.physics == saved["physics"]
         pipeline = how.pipeline or (saved["pipeline"] if same else None)
         saved = {**saved, "physics": how.physics, "pipeline": pipeline}
-    tasks, training = TaskSettings.pick(saved).resolve(), MamlSettings.pick(saved)
-    assert training.rollouts is not None
-    rollouts = how.rollouts or training.rollouts * tasks.defaults.test_multiple
-    if rollouts != training.rollouts:
-        training = replace(training, rollouts=rollouts, chunk=None)
+    tasks = TaskSettings.pick(saved).resolve()
 
     from jaxsaerl.meta.assemble import require_fit
+    from jaxsaerl.meta.goal_tester import GoalTester
     from jaxsaerl.meta.saved import unpack
+    from jaxsaerl.meta.specialists import Specialists
     from jaxsaerl.meta.tester import Tester
     from jaxsaerl.runs.meta import make_family
     from jaxsaerl.runtime.compilation import enable_cache
 
     enable_cache()
+    if searches:
+        made = make_family(tasks) if with_family else None
+        return GoalTester(made, Specialists.unpack(policy), tasks, how, count)
+    training = MamlSettings.pick(saved)
+    assert training.rollouts is not None
+    rollouts = how.rollouts or training.rollouts * tasks.defaults.test_multiple
+    if rollouts != training.rollouts:
+        training = replace(training, rollouts=rollouts, chunk=None)
     made, models = make_family(tasks), unpack(policy)
     require_fit(models, made, folder.path)
     return Tester(made, models, tasks, training, how, count)
@@ -133,3 +173,12 @@ def _require_specialists(
             f"--method {method} needs specialists, and {folder.path} has not yet trained them "
             f"all. Finish it with `jaxsaerl resume {folder.path}`."
         )
+
+
+def parse_goal(goal: Any) -> Any:
+    """A goal, which the command line gives as text. Only its family knows the right shape."""
+    with suppress(TypeError, ValueError):
+        values = np.asarray(goal.split(",") if isinstance(goal, str) else goal, float)
+        if np.isfinite(values).all():
+            return values.squeeze().tolist()
+    raise InputError(f"--goal must be finite numbers, such as 1.5 or 0.3,-0.2, not {goal!r}.")

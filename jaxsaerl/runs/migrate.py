@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsaerl.runs.files import FORMAT_VERSION
+from jaxsaerl.base.files import FORMAT_VERSION
 from jaxsaerl.settings.fields import with_current_names
 from jaxsaerl.settings.own import is_own
 
@@ -27,6 +27,7 @@ def _implied_by_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
     env, network = str(settings.get("env")), settings.get("network")
     implied: dict[str, Any] = {"channels_first": False, "layer_norm": False}
     implied |= {"wrappers": False if is_own(env) else None}
+    implied |= {"action_masks": False if is_own(env) or env.startswith("gymnasium:") else None}
     implied["activation"] = None if is_own(network) else "tanh" if network == "mlp" else "relu"
     implied |= {"validation_episodes": 0, "stop_at": None}
     if "search" not in settings:

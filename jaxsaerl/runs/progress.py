@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from jaxsaerl.runs.files import plain
+from jaxsaerl.base.files import plain
 from jaxsaerl.settings.fields import short_count, short_score
 
 _BAR_WIDTH = 12

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.storage import from_arrays, to_arrays
 from jaxsaerl.policies.saved import SavedPolicy
-from jaxsaerl.runs import files, job
+from jaxsaerl.runs import job
 from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.signals import Watch
 from jaxsaerl.runtime import hosts

@@ -9,12 +9,13 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.runs import launch
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.launch import Callback, Launch, Place
-from jaxsaerl.settings import algorithms, meta, own
-from jaxsaerl.settings.environment import PolicySettings
+from jaxsaerl.settings import algorithms, goal_search, meta, own
+from jaxsaerl.settings.environment import OF_THE_NETWORK, PolicySettings
 from jaxsaerl.settings.fields import check, flag, flatten
 
 # How a policy acts may change from one run to the next. The rest must fit its arrays.
 _NOT_INHERITED = ("sample_actions", "precision")
+_OF_A_BODY = ("hidden", "hide_position", "velocity_scale")
 _logger = logging.getLogger("jaxsaerl")
 
 
@@ -24,17 +25,21 @@ def with_source(algorithm: str, given: dict[str, Any], out: Place | None = None)
         return given
     source = RunFolder(RunFolder(given["start_from"]).path.absolute())
     given = given | {"start_from": str(source.path)}
-    if algorithm in meta.ALGORITHMS:
-        return given
     # A run that has begun no longer needs its source.
     begun = out is not None and RunFolder(out).holds_run()
-    config = (RunFolder(out) if out and begun else source).read_config()
+    holder = RunFolder(out) if out and begun else source
+    if algorithm in meta.ALGORITHMS:
+        saved = holder.read_config() if holder.holds_run() else {}
+        inherits = begun or saved.get("algorithm") == goal_search.NAME
+        before = saved["settings"] if inherits else {}
+        return {name: before[name] for name in _OF_A_BODY if name in before} | given
+    config = holder.read_config()
     if config["kind"] == "meta":
         raise InputError(f"{source.path} was meta-trained. Start from a run of `jaxsaerl train`.")
     inherited = flatten(PolicySettings.pick(config["settings"]))
     if own.is_own(inherited["network"]):
         inherited = own.supply(inherited, {"network": given.pop("network", None)})
-    given = {"channels_first": config["settings"].get("channels_first")} | given
+    given = {name: config["settings"].get(name) for name in OF_THE_NETWORK} | given
     for name, value in inherited.items():
         wanted = flatten(PolicySettings.pick(given))[name] if name in given else None
         if name not in _NOT_INHERITED and wanted not in (None, value):
@@ -92,7 +97,7 @@ def train(
 def meta_train(
     algorithm: str,
     tasks: Any,
-    iterations: int,
+    iterations: int | None = None,
     *,
     out: Place | None = None,
     resume_if_exists: bool = False,
@@ -103,9 +108,10 @@ def meta_train(
     """Meta-train on a family of tasks, and write the run to a folder.
 
     Args:
-        algorithm: "maml" trains one model; "esnps" one more for each part of the goals.
+        algorithm: "goal-search" trains one policy that takes the goal, for so many `frames`. "maml"
+            trains one model, and "esnps" one more for each part of the goals.
         tasks: A built-in family's name, or your own `TaskFamily`.
-        iterations: The number of meta-updates.
+        iterations: The number of meta-updates of maml and esnps.
         out: The run's folder. By default runs/ALGORITHM-FAMILY-seedS.
         resume_if_exists: Continue the run that the same call began in `out`, if there is one.
         seeds: As in `train`.
@@ -120,9 +126,11 @@ def meta_train(
         check("algorithm", meta.MetaAlgorithm, algorithm),
     )
     _refuse_both(seeds, settings)
-    given = with_source(
-        algorithm, own.adopt({"tasks": tasks, "iterations": iterations, **settings})
-    )
+    settings |= {} if iterations is None else {"iterations": iterations}
+    given = with_source(algorithm, own.adopt({"tasks": tasks, **settings}), out)
+    if algorithm == goal_search.NAME:
+        values = goal_search.checked(given)
+        return launch.start(algorithm, values, values["tasks"], out, seeds, resume_if_exists, how)
     run, family, *_ = meta.checked(algorithm, given)
     given |= {"seed": run.seed}
     return launch.start(algorithm, given, family.tasks, out, seeds, resume_if_exists, how)

@@ -24,7 +24,7 @@ _CORES_A_SEED = 6
 
 
 def class_of(algorithm: str, settings: Mapping[str, Any]) -> type[Algorithm]:
-    module, name = algorithms.entry_of(algorithm, settings).code.split(":")
+    module, name = algorithms.ALGORITHMS[algorithms.name_of(algorithm, settings)].code.split(":")
     return getattr(import_module(f"jaxsaerl.algorithms.{module}"), name)
 
 

@@ -120,6 +120,10 @@ ALGORITHMS = {
 }
 
 
+def _is_recurrent(given: Mapping[str, Any]) -> bool:
+    return str(given.get("network")).strip().lower() == "gru"
+
+
 def options_of_the_framework(given: Mapping[str, Any]) -> list[str]:
     """Those of `given` with which `saerl` means `pe-saerl`, as it did in the first release."""
     own, framework = ({*names(*ALGORITHMS[name].groups)} for name in ("saerl", "pe-saerl"))
@@ -127,7 +131,7 @@ def options_of_the_framework(given: Mapping[str, Any]) -> list[str]:
         return []
     # A learner can train none of these networks, and the rate was the search's.
     beyond = {
-        "network": is_own(given.get("network")),
+        "network": is_own(given.get("network")) or _is_recurrent(given),
         "virtual_batch_norm": given.get("virtual_batch_norm"),
         "sample_actions": given.get("sample_actions"),
         "precision": given.get("precision", "float32") != "float32",
@@ -136,12 +140,11 @@ def options_of_the_framework(given: Mapping[str, Any]) -> list[str]:
     return [name for name in given if name in framework - own or beyond.get(name)]
 
 
-def entry_of(algorithm: str, settings: Mapping[str, Any]) -> Entry:
+def name_of(algorithm: str, settings: Mapping[str, Any]) -> str:
+    """The line of the table that runs."""
     if algorithm not in ALGORITHMS:
         raise unknown("algorithm", algorithm, ALGORITHMS)
-    if algorithm == "saerl" and options_of_the_framework(settings):
-        return ALGORITHMS["pe-saerl"]
-    return ALGORITHMS[algorithm]
+    return "pe-saerl" if algorithm == "saerl" and options_of_the_framework(settings) else algorithm
 
 
 def continuing(
@@ -149,7 +152,7 @@ def continuing(
 ) -> Mapping[str, Any]:
     """Checked `settings`, for a folder in which the same command began a run with `saved` ones.
     The first release's `saerl` goes on as what it was."""
-    if algorithm != "saerl" or entry_of(algorithm, saved) == entry_of(algorithm, settings):
+    if algorithm != "saerl" or name_of(algorithm, saved) == name_of(algorithm, settings):
         return settings
     standard = defaults(algorithm)
     given = {k: v for k, v in settings.items() if k not in standard or standard[k] != v}
@@ -166,14 +169,23 @@ def defaults(algorithm: str) -> dict[str, Any]:
 def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """All the settings of `train`: the preset's under the given ones, with a canonical `env`."""
     given = with_current_names(given)
-    entry = entry_of(algorithm, given)
+    entry = ALGORITHMS[name_of(algorithm, given)]
     for name in given.keys() - names(*entry.groups):
         if takers := [other for other, x in ALGORITHMS.items() if name in names(*x.groups)]:
             raise InputError(f"{flag(name)} is for {', '.join(takers)}, not {algorithm}.")
     refuse_unknown(given, *entry.groups)
-    values = flatten(*(group.pick({**entry.preset, **given}) for group in entry.groups))
+    evolved = SearchSettings in entry.parts
+    preset = {"surrogate": "none"} if evolved and _is_recurrent(given) else {}
+    values = flatten(*(group.pick({**preset, **entry.preset, **given}) for group in entry.groups))
+    if _is_recurrent(values) and (
+        not evolved or values["rank"] or Parts.pick(values).reads_behaviour
+    ):
+        raise InputError(
+            "--network gru is trained by evolution from returns alone: not by a learner, the "
+            "critic, the behaviour embedding or --rank. Use pe-saerl, ncs or ces, or --history N."
+        )
     EliteSettings.pick(values).resolved_episodes()
-    if SearchSettings in entry.parts:
+    if evolved:
         Parts.pick(values)
     elif values["virtual_batch_norm"] or values["precision"] != "float32":
         raise InputError(

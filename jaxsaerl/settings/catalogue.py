@@ -5,9 +5,12 @@ to the simulators' own registries. gymnax's MNISTBandit is left out because it d
 and Brax's swimmer because its fluid forces do not run on current JAX.
 """
 
+import ast
 import re
+from collections.abc import Mapping
 from importlib import import_module
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from jaxsaerl.base.errors import InputError, nearest, unknown
 
@@ -48,7 +51,9 @@ ENVIRONMENTS = {
     "mujoco": _MUJOCO.split(),
     "brax": _BRAX.split(),
 }
-SIMULATORS = (*ENVIRONMENTS, "gymnasium")
+# These have too many names to write out, so their own registries judge.
+REGISTRIES = ("gymnasium", "envpool", "playground")
+SIMULATORS = (*ENVIRONMENTS, *REGISTRIES)
 
 # Gym's names for a game, and the chance of a sticky action that each stands for. A bare "-v5"
 # is EnvPool's own name, which leaves the choice open.
@@ -66,9 +71,25 @@ class EnvName(NamedTuple):
     simulator: str
     name: str
     sticky_actions: float | None = None
+    arguments: Mapping[str, Any] = MappingProxyType({})
 
     def __str__(self) -> str:
-        return f"{self.simulator}:{self.name}"
+        given = ", ".join(f"{key}={value!r}" for key, value in sorted(self.arguments.items()))
+        return f"{self.simulator}:{self.name}" + (f"({given})" if given else "")
+
+
+def parse_arguments(text: str, call: str) -> tuple[list[Any], dict[str, Any]]:
+    """The plain values in a `call` such as "(3, mode='hard')". Nothing is evaluated."""
+    try:
+        node: Any = ast.parse(f"f{call}", mode="eval").body
+        if not isinstance(node.func, ast.Name) or not all(word.arg for word in node.keywords):
+            raise ValueError(call)
+        named = {word.arg: ast.literal_eval(word.value) for word in node.keywords}
+        return [ast.literal_eval(value) for value in node.args], named
+    except (SyntaxError, ValueError, AttributeError, TypeError, RecursionError, MemoryError):
+        raise InputError(
+            f"the arguments in {text!r} must be plain values, as in NAME(size=3, mode='hard')."
+        ) from None
 
 
 def _squeeze(name: str) -> str:
@@ -86,12 +107,21 @@ def _find(simulator: str, typed: str) -> EnvName | None:
 
 
 def parse_env(text: str) -> EnvName:
-    """Read `simulator:name` or a bare name, whatever its case, underscores and hyphens."""
+    """Read `simulator:name` or a bare name, and any `(key=value, ...)` after it."""
+    name, bracket, rest = text.partition("(")
+    values, named = parse_arguments(text, bracket + rest) if bracket else ([], {})
+    if values:
+        raise InputError(f"the arguments in {text!r} need names, as in NAME(size=3).")
+    return _parse_name(name)._replace(arguments=named)
+
+
+def _parse_name(text: str) -> EnvName:
+    """Whatever its case, underscores and hyphens."""
     first, _, rest = (part.strip() for part in text.partition(":"))
-    if first.lower() == "gymnasium" and rest:
+    if first.lower() in REGISTRIES and rest:
         if ":" in rest:  # Gymnasium would import that module, also for a run that is only opened.
             raise InputError(f"--env {text!r} names a module. Give a factory as module:function.")
-        return EnvName("gymnasium", rest)
+        return EnvName(first.lower(), rest)
     prefix, colon, typed = (part.strip() for part in text.rpartition(":"))
     if not typed:
         raise InputError(f"--env {text!r} names no environment. Try atari:Freeway.")
@@ -113,4 +143,4 @@ def parse_env(text: str) -> EnvName:
         raise unknown("environment", text, (), f"gymnasium:{typed}")
     if name:
         raise unknown("environment", text, (), f"{names[name]}:{name}")
-    raise InputError(f"unknown environment {text!r}. `jaxsaerl list` names them all.")
+    raise InputError(f"unknown environment {text!r}. `jaxsaerl list WORD` searches them all.")

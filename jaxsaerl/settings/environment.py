@@ -10,8 +10,10 @@ from jaxsaerl.settings.own import is_own
 
 ATARI_FRAME_SKIP = 4
 ATARI_EPISODE_FRAMES = 100_000
-NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp"]
+NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp", "gru"]
 Pipeline = Literal["generalized", "mjx", "positional", "spring"]
+# Settings of an environment that shape its observations, and so go where its policy goes.
+OF_THE_NETWORK = ("channels_first", "history", "action_masks")
 _READERS = {
     "sticky_actions": "atari",
     "pipeline": "brax",
@@ -25,12 +27,17 @@ class EnvSettings(Settings):
     """The environment and its protocol, for training and tests alike."""
 
     env: str
-    """Such as atari:Freeway, gymnax:CartPole-v1, brax:hopper, mujoco:HalfCheetah-v4 or
-    gymnasium:Acrobot-v1, or your own as module:function."""
+    """Such as atari:Freeway, gymnax:CartPole-v1, brax:hopper, mujoco:HalfCheetah-v4,
+    envpool:CheetahRun-v1, playground:CartpoleBalance or gymnasium:Acrobot-v1, or your own as
+    module:function. Arguments may follow, as in 'CartPole-v1(gravity=5.0)'."""
     max_episode_frames: int | None = None
     """Cut episodes here. By default 100,000 on Atari, and elsewhere the environment's limit."""
     sticky_actions: Annotated[float, Range(0, 1)] | None = None
     """Atari: the chance that a frame repeats the last action. 0, or 0.25 for ALE/ names."""
+    history: Annotated[int, Range(1, 1000)] | None = None
+    """The policy sees this many observations: the newest, and those before it."""
+    action_masks: bool | None = None
+    """Gymnasium: obey info["action_mask"] or action_masks(). On, except in runs of format 1."""
     delay_reward: bool | None = None
     """Pay each episode's whole return at its last step, which tests credit over long times."""
     pipeline: Pipeline | None = None
@@ -61,6 +68,8 @@ class EnvSettings(Settings):
             pipeline = (self.pipeline or "generalized") if simulator == "brax" else None
             env = str(name) if name else self.env
             return replace(self, env=env, sticky_actions=None, pipeline=pipeline)
+        if (self.history or 1) > 1:
+            raise InputError("an Atari screen already holds four frames. Leave out --history.")
         sticky = name.sticky_actions if self.sticky_actions is None else self.sticky_actions
         if name.sticky_actions not in (None, sticky):
             raise InputError(
@@ -82,10 +91,11 @@ class PolicySettings(Settings):
 
     network: NetworkName | None = None
     """By default nature-cnn on Atari (patch-cnn with the critic), small-cnn on other images, and
-    mlp on vectors. Or your own Flax module, as module:function."""
+    mlp on vectors. gru has memory, and is trained by evolution alone. Or your own
+    Flax module, as module:function."""
     hidden: tuple[int, ...] | None = None
     """Widths of the dense layers. By default 512 (nature-cnn), 256 (patch-cnn), 32 (small-cnn)
-    or 32 32 (mlp). sac and dqn have wider ones."""
+    or 32 32 (mlp). gru has 16, its memory. The learners have wider ones."""
     activation: Literal["tanh", "relu"] | None = None
     """By default tanh for an mlp, and relu for the other networks and for sac and dqn."""
     layer_norm: bool | None = None

@@ -10,8 +10,10 @@ from jaxsaerl.settings.fields import Range, Seed, Settings, check, flag, refuse_
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.run import RunSettings
 
-MetaAlgorithm = Literal["maml", "esnps"]
-Method = Literal["maml", "psne", "esnps", "esnps-simple", "best-specialist", "maml-long"]
+MetaAlgorithm = Literal["goal-search", "maml", "esnps"]
+Method = Literal[
+    "maml", "psne", "esnps", "esnps-simple", "best-specialist", "maml-long", "goal-search"
+]
 NEED_SPECIALISTS = ("esnps", "esnps-simple", "best-specialist")
 Physics = Literal["brax", "mujoco"]
 Goal = Annotated[float, Range(-1e6, 1e6)]
@@ -30,6 +32,7 @@ class FamilyDefaults(NamedTuple):
     test_multiple: int = 1  # of the training's rollouts, in a test
 
 
+WEAK_LEG = "cheetah-weak-leg"
 FAMILIES = {
     # The original's later share of 0.5 overshoots the goal from the third step on.
     "navigation": FamilyDefaults(horizon=100, inner_rate=0.5, later_share=0.2, test_multiple=2),
@@ -37,6 +40,7 @@ FAMILIES = {
     "cheetah-direction": FamilyDefaults(),
     "ant-velocity": FamilyDefaults(),
     "ant-direction": FamilyDefaults(rollouts=40, later_share=0.01),
+    WEAK_LEG: FamilyDefaults(),
 }
 
 
@@ -55,8 +59,8 @@ class TaskSettings(Settings):
     """Which tasks, on which simulator."""
 
     tasks: str
-    """navigation, cheetah-velocity, cheetah-direction, ant-velocity or ant-direction, or your own
-    as module:function."""
+    """navigation, cheetah-velocity, cheetah-direction, ant-velocity, ant-direction or
+    cheetah-weak-leg, or your own as module:function."""
     physics: Physics | None = None
     """What moves the cheetah and the ant. By default brax; mujoco runs through EnvPool."""
     pipeline: Pipeline | None = None
@@ -66,7 +70,8 @@ class TaskSettings(Settings):
     learns faster than the original 1, at which they dwarf the other inputs."""
     hide_position: bool = False
     """A cheetah or an ant observes 0 for its place on the ground. That has no bearing on the
-    reward, and grows as it runs until it is the largest of the inputs."""
+    reward, and grows as it runs until it is the largest of the inputs. On by default for
+    goal-search."""
     goal_low: Goal | None = None
     """The least goal on every axis. By default the family's own."""
     goal_high: Goal | None = None
@@ -77,6 +82,8 @@ class TaskSettings(Settings):
         name = family_name(self.tasks)
         has_body = name.startswith(("cheetah", "ant"))
         physics = (self.physics or "brax") if has_body else None
+        if name == WEAK_LEG and physics != "brax":
+            raise InputError(f"{name} runs on Brax. Leave out --physics.")
         if self.pipeline and physics != "brax":
             raise InputError("--pipeline is for the cheetah and the ant on Brax. Leave it out.")
         for setting in ("velocity_scale", "hide_position"):
@@ -126,7 +133,8 @@ class MamlSettings(Settings):
     initial_std: float = 1.0
     """The standard deviation of a new policy's actions."""
     start_from: str | None = None
-    """A meta-training run whose base model this run's base model starts as."""
+    """A meta-training run whose base model this run's base model starts as. From a goal-search run,
+    every model starts as its policy for the middle of that model's goals."""
     chunk: int | None = None
     """Tasks played at once. By default what suits a CPU's cache, or fits an accelerator."""
 
@@ -167,6 +175,8 @@ def checked(
 ) -> tuple[RunSettings, TaskSettings, MamlSettings, PartitionSettings]:
     """The settings of meta-training, resolved as far as they can be without JAX."""
     algorithm = check("algorithm", MetaAlgorithm, algorithm)
+    if "frames" in values:
+        raise InputError(f"{algorithm} counts --iterations. --frames is for goal-search.")
     refuse_unknown(values, *GROUPS)
     run, tasks = RunSettings.pick(values), TaskSettings.pick(values).resolve()
     maml, parts = MamlSettings.pick(values), PartitionSettings.pick(values)
@@ -181,11 +191,15 @@ def checked(
 
 
 # The methods that read each setting. The others refuse it, so that none is silently ignored.
+_BY_GRADIENTS = get_args(Method)[:-1]
 _READERS = {
     "alpha": ("esnps", "esnps-simple"),
     "delta": ("esnps", "esnps-simple"),
     "noise": ("esnps", "esnps-simple"),
     "sigma": ("psne",),
+    "episodes": ("goal-search",),
+    "steps": _BY_GRADIENTS,
+    "later_rate": _BY_GRADIENTS,
 }
 
 
@@ -194,11 +208,15 @@ class AdaptSettings(Settings):
     """How a trained run adapts to a new task."""
 
     method: Method = "maml"
-    """best-specialist (no injection) and maml-long (ESNPS's number of steps) are controls."""
+    """best-specialist (no injection) and maml-long (ESNPS's number of steps) are controls. A
+    goal-search run has only its own."""
+    episodes: Annotated[int, Range(1, 1000)] = 10
+    """goal-search: the episodes that it may spend on each task."""
     steps: int = 4
     """Gradient steps in each adaptation: the paper's k."""
     rollouts: int | None = None
-    """Episodes in one gradient step or score. By default as in training (navigation: twice)."""
+    """Episodes in one gradient step or score. By default as in training (navigation: twice).
+    goal-search measures its result on this many, 5 by default, and never learns from them."""
     later_rate: float | None = None
     """The learning rate after the first step. By default half the inner rate (navigation: a fifth;
     ant-direction: a hundredth); maml-long tunes it on tasks that are not the test's."""
@@ -235,3 +253,7 @@ class MetaTestSettings(AdaptSettings):
 
     test_tasks: Annotated[int, Range(2, 2**31 - 1)] = 40
     """Held-out tasks."""
+    goal_low: Goal | None = None
+    """The least held-out goal on every axis. By default as in training."""
+    goal_high: Goal | None = None
+    """The greatest. By default as in training."""

@@ -4,7 +4,6 @@ Only a part that is given in this call carries code. The same name, read from a 
 plain text, so opening a run can never import or call anything.
 """
 
-import ast
 import copy
 import inspect
 import logging
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.settings.catalogue import SIMULATORS
+from jaxsaerl.settings.catalogue import SIMULATORS, parse_arguments
 
 CUSTOM = "custom:"
 OWN_SETTINGS = ("env", "network", "embedding", "surrogate", "tasks")
@@ -41,20 +40,6 @@ class Own(str):
 
 def is_own(name: Any) -> bool:
     return isinstance(name, str) and name.startswith(CUSTOM)
-
-
-def _arguments(text: str, call: str) -> tuple[list[Any], dict[str, Any]]:
-    try:
-        node: Any = ast.parse(f"f{call}", mode="eval").body
-        if not isinstance(node.func, ast.Name) or not all(word.arg for word in node.keywords):
-            raise ValueError(call)
-        named = {word.arg: ast.literal_eval(word.value) for word in node.keywords}
-        return [ast.literal_eval(value) for value in node.args], named
-    except (SyntaxError, ValueError, AttributeError, TypeError):
-        raise InputError(
-            f"the arguments in {text!r} must be plain values, as in module:function(size=3, "
-            "mode='hard')."
-        ) from None
 
 
 def _locate(module: str) -> str | None:
@@ -80,9 +65,13 @@ def _load(file: str) -> Any:
     return module
 
 
-def _call(module: str, path: str, values: list[Any], named: dict[str, Any]) -> Any:
+def _find(module: str, path: str) -> Any:
     loaded = _load(module) if module.endswith(".py") else import_module(module)
-    found: Any = reduce(getattr, path.split("."), loaded)
+    return reduce(getattr, path.split("."), loaded)
+
+
+def _call(module: str, path: str, values: list[Any], named: dict[str, Any]) -> Any:
+    found = _find(module, path)
     if values or named or _makes(found):
         return found(*values, **named)
     # Episodes in play must not share one environment.
@@ -106,7 +95,7 @@ def _adopted(setting: str, value: Any) -> Any:
             if setting == "env" and not match[3] and "." not in match[1]:
                 return value  # More likely a simulator's name, mistyped.
             raise InputError(f"--{setting} {value!r}: there is no module {match[1]!r} here.")
-        values, named = _arguments(value, match[3] or "()")
+        values, named = parse_arguments(value, match[3] or "()")
         return Own.of(value.strip(), partial(_call, module, match[2], values, named))
     if value is None or isinstance(value, int | float | list | dict | Path):
         return value  # For the setting's own check to judge.
@@ -122,6 +111,18 @@ def adopt(given: Mapping[str, Any]) -> dict[str, Any]:
         family = part("tasks", tasks, "simulator", "name")
         values["tasks"] = Own.of(str(family.name), partial(_same, family))
     return values
+
+
+def function(option: str, given: Any) -> Callable:
+    """A function that is given as itself or as module:function. It is not called."""
+    match = _REFERENCE.fullmatch(given.strip()) if isinstance(given, str) else None
+    if match and not match[3] and (module := _locate(match[1])):
+        given = part(option, Own.of(given, partial(_find, module, match[2])))
+    elif match and match[3]:
+        given = part(option, _adopted(option, given))
+    if not callable(given):
+        raise InputError(f"--{option} must be a function, or module:function, not {given!r}.")
+    return given
 
 
 def supply(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

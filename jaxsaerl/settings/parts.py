@@ -198,6 +198,12 @@ class Parts(NamedTuple):
         return name in ("fuzzy", "gaussian-process") or is_own(name)
 
     @property
+    def reads_behaviour(self) -> bool:
+        """Whether a policy is asked for its actions on stored states, outside any episode."""
+        embedded = self.reads_codes and self._embedding == "behaviour"
+        return embedded or self.surrogate.surrogate == "critic"
+
+    @property
     def is_keyed(self) -> bool:
         """Whether members stay the keys of their noise until they play."""
         plain = self.surrogate.surrogate == "none" and not self.uses_matrix

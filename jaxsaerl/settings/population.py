@@ -20,8 +20,11 @@ class PopulationSettings(Settings):
     """Members of a generation. By default 6."""
     population_share: Annotated[float, Range(0, 1)] | None = None
     """Fix the population's share of the frames. By default it follows the returns."""
+    inject_actor: bool | None = None
+    """Restart the population from the learner's actor whenever that is the elite. On by default for
+    pictures, whose features must be learnt. On vectors it leads into the learner's local optima."""
     code_size: int = 32
-    """The most directions in which a member's last layer can differ from the elite's."""
+    """The most directions in which a member's last layer can differ from the others'."""
     probes: int = 512
     """Stored states to which those directions are fitted, and on which the critic scores."""
     candidates: Annotated[int, Range(1, 100_000)] | None = None
@@ -31,7 +34,7 @@ class PopulationSettings(Settings):
 
 
 def standard_population(
-    given: Mapping[str, Any], discrete: bool, atari: bool, max_steps: int
+    given: Mapping[str, Any], discrete: bool, pictures: bool, atari: bool, max_steps: int
 ) -> dict[str, Any]:
     """The values of the settings that `given` leaves open. Short episodes and games of chance
     get more validation."""
@@ -41,6 +44,7 @@ def standard_population(
         "population": population,
         "candidates": 1,
         "episodes": 1,
+        "inject_actor": pictures,
         "stall_frames": ATARI_STALL_FRAMES * atari,
         "num_envs": population // _MEMBERS_AN_ENV if population > _LARGE else None,
     }

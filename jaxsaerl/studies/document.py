@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.runs.files import safe_name
+from jaxsaerl.base.files import safe_name
 from jaxsaerl.settings.fields import check
 from jaxsaerl.settings.studies import Scale, built_in
 

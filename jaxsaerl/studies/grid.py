@@ -9,9 +9,9 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.runs.files import safe_name
+from jaxsaerl.base.files import safe_name
 from jaxsaerl.runs.job import FREE
-from jaxsaerl.settings import algorithms, meta, own
+from jaxsaerl.settings import algorithms, goal_search, meta, own
 from jaxsaerl.settings.fields import RENAMED, flatten, refuse_unknown
 from jaxsaerl.settings.launch import MOST_RUNS, parse_seeds
 from jaxsaerl.studies.document import Document, under
@@ -121,7 +121,10 @@ def _tests(tables: list[dict[str, Any]], algorithm: str) -> list[Test]:
     for table in tables or [{}]:
         axes = _axes({name: value for name, value in table.items() if name != "label"})
         refuse_unknown(axes, meta.MetaTestSettings)
-        methods = axes.get("method", ["maml"])
+        usual = goal_search.NAME if algorithm == goal_search.NAME else meta.AdaptSettings.method
+        methods = axes.setdefault("method", [usual])
+        if any((method == goal_search.NAME) != (usual == goal_search.NAME) for method in methods):
+            raise InputError("the method goal-search and the algorithm goal-search go together.")
         stem = table.get("label", methods[0] if len(methods) == 1 else "")
         for label, point in _points(str(stem), axes):
             tests.append(Test(label, meta.MetaTestSettings.pick(point)))
@@ -143,7 +146,13 @@ def _meta_frames(algorithm: str, values: Mapping[str, Any]) -> int:
 
 def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) -> Cell:
     typed, given = given[variant.key], own.adopt(given)
-    if variant.key == "tasks":
+    if variant.key == "tasks" and algorithm == goal_search.NAME:
+        values = goal_search.checked(given)
+        frames, tests = values["frames"], _tests(variant.tests, algorithm)
+        named = {name: given[name] for name in ("tasks", "frames")}
+        changed = _changed(values, goal_search.checked(named) | dict.fromkeys(named))
+        changed |= {"tasks": typed} if own.is_own(values["tasks"]) else {}
+    elif variant.key == "tasks":
         if algorithm not in meta.ALGORITHMS:
             raise unknown("meta-training algorithm", algorithm, meta.ALGORITHMS)
         values = flatten(*meta.checked(algorithm, given))
@@ -156,7 +165,7 @@ def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) 
     else:
         values = algorithms.checked(algorithm, given)
         frames, tests = values["frames"], []
-        changed = _changed(values, algorithms.defaults(algorithm))
+        changed = _changed(values, algorithms.defaults(algorithms.name_of(algorithm, values)))
         released = {new: old for old, new in RENAMED.items()}  # Folders keep their names.
         changed = {released.get(name, name): value for name, value in changed.items()}
     task = values[variant.key]

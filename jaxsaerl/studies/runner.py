@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, RunError
-from jaxsaerl.runs import files, launch
+from jaxsaerl.runs import launch
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import held_out, open_tester, shared_by
 from jaxsaerl.runs.training import with_source

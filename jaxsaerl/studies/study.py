@@ -10,8 +10,9 @@ from typing import Any
 
 import filelock
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.runs import files, launch
+from jaxsaerl.runs import launch
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.fields import check, refuse_unknown
 from jaxsaerl.settings.launch import LocalSettings

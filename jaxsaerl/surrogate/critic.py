@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxsaerl.base.storage import INLINE, stored_as
+from jaxsaerl.envs.actions import Discrete, masked
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
 from jaxsaerl.learner.replay import Replay
@@ -108,7 +108,7 @@ class CriticSurrogate:
         inputs = standardised(self.policy, context, state.probes)
 
         def score_one(vector: jax.Array) -> jax.Array:
-            outputs = self.policy.outputs(vector, context, state.probes)
+            outputs = self.policy.preferences(vector, context, state.probes)
             return self.critic.value(state.critic, inputs, outputs)
 
         return self.policy.each(score_one, codes)
@@ -126,12 +126,14 @@ class CriticSurrogate:
 
         def objective(vector: jax.Array) -> jax.Array:
             outputs = self.policy.outputs(vector, context, observations)
-            if not self.critic.discrete:
+            if not isinstance(space := self.policy.env.actions, Discrete):
                 value = self.critic.outputs(state.critic, inputs, jnp.tanh(outputs))[0].mean()
                 return sign * value - _SATURATION_COST * jnp.mean(outputs**2)
             values = self.critic.outputs(state.critic, inputs, None, slow=True)[0]
             spread = _TEMPERATURE * values.std(axis=1).mean() + 1e-8
-            wanted = jax.nn.softmax(sign * values / spread)
-            return -optax.softmax_cross_entropy(outputs, wanted).mean()
+            allowed = self.policy.env.allowed(observations)
+            wanted = space.within_branches(jax.nn.softmax, masked(sign * values / spread, allowed))
+            logs = space.within_branches(jax.nn.log_softmax, masked(outputs, allowed))
+            return jnp.sum(wanted * logs, axis=1).mean()
 
         return jax.grad(objective)(vector)

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 from PIL import Image, ImageSequence
 
+from jaxsaerl.base import files
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.module import make_policy
-from jaxsaerl.runs import files
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from jaxsaerl.envs.tasks.family import TaskFamily
-from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
+from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion, weak_leg
 from jaxsaerl.envs.tasks.navigation import NAVIGATION
-from jaxsaerl.settings.meta import TaskSettings
+from jaxsaerl.settings.meta import WEAK_LEG, TaskSettings
 
 
 def built_in_family(settings: TaskSettings) -> TaskFamily:
@@ -24,4 +24,5 @@ def built_in_family(settings: TaskSettings) -> TaskFamily:
         return locomotion(settings.tasks, body, mujoco_simulator(body))
     from jaxsaerl.envs.tasks.brax_body import brax_simulator
 
-    return locomotion(settings.tasks, body, brax_simulator(body, settings.pipeline))
+    make = weak_leg if settings.tasks == WEAK_LEG else locomotion
+    return make(settings.tasks, body, brax_simulator(body, settings.pipeline))

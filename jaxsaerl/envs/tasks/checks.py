@@ -39,7 +39,7 @@ def check_shapes(family: TaskFamily) -> None:
 
     def one_step(key: jax.Array) -> tuple[Any, ...]:
         action, goal = jnp.zeros(simulator.action_size), family.sample(key, jnp.asarray(goals))
-        state, first = simulator.reset(key)
+        state, first = simulator.start(key, goal)
         moved, second, outcome = simulator.step(state, action)
         if not isinstance(outcome, Mapping):
             raise _mistake(family, "has a `step` whose outcome is no dictionary. Return one")

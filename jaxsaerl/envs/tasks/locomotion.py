@@ -1,8 +1,9 @@
 """The cheetah and ant tasks of Finn et al. 2017, whichever physics moves the body."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxsaerl.settings.meta import FamilyDefaults
 HORIZON = FamilyDefaults().horizon
 POSITION_NOISE = 0.01  # standard deviations at a reset
 VELOCITY_NOISE = 0.1
+_WEAKENING = 0.8
 
 
 @dataclass(frozen=True)
@@ -99,4 +101,26 @@ def locomotion(name: str, body: Body, simulator: Simulator | PooledSimulator) ->
     goals = (0.0, body.top_goal)
     return TaskFamily(
         name, simulator, HORIZON, goals, partial(reward, body), partial(_fallen, body)
+    )
+
+
+def weak_leg(name: str, body: Body, simulator: Simulator) -> TaskFamily:
+    """The cheetah runs forward. A task of −1 leaves its back leg a fifth of its strength, and one
+    of 1 its front leg."""
+
+    def reset(key: jax.Array, task: jax.Array) -> tuple[Any, jax.Array]:
+        state, seen = simulator.reset(key)
+        strengths = 1 - _WEAKENING * jnp.maximum(jnp.stack([-task, task]), 0)
+        return (*state, jnp.maximum(strengths, 0).repeat(simulator.action_size // 2)), seen
+
+    def step(state: Any, action: jax.Array) -> tuple[Any, jax.Array, Outcome]:
+        *own, strengths = state
+        moved, seen, outcome = simulator.step(tuple(own), strengths * action)
+        return (*moved, strengths), seen, outcome
+
+    def reward(task: jax.Array, outcome: Outcome, action: jax.Array) -> jax.Array:
+        return outcome["velocity"] - _costs(body, outcome, action)
+
+    return TaskFamily(
+        name, replace(simulator, reset=reset, step=step), HORIZON, (-1.0, 1.0), reward
     )

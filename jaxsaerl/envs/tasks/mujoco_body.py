@@ -126,8 +126,8 @@ class _Pool:
                 **_contact_options(body),
             )
 
-    def reset(self) -> np.ndarray:
-        return self._states(*self._pool.reset())
+    def reset(self, ids: np.ndarray | None = None) -> np.ndarray:
+        return self._states(*self._pool.reset(None if ids is None else ids.astype(np.int32)))
 
     def step(self, actions: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         seen, _, ended, _, info = self._pool.step(actions.astype(np.float64), ids.astype(np.int32))

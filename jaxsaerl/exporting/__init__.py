@@ -1,0 +1,1 @@
+"""A saved policy as an ONNX model, which runs without JAX."""

@@ -1,0 +1,97 @@
+"""What `TrainedPolicy` does, as an ONNX model: from raw observations to the simulator's actions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from jaxsaerl.envs import raw
+from jaxsaerl.envs.actions import FORBIDDEN, Box, Discrete
+from jaxsaerl.envs.base import Environment
+from jaxsaerl.exporting import network
+from jaxsaerl.exporting.graph import Graph
+from jaxsaerl.policies.module import make_policy
+from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.settings.environment import PolicySettings
+
+
+def _observations(graph: Graph, layout: Mapping[str, Any], name: str) -> str:
+    """`raw.observations`. Each part of a Dict or Tuple is an input of its own."""
+    if "parts" in layout:
+        parts = [_observations(graph, part, f"{name}.{key}") for key, part in layout["parts"]]
+        return graph("Concat", *(graph("Flatten", part) for part in parts), axis=1)
+    if "one_hot" in layout:
+        sizes = layout["one_hot"]
+        given = graph.input(name, np.float32, [len(sizes)] if len(sizes) > 1 else [])
+        columns = np.repeat(np.arange(len(sizes)), sizes)
+        values = np.concatenate([np.arange(n) for n in sizes]) + np.array(layout["start"])[columns]
+        repeated = graph("Gather", graph.reshape(given, [len(sizes)]), columns, axis=1)
+        return graph.floats(graph("Equal", repeated, values.astype(float)))
+    x = graph.input(name, np.float32, layout["shape"])
+    x = graph("Transpose", x, perm=[0, 2, 3, 1]) if layout.get("channels_first") else x
+    return graph("Mul", graph.reshape(x, raw.shape_of(layout)), float(layout["scale"]))
+
+
+def _with_mask(graph: Graph, env: Environment, x: str, mask: str) -> str:
+    """`raw.with_mask`."""
+    *sides, own = shape = raw.shape_of(env.layout)
+    width = raw.masked_shape(shape, env.actions.size)[-1] - own
+    padded = graph(
+        "Pad", graph.floats(mask), [0, 0, 0, math.prod(sides) * width - env.actions.size]
+    )
+    return graph("Concat", x, graph.reshape(padded, [*sides, width]), axis=-1)
+
+
+def _choices(graph: Graph, space: Discrete, outputs: str, mask: str | None, sampled: bool) -> str:
+    if sampled:  # By the Gumbel trick, with the runtime's own random numbers.
+        uniform = graph("RandomUniformLike", outputs, low=1e-20, high=1 - 1e-7)
+        outputs = graph("Sub", outputs, graph("Log", graph("Neg", graph("Log", uniform))))
+    outputs = graph("Where", mask, outputs, FORBIDDEN) if mask else outputs
+    ends = np.cumsum(space.branches or [space.size])
+    chosen = [
+        graph("ArgMax", graph.part(outputs, start, end), axis=1)
+        for start, end in zip([0, *ends], ends, strict=False)
+    ]
+    return graph("Concat", *chosen, axis=1)
+
+
+def _numbers(graph: Graph, space: Box, outputs: str) -> str:
+    """`Box.from_unit`."""
+    least, middle, most = space.from_unit(np.array([[-2.0], [0.0], [2.0]], np.float32))
+    half = (np.array(space.high) - space.low) / 2
+    scaled = graph("Add", graph("Mul", outputs, half), middle)
+    return graph("Min", graph("Max", scaled, least), most)
+
+
+def model_of(saved: SavedPolicy) -> onnx.ModelProto:
+    env = Environment.of_spaces(saved.description["spaces"])
+    policy, graph = make_policy(PolicySettings.pick(saved.description), env), Graph()
+    loaded, space, shape = policy.load(saved), env.actions, env.observation_shape
+    x, mask = _observations(graph, env.layout, "observations"), None
+    if env.raw.get("masked"):
+        mask = graph.input("action_mask", bool, [space.size])
+        x = _with_mask(graph, env, x, mask)
+    state = {}
+    if length := env.raw.get("history"):
+        kept = graph.part(graph.input("history", np.float32, shape), shape[-1] // length, shape[-1])
+        x = graph("Concat", kept, x, axis=-1)
+        state["next_history"] = x, shape
+    if policy.memory:
+        memory = graph.input("memory", np.float32, [policy.memory])
+        outputs, memory = network.recurrent(graph, policy, *loaded, x, memory)
+        state["next_memory"] = memory, (policy.memory,)
+    else:
+        outputs = network.feed_forward(graph, policy, *loaded, x)
+    if isinstance(space, Discrete):
+        actions = _choices(graph, space, outputs, mask, bool(policy.settings.sample_actions))
+        actions, dtype = graph("Add", actions, env.raw.get("first_action", 0)), "int64"
+    else:
+        outputs = outputs if env.raw.get("clipped") else graph("Tanh", outputs)
+        actions, dtype = _numbers(graph, space, outputs), "float32"
+    own = env.raw.get("action_shape", space.shape)
+    graph.output("actions", graph.reshape(actions, own), dtype, own)
+    for name, (value, sides) in state.items():
+        graph.output(name, value, np.float32, sides)
+    return graph.model()
