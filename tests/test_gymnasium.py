@@ -19,8 +19,8 @@ from own_parts import Dial, with_spaces
 import jaxsaerl
 from jaxsaerl import InputError, RunError
 from jaxsaerl.envs import raw
-from jaxsaerl.envs.gymnasium import _layout
 from jaxsaerl.envs.load import load
+from jaxsaerl.envs.spaces import layout_of
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.rollout.base import Request, Stream
 from jaxsaerl.rollout.collectors import make_collector
@@ -49,7 +49,7 @@ def test_observations_are_flattened_as_gymnasium_does(seed):
     space = spaces.Dict(parts, seed=seed)
     sample = space.sample()
     assert (
-        raw.observation(_layout(space, ""), sample).tolist()
+        raw.observation(layout_of(space, ""), sample).tolist()
         == spaces.flatten(space, sample).tolist()
     )
 

@@ -178,18 +178,18 @@ def test_members_that_blow_up_are_counted_and_harm_nothing(tmp_path, monkeypatch
 )
 def test_other_assemblies_resume_exactly(tmp_path, settings):
     settings = {"frames": 1500, "max_episode_frames": 20, "test_episodes": 2, **settings}
-    summary = jaxsaerl.train("saerl", **settings, out=tmp_path / "whole")
-    jaxsaerl.train("saerl", **settings, out=tmp_path / "parts", max_seconds=1e-6)
+    summary = jaxsaerl.train("pe-saerl", **settings, out=tmp_path / "whole")
+    jaxsaerl.train("pe-saerl", **settings, out=tmp_path / "parts", max_seconds=1e-6)
     jaxsaerl.resume(tmp_path / "parts")
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
     assert summary["steps"] > 3
     assert jaxsaerl.evaluate(tmp_path / "parts", episodes=2)["mean"] == summary["test_return"]
 
 
-def test_saerl_swings_the_pendulum_up_from_few_frames_and_resumes_exactly(tmp_path):
+def test_the_critic_swings_the_pendulum_up_from_few_frames_and_resumes_exactly(tmp_path):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     settings = {"env": "Pendulum-v1", "frames": 24_000, "replay_size": 8192, "test_every": 4000}
-    jaxsaerl.train("saerl", **settings, out=whole)
+    jaxsaerl.train("pe-saerl", **settings, out=whole)
     lines = metrics(whole)
     # Hanging still scores about -1200, and the best policies about -150. Any one test can meet a
     # worse policy, and which one does depends on the CPU's rounding.
@@ -201,6 +201,6 @@ def test_saerl_swings_the_pendulum_up_from_few_frames_and_resumes_exactly(tmp_pa
     )
 
     # By then the replay buffer has come full circle.
-    jaxsaerl.train("saerl", **settings | {"frames": 12_000}, schedule_frames=24_000, out=parts)
+    jaxsaerl.train("pe-saerl", **settings | {"frames": 12_000}, schedule_frames=24_000, out=parts)
     jaxsaerl.resume(parts, frames=24_000)
     assert results(parts) == results(whole)

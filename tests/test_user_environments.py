@@ -144,7 +144,7 @@ def test_an_environments_arguments_are_recorded_and_its_best_constant_is_found(t
 
 def test_test_episodes_that_fail_are_counted_and_the_rest_averaged(tmp_path, monkeypatch, caplog):
     walk = compiled_walk(max_steps=1, spread=1.0)
-    env = replace(walk, step=lambda _, x, a: (x, x, jnp.where(x[0] > 0.8, jnp.nan, 3.0), False))
+    env = replace(walk, step=lambda _, x, a: (x, x, jnp.where(x[0] > 0.8, jnp.nan, 3.0), False, {}))
     for module in ("training_job", "saved"):
         monkeypatch.setattr(f"jaxsaerl.runs.{module}.load", lambda _: env)
     run = jaxsaerl.train("ces", env="Pendulum-v1", frames=1, population=2, out=tmp_path)

@@ -87,7 +87,7 @@ def adapt(
     Args:
         folder: A folder that `meta_train` wrote.
         goal: A goal of the run's family, such as a point, or a velocity in m/s. On the direction
-            families 0 means backward, and 2 forward. It sets the task, and the method never sees it.
+            families 0 means backward, and 2 forward. The method never sees it.
         env: For a goal-search run, in place of a goal: any environment with the same spaces.
         tasks: The family again, if the run was trained on your own.
         **settings: Any option of `jaxsaerl meta-test` but `test_tasks`.

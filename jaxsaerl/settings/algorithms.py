@@ -120,6 +120,10 @@ ALGORITHMS = {
 }
 
 
+# From one start, remembering would pay no more than guessing.
+_RECURRENT = {"surrogate": "none", "episodes": 4}
+
+
 def _is_recurrent(given: Mapping[str, Any]) -> bool:
     return str(given.get("network")).strip().lower() == "gru"
 
@@ -175,7 +179,7 @@ def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"{flag(name)} is for {', '.join(takers)}, not {algorithm}.")
     refuse_unknown(given, *entry.groups)
     evolved = SearchSettings in entry.parts
-    preset = {"surrogate": "none"} if evolved and _is_recurrent(given) else {}
+    preset = _RECURRENT if evolved and _is_recurrent(given) else {}
     values = flatten(*(group.pick({**preset, **entry.preset, **given}) for group in entry.groups))
     if _is_recurrent(values) and (
         not evolved or values["rank"] or Parts.pick(values).reads_behaviour

@@ -1,0 +1,227 @@
+"""`saerl`'s parts and its whole, and validation for every algorithm."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from folders import metrics, results
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import compiled_walk, spaces
+
+import jaxsaerl
+from jaxsaerl.embedding.head import HeadEmbedding
+from jaxsaerl.envs.actions import Box
+from jaxsaerl.evolution import allocation, validation
+from jaxsaerl.evolution.allocation import LEAST_SHARE, MOST_SHARE, Ledger
+from jaxsaerl.evolution.validation import Best
+from jaxsaerl.learner.replay import Replay
+from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.policy import Policy
+from jaxsaerl.rollout.base import Request, Stream, stream_key
+from jaxsaerl.rollout.collectors import make_collector
+from jaxsaerl.search import elitist
+from jaxsaerl.settings import algorithms
+from jaxsaerl.settings.environment import PolicySettings
+
+HERE = Path(__file__).parent
+
+
+def test_a_code_adds_a_linear_policy_of_size_one_and_changes_only_the_last_layer():
+    settings = PolicySettings(hidden=(64,), activation="relu", normalise_observations=False)
+    policy = Policy(settings, spaces((3,), Box((-1.0,), (1.0,))))
+    inputs = np.random.default_rng(0).normal([0, 1, -1], [1, 2, 0.5], (512, 3)).astype("f")
+    embedding, anchor = HeadEmbedding(policy, 32, 512), policy.initial(jax.random.key(0), 0)
+    space = embedding.fit(anchor, inputs)
+
+    def added(code):
+        vectors = embedding.decode(space, jnp.array(code, float)[:, None]), anchor
+        assert (vectors[0] != anchor).sum() <= 64 + 1
+        return np.subtract(*(policy.outputs(x, policy.blank_context(), inputs) for x in vectors))
+
+    wanted = (inputs[:, 1:2] - inputs[:, 1].mean()) / inputs[:, 1].std() / np.sqrt(3)
+    np.testing.assert_allclose(added([0, 1, 0, 0]), wanted, atol=0.05)
+    np.testing.assert_allclose(added([0, 0, 0, 1]), 0.2, atol=1e-5)
+
+
+def test_survivors_are_the_best_and_ties_and_failures_are_ordered():
+    fitness = jnp.array([5, 1, jnp.nan, 5, 2, jnp.inf])
+    assert elitist.survivors(jnp.arange(6), fitness).tolist() == [3, 0]
+
+
+@pytest.mark.parametrize(
+    ("rival", "rounds", "wins"),
+    [([4, 9, 9, 9], 1, False), ([9, 12, 9, 12], 4, True), ([9, 9, 9, 9], 4, False)],
+)
+def test_a_rival_that_falls_clearly_behind_plays_no_more(rival, rounds, wins):
+    # A steady 9 is never a standard error behind these, and is lower in the end.
+    best, played = Best("holder", np.float32([[8], [11], [8], [11]])), []
+    after, mean = validation.challenge(best, "rival", lambda i: played.append(i) or [rival[i]])
+    assert (len(played), after.holder == "rival", mean) == (rounds, wins, np.mean(rival[:rounds]))
+
+
+def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with_the_schedule():
+    none = Best.none_yet("first", 4)
+    assert validation.challenge(none, "rival", lambda i: [np.nan])[0].holder == "first"
+    assert validation.challenge(none, "rival", lambda i: [-1e9])[0].holder == "rival"
+    assert validation.frames_until_next(4000, 4, 4, left=50_000) == 16_000
+    assert validation.frames_until_next(4000, 4, 4, left=15_000) == 11_000
+
+
+def share_after(curve, elite, unit=1.0, shift=0.0):
+    ledger = Ledger().changed()
+    for value in curve:
+        ledger = allocation.after_learning(ledger, 2000, 20, unit * value + shift)
+    ledger = allocation.after_validation(ledger, 0, unit * curve[-1] + shift)
+    return allocation.population_share(ledger, Best(None, np.full((4, 1), unit * elite + shift)))
+
+
+@given(st.sampled_from([1e-6, 1, 1e6]), st.integers(-5, 5))
+def test_frames_go_by_where_the_learner_is_heading_in_any_unit_of_reward(unit, shift):
+    rising, flat = np.linspace(0, 400, 10), [0, 20, *[40] * 30]
+    share = lambda *known: share_after(*known, unit, 100 * shift * unit)  # noqa: E731
+    assert share(rising, 1000) == LEAST_SHARE  # It will pass a policy that only stands.
+    assert share(rising / 10, 1000) == MOST_SHARE
+    assert share(flat, 40) == share([0] * 9, 0) == MOST_SHARE
+
+
+@given(st.floats(0.05, 0.95), st.integers(100, 9000))
+def test_turns_keep_to_the_share(share, cost):
+    ledger = Ledger().changed()
+    for _ in range(3000):
+        if allocation.is_populations_turn(ledger, share):
+            ledger = allocation.after_generation(ledger, cost)
+        else:
+            ledger = allocation.after_learning(ledger, 2000, 0, np.nan)
+    spent = ledger.population_frames / (ledger.population_frames + ledger.learner_frames)
+    assert spent == pytest.approx(share, abs=0.02)
+
+
+def test_episodes_share_the_learners_replay_in_proportion_to_their_steps():
+    env = compiled_walk(max_steps=10)
+    collector, replay = make_collector(env, 0), Replay(env, 3000, lanes=3)
+    envs = collector.start(jax.random.key(0), 2)
+    _, steps = collector.steps(envs, lambda *_: (jnp.zeros((2, 1)), None), 150, jax.random.key(0))
+    request = Request(actor=ConstantActor(env), members=10, transitions=True)
+    episodes = collector.episodes(request, jnp.full((10, 1), 0.25), None, 0).transitions
+    store = replay.add_episodes(
+        replay.add_steps(replay.init(), steps), episodes, jnp.ones(10, bool)
+    )
+    batch = replay.sample(jax.random.key(1), store, 4000, 1, 0.9)
+    rewards = batch.rewards[batch.usable]
+    assert set(rewards.tolist()) == {0, 0.25}
+    assert np.mean(rewards > 0) == pytest.approx(100 / 400, abs=0.03)
+
+
+def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp_path):
+    """Alone, the learner stands still on this task, for a return of 0."""
+    settings = {"env": "MountainCarContinuous-v0", "frames": 20_000, "critic_updates": 0.05}
+    settings |= {"hidden": [32], "critic_hidden": [16], "replay_size": 4096, "candidates": 2}
+    settings |= {"population": 12, "test_episodes": 5}
+    run = jaxsaerl.train("saerl", **settings, out=tmp_path / "whole")
+    lines = metrics(tmp_path / "whole")
+    first = next(line for line in lines if line["turn"] == "population")
+    assert first["elite_from"] == "population" and first["validation_return"] > 50
+    assert run["test_return"] > 80
+    validated = [line["validation_return"] for line in lines if line["validation_return"]]
+    assert validated == sorted(validated)
+    assert all(x["learner_frames"] + x["population_frames"] == x["frames"] for x in lines)
+    released = json.loads((HERE / "reference_runs.json").read_text())["saerl"]["metrics"]
+    assert {*released} <= lines[-1].keys()
+    assert all({*released} - {"test_return"} <= line.keys() for line in lines)
+
+    parts = tmp_path / "parts"
+    jaxsaerl.train("saerl", **settings | {"frames": 3000}, schedule_frames=20_000, out=parts)
+    jaxsaerl.resume(parts, frames=20_000)
+    assert (parts / "policy.npz").read_bytes() == results(tmp_path / "whole")[1]
+    untested = [
+        [{k: v for k, v in x.items() if "test" not in k} for x in y]
+        for y in (metrics(parts), lines)
+    ]
+    assert untested[0] == untested[1]
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "ces"])
+def test_any_algorithm_reports_its_elite_and_stops_at_a_return(algorithm, tmp_path):
+    settings = {"env": "CartPole-v1", "frames": "2M", "max_episode_frames": 100, "hidden": [8]}
+    settings |= {"population": 16} if algorithm == "ces" else {}
+    run = jaxsaerl.train(algorithm, **settings, stop_at=60, out=tmp_path)
+    *earlier, last = metrics(tmp_path)
+    assert run["finished"] and run["frames"] < 500_000 and run["test_return"] > 45
+    assert (
+        last["validation_return"] >= 60 > max((x["validation_return"] for x in earlier), default=0)
+    )
+    assert jaxsaerl.resume(tmp_path)["frames"] == run["frames"]
+    assert jaxsaerl.resume(tmp_path, stop_at=100)["test_return"] > 90
+    assert jaxsaerl.evaluate(tmp_path)["mean"] == metrics(tmp_path)[-1]["test_return"]
+
+
+def test_validation_is_counted_and_keeps_a_policy_that_later_steps_spoil(tmp_path, monkeypatch):
+    # Training's starts pay for going forward, and validation's fixed one for going back.
+    def reset(key):
+        return jnp.zeros(1), jnp.where(jnp.all(jax.random.key_data(key) == validated), -1.0, 1.0)
+
+    first = jax.random.fold_in(stream_key(0, Stream.VALIDATION, 0), 0)
+    validated = jax.random.key_data(jax.random.fold_in(first, 0))
+    step = lambda _, sign, action: (jnp.zeros(1), sign, sign * action[0], False, {})  # noqa: E731
+    env = replace(compiled_walk(max_steps=5), reset=reset, step=step)
+    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: env)
+    settings = {"env": "Pendulum-v1", "population": 8, "hidden": [], "frames": 2000}
+    last = jaxsaerl.train("ces", **settings, out=tmp_path / "last")
+    kept = jaxsaerl.train("ces", **settings, validation_episodes=1, out=tmp_path / "kept")
+    assert last["test_return"] > 4.5 and kept["test_return"] < 2
+    plain, lines = metrics(tmp_path / "last"), metrics(tmp_path / "kept")
+    assert [x["returns"] for x in lines] == [x["returns"] for x in plain][: len(lines)]
+    assert lines[0]["frames"] == 8 * 5 + 5
+
+
+@pytest.mark.parametrize(
+    ("given", "runs"),
+    [
+        ({"population": 16, "critic_updates": 0.1, "twin_critics": True}, "saerl"),
+        ({"learning_rate": 3e-4, "num_envs": 4}, "saerl"),
+        ({"learning_rate": 0.05}, "pe-saerl"),
+        ({"search": "snes"}, "pe-saerl"),
+        ({"surrogate": "none"}, "pe-saerl"),
+        ({"follow_gradient": False}, "pe-saerl"),
+        ({"virtual_batch_norm": True}, "pe-saerl"),
+    ],
+)
+def test_a_released_option_that_only_the_framework_has_selects_it(given, runs):
+    values = algorithms.checked("saerl", {"env": "CartPole-v1", "frames": 1} | given)
+    assert algorithms.name_of("saerl", values) == runs
+    assert values == algorithms.checked(runs, {"env": "CartPole-v1", "frames": 1} | given)
+
+
+def test_the_first_releases_command_continues_its_own_run(tmp_path):
+    folder = shutil.copytree(HERE / "saved_runs/1-critic", tmp_path / "run")
+    saved, before = json.loads((folder / "config.json").read_text())["settings"], metrics(folder)
+    command = {name: saved[name] for name in ("env", "hidden", "replay_size", "seed", "probes")}
+    frames = before[-1]["frames"] + 1
+    run = jaxsaerl.train("saerl", **command, frames=frames, out=folder, resume_if_exists=True)
+    assert metrics(folder)[:-1] == before and run["test_return"] > 80
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "brax:inverted_pendulum", "population": 1024, "frames": 30_000},
+        {"env": "atari:Pong", "max_episode_frames": 80, "replay_size": 1024, "probes": 32},
+        {"env": "mujoco:Hopper-v4", "history": 2},
+    ],
+    ids=lambda settings: settings["env"],
+)
+def test_both_take_turns_and_resume_exactly_on_each_simulator(settings, tmp_path):
+    settings = {"frames": 3000, "max_episode_frames": 20, "test_episodes": 2, **settings}
+    jaxsaerl.train("saerl", **settings, out=tmp_path / "whole")
+    jaxsaerl.train("saerl", **settings, out=tmp_path / "parts", max_seconds=1e-6)
+    jaxsaerl.resume(tmp_path / "parts")
+    assert results(tmp_path / "parts") == results(tmp_path / "whole")
+    sizes = {line["turn"]: len(line["returns"]) for line in metrics(tmp_path / "whole")}
+    assert sizes == {"learner": 1, "population": settings.get("population", 6)}
