@@ -6,7 +6,7 @@ WORKERS ?= 2
 # Without bytecode, every process that a test starts would parse JAX and its kin again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint docs
 
 # Only the opening of each game, so that there are generations to watch.
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
@@ -26,6 +26,9 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxsaerl needs Python 3.11 or later. Try: make PYTHON=python3.12")'

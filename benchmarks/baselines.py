@@ -1,4 +1,4 @@
-"""What the baselines and low-rank noise learn on small tasks. See docs/baselines.md.
+"""What the baselines and low-rank noise learn on small tasks. See docs/results.md.
 
 python benchmarks/baselines.py [--memory]
 

@@ -1,4 +1,4 @@
-"""Train and test the meta-RL runs of docs/meta-results.md. Both steps go on where they stopped.
+"""Train and test the meta-RL runs of docs/results.md. Both steps go on where they stopped.
 
 python benchmarks/meta_learning.py NAME... --out runs/meta [--save benchmarks/results/meta]
 """

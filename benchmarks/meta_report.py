@@ -1,4 +1,4 @@
-"""Print the tables of docs/meta-results.md and draw its figures, from benchmarks/results/meta."""
+"""Print the tables of docs/results.md and draw its figures, from benchmarks/results/meta."""
 
 import json
 from pathlib import Path

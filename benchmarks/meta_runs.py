@@ -1,4 +1,4 @@
-"""The runs of docs/meta-results.md: arguments of `meta_train`, and of each `meta_test`."""
+"""The runs of docs/results.md: arguments of `meta_train`, and of each `meta_test`."""
 
 from typing import Any, NamedTuple
 

@@ -1,7 +1,6 @@
-"""What each part of `saerl` adds, on the fast tasks. See docs/savings.md.
+"""What each part of `pe-saerl` adds, on the fast tasks. See docs/results.md.
 
 python benchmarks/parts.py screen table spoiled [--tasks NAME...]
-python benchmarks/parts.py polish --tasks MountainCar
 
 Each stage goes on where it stopped. `saving_report.py` prints the tables.
 """
@@ -38,16 +37,6 @@ SCREEN: dict[str, dict[str, Any]] = {
 }
 
 # Changes to the defaults that might raise a final return which stops short of the peer's.
-POLISH: list[dict[str, Any]] = [
-    {},
-    {"discount": 0.999},
-    {"lookahead": 20},
-    {"population": 16},
-    {"step_size": 0.05},
-    {"discount": 0.999, "step_size": 0.1},
-    {"population": 32, "step_size": 0.1},
-    {"search": "snes", "population": 32, "step_size": 0.1},
-]
 
 # Each row is added to the task's tuned peer.
 FRAMES = {"gymnax:Pendulum-v1": 500_000}
@@ -81,11 +70,6 @@ def screen(curves: Curves, task: Task) -> dict[str, Any]:
         name: curves.get(task.env, SCREEN_BASE | change, SCREEN_SEEDS, tests, task.test_episodes)
         for name, change in SCREEN.items()
     }
-
-
-def polish(curves: Curves, task: Task) -> list[Any]:
-    tests = marks(task.budget)
-    return [curves.get(task.env, row, SCREEN_SEEDS, tests, task.test_episodes) for row in POLISH]
 
 
 def table(curves: Curves, task: Task) -> list[Any]:
@@ -124,4 +108,4 @@ def spoiled(curves: Curves, task: Task) -> dict[str, dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    main({"screen": screen, "polish": polish, "table": table, "spoiled": spoiled}, __doc__)
+    main({"screen": screen, "table": table, "spoiled": spoiled}, __doc__)

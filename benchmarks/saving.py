@@ -1,4 +1,4 @@
-"""Frames that `saerl` saves against a tuned evosax strategy. See docs/savings.md.
+"""Frames that `pe-saerl` saves against a tuned evosax strategy. See docs/results.md.
 
 python benchmarks/saving.py peer small-peer saerl [--tasks NAME...]
 python benchmarks/saving.py other-inputs --tasks Pendulum Swimmer
@@ -90,7 +90,7 @@ def small_peer(curves: Curves, task: Task) -> list[dict[str, Any]]:
 
 
 def other_inputs(curves: Curves, task: Task) -> list[dict[str, Any]]:
-    """A check that `saerl`'s treatment of observations does not hold the peer back."""
+    """A check that `pe-saerl`'s treatment of observations does not hold the peer back."""
     uncompressed = {"compress_observations": False}
     grid = [
         settings | inputs

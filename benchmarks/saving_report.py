@@ -1,4 +1,4 @@
-"""The tables and the figure of docs/savings.md, from recorded curves."""
+"""The tables and the figure of docs/results.md, from recorded curves."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -120,7 +120,9 @@ def plot(results: dict[str, tuple[Runs, Runs]]) -> None:
 
     figure = Figure(figsize=(10, 5.6), layout="constrained")
     for axes, (name, sides) in zip(figure.subplots(2, 3).flat, results.items(), strict=True):
-        for runs, label, colour in zip(sides, ("tuned evosax", "saerl"), ("C0", "C1"), strict=True):
+        for runs, label, colour in zip(
+            sides, ("tuned evosax", "pe-saerl"), ("C0", "C1"), strict=True
+        ):
             for seed, run in enumerate(runs):
                 points = run["frames"][1:], run["returns"][1:]
                 axes.plot(*points, color=colour, lw=1, alpha=0.7, label=None if seed else label)
@@ -140,13 +142,6 @@ def screen() -> None:
         if task.env in parts.SCREEN_FRAMES:
             for label, runs in parts.screen(curves, task).items():
                 row(name, label, estimate(np.array([np.mean(run["returns"][1:]) for run in runs])))
-
-
-def polish() -> None:
-    curves, task = recorded("MountainCar")
-    target = target_of(saving.peer(curves, task))
-    for settings, runs in zip(parts.POLISH, parts.polish(curves, task), strict=True):
-        row(settings, final(runs), reached(runs, target))
 
 
 def table() -> None:
@@ -187,7 +182,6 @@ def main() -> None:
             ratios[name] = np.fmin(ratios[name], savings(name, other, results[name][1], other))
     print(f"with peers on other inputs: {np.nanmedian(list(ratios.values())):.1f}")
     screen()
-    polish()
     table()
     spoiled()
 

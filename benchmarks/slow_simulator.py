@@ -1,4 +1,4 @@
-"""Wall time to a target on Gymnasium's Pendulum, slowed to 5 ms a step. See docs/savings.md.
+"""Wall time to a target on Gymnasium's Pendulum, slowed to 5 ms a step. See docs/results.md.
 
 python benchmarks/slow_simulator.py
 

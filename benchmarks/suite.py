@@ -1,4 +1,4 @@
-"""Speed, memory and agreement with the CPU, on whatever machine this is. See docs/speed.md.
+"""Speed, memory and agreement with the CPU, on whatever machine this is. See docs/results.md.
 
 python benchmarks/suite.py [PART...] [--save FILE]
 

@@ -1,8 +1,8 @@
 """The docs against the code."""
 
 import ast
-import inspect
 import re
+import runpy
 import shlex
 from functools import reduce
 from importlib import import_module
@@ -13,11 +13,12 @@ import pytest
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
+from jaxsaerl.cli.options import Parser
 from jaxsaerl.runs import launch
 from jaxsaerl.settings import algorithms
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 # Each example's least `result`. Doing nothing scores about 10 on CartPole, -45 on the function,
@@ -25,9 +26,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     "A Gymnasium environment": -3,
     "A Flax policy": 200,
-    "A surrogate": 200,
+    "Your own surrogate": 200,
     "Any function": -0.1,
     "A trained policy": 475,
+    "ONNX": 475,
 }
 
 
@@ -43,32 +45,44 @@ def examples(page):
     return {title: code[1] for title, code in found if code}
 
 
-@pytest.mark.parametrize("title", examples("your-own.md"))
+GUIDES = examples("environments.md") | examples("pe-saerl.md") | examples("deploying.md")
+
+
+@pytest.mark.parametrize("title", sorted(GUIDES.keys() - {"NCS in evosax"}))
 def test_an_example_of_your_own_parts_is_short_and_learns(title, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code, names = examples("your-own.md")[title], {"__name__": "example"}
+    code, names = GUIDES[title], {"__name__": "example"}
     assert code.count("\n") <= 30
     exec(code, names)
     assert names["result"] >= EXAMPLES[title]
 
 
-def test_the_example_in_the_usage_page_runs(tmp_path, monkeypatch):
+def test_the_example_in_the_tutorial_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(examples("usage.md")["From Python"], names := {})
+    exec(examples("index.md")["From Python"], names := {})
     assert names["run"]["test_return"] > 100
 
 
-def test_the_reference_has_every_public_name_with_its_arguments():
-    page = (ROOT / "docs/api.md").read_text()
-    for name in jaxsaerl.__all__:
-        if inspect.isfunction(public := getattr(jaxsaerl, name)) or name == "Optimiser":
-            bare = [
-                p.replace(annotation=p.empty) for p in inspect.signature(public).parameters.values()
-            ]
-            name += str(inspect.Signature(bare))
-        assert f"`{name}`" in page
-    exec(examples("api.md")["NCS in evosax"], names := {})
+def test_ncs_works_as_an_evosax_algorithm():
+    exec(GUIDES["NCS in evosax"], names := {})
     assert names["best"].tolist() == pytest.approx([3, 3], abs=0.1)
+
+
+def test_the_reference_has_every_public_name_and_option():
+    page = runpy.run_path(str(ROOT / "docs/reference.py"))["on_page_markdown"](
+        (ROOT / "docs/reference.md").read_text()
+    )
+    assert all(f"### {name}\n" in page for name in jaxsaerl.__all__)
+    assert "load_policy(path, *, network=None)" in page
+    manual = "".join(path.read_text() for path in PAGES[:1] + PAGES[2:])
+    options = re.findall(r"`(--[a-z][\w-]*)", manual)
+    assert not {name for name in options if name not in page} - {"--scout-rate", "--games"}
+
+
+def test_the_recorded_tables_are_those_on_the_results_page():
+    page = (ROOT / "docs/results.md").read_text()
+    assert runpy.run_path(str(ROOT / "benchmarks/record.py"))["with_tables"](page) == page
+    assert "| **7,588** | 8,198 (3)" in page
 
 
 def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch):
@@ -76,12 +90,18 @@ def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch)
     Path("mine.toml").write_text(blocks("toml", ROOT / "docs/studies.md")[0])
     assert len(jaxsaerl.study("mine.toml", dry_run=True)["runs"]) == 4 * 2 * 5
     text = "\n".join(code for page in PAGES for code in blocks("sh", page)).replace("\\\n", "")
-    commands = [shlex.split(x) for x in re.findall(r'jaxsaerl (train [^"#\n]*)', text)]
-    assert len(commands) >= 6
-    monkeypatch.setattr(launch, "start", Mock(side_effect=KeyboardInterrupt))
+    commands = [shlex.split(x) for x in re.findall(r'jaxsaerl (\w[^"#\n>$]*)', text)]
+    assert len(commands) >= 30
     Path("tank.py").write_text("def Tank(leak): ...")
-    for command in commands:  # Each is stopped once it has passed its checks.
-        assert main(command) == 130, command
+    Path("examples").symlink_to(ROOT / "examples")
+    # Training is stopped once its settings have passed their checks, and the rest once parsed.
+    stop, read = Mock(side_effect=KeyboardInterrupt), Parser.read
+    monkeypatch.setattr(launch, "start", stop)
+    monkeypatch.setattr(
+        Parser, "read", lambda own, x: (read(own, x), "train" in own.prog or stop())[0]
+    )
+    for command in commands:
+        assert main(command + ["1/2"] * (command[-1] == "--part")) == 130, command
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "mujoco:InvertedPendulum-v4"])

@@ -87,6 +87,12 @@ def test_minigrid_keeps_its_own_limit_and_a_run_records_its_arguments_and_resume
     assert played.steps.max() == 20 and played.transitions.truncated[..., -1].any()
 
 
+def test_any_name_can_pay_its_return_at_the_last_step():
+    (_, plain), (_, late) = (random_play(f"CartPole-v1{x}") for x in ("", "(delay_reward=True)"))
+    assert late.returns.tolist() == plain.returns.tolist() == plain.steps.tolist()
+    assert late.transitions.rewards.max(axis=2).tolist() == plain.returns.tolist()
+
+
 def test_names_can_be_searched(capsys):
     assert main(["list", "cheetah", "RUN"]) == 0
     assert {"envpool:CheetahRun-v1", "playground:CheetahRun"} <= {*capsys.readouterr().out.split()}

@@ -53,13 +53,14 @@ def test_each_of_the_pages_cells_follows_from_the_recorded_curves(
     def rows(pattern):
         return figures(line for line in printed if re.match(rf"\| {pattern}", line))
 
-    page = (ROOT / "docs/savings.md").read_text().partition("## Atari")[0]
+    page = (ROOT / "docs/results.md").read_text().partition("## What a surrogate saves")[2]
+    page = page.partition("### The critic on Atari")[0]
     tables = [figures(text.splitlines()) for text in re.findall(r"(?m)(?:^\|.*\n)+", page)]
-    finals, savings, parts, screen, polish, spoiled = filter(None, tables)
+    finals, savings, parts, screen, spoiled = filter(None, tables)
     assert finals == rows(r"\w+ \| \[")[:6]
     tasks = ("Pendulum", "Breakout", "Swimmer", "MountainCar", "Hopper")
     assert savings == [rows(rf"{task} \| \S+ \| population")[0] for task in tasks]
-    assert polish + parts == rows("{")
+    assert parts == rows("{")
     changes = (
         "Base",
         "One critic",

@@ -7,6 +7,7 @@ import pytest
 from folders import metrics, results
 
 import jaxsaerl
+from jaxsaerl.runtime.blocks import Blocks
 
 TINY = {"hidden": [], "max_episode_frames": 30, "test_episodes": 2}
 PENDULUM = {"algorithm": "pe-fcps-ncs", "env": "Pendulum-v1", "frames": 4000, "phase": 3, **TINY}
@@ -35,12 +36,15 @@ def test_seeds_in_turn_are_the_runs_that_they_would_be_alone(alone, tmp_path):
     assert not (tmp_path / "seed3").exists()
 
 
-def test_seeds_under_vmap_agree_with_it_though_one_is_ahead(alone, tmp_path):
+@pytest.mark.parametrize("vmap", [False, True])
+def test_seeds_at_once_agree_with_it_though_one_is_ahead(alone, vmap, tmp_path, monkeypatch):
+    monkeypatch.setattr(Blocks, "vectorises", lambda _: vmap)
     jaxsaerl.train(**PENDULUM, seed=1, out=tmp_path / "seed1", max_seconds=1e-6)
     jaxsaerl.train(**PENDULUM, seeds=[1, 2], seeds_at_once=2, out=tmp_path, resume_if_exists=True)
     first, second = ([line["returns"] for line in metrics(tmp_path / f"seed{n}")] for n in (1, 2))
     np.testing.assert_allclose(second, [line["returns"] for line in metrics(alone)], rtol=1e-3)
     assert len(first) == len(second) and first != second
+    assert vmap or results(tmp_path / "seed2") == results(alone)
 
 
 def test_pooled_seeds_that_train_together_change_nothing(tmp_path):

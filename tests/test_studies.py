@@ -182,9 +182,10 @@ def test_a_study_skips_what_is_done_resumes_what_is_not_and_outlives_a_failure(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("paper", ["pe-saerl", "esnps", "learners"])
+@pytest.mark.parametrize("paper", ["pe-saerl", "esnps", "learners", "saerl", "goal"])
 def test_every_built_in_study_runs_at_the_smoke_scale(paper, tmp_path):
-    assert {name.rsplit("-", 1)[0] for name in built_in()} == {"pe-saerl", "esnps", "learners"}
+    kinds = {"pe-saerl", "esnps", "learners", "saerl", "goal"}
+    assert {name.rsplit("-", 1)[0] for name in built_in()} == kinds
     for name in (name for name in built_in() if name.startswith(paper)):
         result = jaxsaerl.study(name, scale="smoke", out="out")
         assert not result["failures"] and all(run["finished"] for run in result["runs"])

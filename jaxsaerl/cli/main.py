@@ -13,7 +13,7 @@ from jaxsaerl import __version__
 from jaxsaerl.base.errors import InputError, RunError, unknown
 
 # command: (module in this package, function of the remaining arguments, summary)
-_COMMANDS = {
+COMMANDS = {
     "train": ("commands", "train", "train a policy on one environment"),
     "meta-train": ("meta", "meta_train", "train a policy that adapts fast to a family of tasks"),
     "meta-test": ("meta", "meta_test", "adapt a meta-trained run to held-out tasks"),
@@ -39,18 +39,18 @@ commands:
 
 def _dispatch(arguments: Sequence[str]) -> None:
     if not arguments:
-        raise InputError(f"give a command: {', '.join(_COMMANDS)}. See `jaxsaerl --help`.")
+        raise InputError(f"give a command: {', '.join(COMMANDS)}. See `jaxsaerl --help`.")
     name = arguments[0]
     if name in ("-h", "--help"):
-        rows = (f"  {command:<12}{entry[2]}" for command, entry in _COMMANDS.items())
+        rows = (f"  {command:<12}{entry[2]}" for command, entry in COMMANDS.items())
         print(_HELP.format(commands="\n".join(rows)))
     elif name == "--version":
         print(f"jaxsaerl {__version__}")
-    elif name in _COMMANDS:
-        module, function, _ = _COMMANDS[name]
+    elif name in COMMANDS:
+        module, function, _ = COMMANDS[name]
         getattr(import_module(f"jaxsaerl.cli.{module}"), function)(arguments[1:])
     else:
-        raise unknown("command", name, _COMMANDS)
+        raise unknown("command", name, COMMANDS)
     sys.stdout.flush()
 
 

@@ -19,7 +19,7 @@ _MODULES = {"atari": "envpool", "mujoco": "envpool"}
 def load(settings: EnvSettings) -> Environment:
     env = _simulated(settings.canonical())
     env = with_history(env, settings.history) if settings.history else env
-    return delayed(env) if settings.delay_reward else env
+    return delayed(env) if not own.is_own(settings.env) and parse_env(settings.env).delayed else env
 
 
 def _simulated(settings: EnvSettings) -> Environment:

@@ -8,7 +8,7 @@ from jaxsaerl.settings.catalogue import EnvName, parse_env
 
 
 def view_of(name: str, env: Environment) -> View:
-    simulator, task, _, arguments = EnvName("", "") if own.is_own(name) else parse_env(name)
+    simulator, task, _, arguments, _ = EnvName("", "") if own.is_own(name) else parse_env(name)
     if simulator in ("gymnax", "gymnasium", "envpool") and task in classic.VIEWS:
         return classic.VIEWS[task]
     if env.screen or simulator == "mujoco":

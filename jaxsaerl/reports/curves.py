@@ -86,6 +86,7 @@ def learning_curves(
         ]
         panels.append(Plot(x_label, y_label, lines, levels, scale))
     caption = f"{y_label} on {results.env}: the mean over seeds, with its 95% interval."
+    caption += " A curve starts after training has: nothing is tested at frame 0."
     if "training" in kinds:
         caption += " Training returns include exploration, and stand in where a run has one test."
     if not all(run.finished for run in results.runs):

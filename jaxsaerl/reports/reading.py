@@ -18,7 +18,6 @@ _PROTOCOL_SETTINGS = (
     "max_episode_frames",
     "sticky_actions",
     "pipeline",
-    "delay_reward",
     "test_episodes",
     "physics",
 )

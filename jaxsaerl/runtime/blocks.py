@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.runtime import compilation
+from jaxsaerl.runtime import compilation, hardware
 
 _MOST_STEPS = 64
 # A block is what a signal drops, and what a time limit overshoots by.
@@ -93,14 +93,22 @@ class Blocks:
         self.block, self._steps = block, 1
         self._one, self._together = (compilation.jit(f, cpu_options) for f in (block, together))
 
+    def vectorises(self) -> bool:
+        """Under `vmap` every seed pays for the longest episode and the most updates of any. An
+        accelerator has the room for that, but a CPU would take up to three times as long."""
+        return not hardware.on_cpu()
+
     def run(self, calls: Sequence[Call]) -> list[tuple[Any, list[Record]] | None]:
-        """Several calls are one `vmap`, in which a seed that may take no step gives None."""
+        """A seed that may take no step gives None."""
         started = time.perf_counter()
         inputs = [
             (Limit(min(steps, self._steps), min(frames, _MOST_FRAMES)), *arguments)
             for (steps, frames), arguments, _ in calls
         ]
-        results = self._together(inputs) if len(calls) > 1 else [self._one(*inputs[0])]
+        if len(calls) > 1 and self.vectorises():
+            results = self._together(inputs)
+        else:
+            results = [self._one(*own) for own in inputs]
         logs = jax.device_get([result[1:] for result in results])
         most = max(count for count, _ in logs)
         affordable = int(most * _BLOCK_SECONDS / (time.perf_counter() - started))

@@ -72,9 +72,13 @@ class EnvName(NamedTuple):
     name: str
     sticky_actions: float | None = None
     arguments: Mapping[str, Any] = MappingProxyType({})
+    """For the simulator."""
+    delayed: bool = False
+    """The argument delay_reward, which any name takes."""
 
     def __str__(self) -> str:
-        given = ", ".join(f"{key}={value!r}" for key, value in sorted(self.arguments.items()))
+        named = {**self.arguments, **({"delay_reward": True} if self.delayed else {})}
+        given = ", ".join(f"{key}={value!r}" for key, value in sorted(named.items()))
         return f"{self.simulator}:{self.name}" + (f"({given})" if given else "")
 
 
@@ -112,7 +116,8 @@ def parse_env(text: str) -> EnvName:
     values, named = parse_arguments(text, bracket + rest) if bracket else ([], {})
     if values:
         raise InputError(f"the arguments in {text!r} need names, as in NAME(size=3).")
-    return _parse_name(name)._replace(arguments=named)
+    delayed = bool(named.pop("delay_reward", False))
+    return _parse_name(name)._replace(arguments=named, delayed=delayed)
 
 
 def _parse_name(text: str) -> EnvName:

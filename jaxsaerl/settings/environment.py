@@ -38,8 +38,6 @@ class EnvSettings(Settings):
     """The policy sees this many observations: the newest, and those before it."""
     action_masks: bool | None = None
     """Gymnasium: obey info["action_mask"] or action_masks(). On, except in runs of format 1."""
-    delay_reward: bool | None = None
-    """Pay each episode's whole return at its last step, which tests credit over long times."""
     pipeline: Pipeline | None = None
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
     channels_first: bool | None = None

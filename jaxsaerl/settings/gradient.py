@@ -12,7 +12,7 @@ _COMMON = {"discount": 0.99, "value_weight": 0.5, "entropy_weight": 0.01}
 _PPO = _COMMON | {"gae_lambda": 0.95, "max_gradient_norm": 0.5, "clip_range": 0.2}
 _PPO |= {"num_envs": 8, "segment": 128, "epochs": 4, "minibatches": 4}
 _A3C = _COMMON | {"gae_lambda": 1.0, "max_gradient_norm": 40.0, "num_envs": 16, "segment": 5}
-# By kind of environment. docs/baselines.md says where they come from.
+# By kind of environment. docs/algorithms.md says where they come from.
 _STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "atari": _PPO | {"learning_rate": 2.5e-4, "clip_range": 0.1},
@@ -33,7 +33,7 @@ _STANDARD: dict[str, dict[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class GradientSettings(Settings):
-    """PPO and A3C. Defaults follow the kind of environment: see docs/baselines.md."""
+    """PPO and A3C. Defaults follow the kind of environment: see docs/algorithms.md."""
 
     num_envs: int | None = None
     """Environments in play at once. In A3C each has an actor-learner of its own. Also --games."""
@@ -59,7 +59,7 @@ class GradientSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PpoSettings(GradientSettings):
-    """PPO and A3C. Defaults follow the kind of environment: see docs/baselines.md."""
+    """PPO and A3C. Defaults follow the kind of environment: see docs/algorithms.md."""
 
     epochs: int | None = None
     """ppo: passes over each segment."""

@@ -51,7 +51,7 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class CriticSettings(Settings):
-    """How the critic learns. Open defaults follow the kind of observation: see docs/learners.md."""
+    """How the critic learns. Open defaults follow the observations: see docs/algorithms.md."""
 
     critic_updates: float | None = None
     """Updates for each action played. In pe-saerl this is the first rate, which then falls."""
@@ -96,7 +96,7 @@ class RlActorSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(Settings):
-    """The learner's play. Open defaults follow the kind of observation: see docs/learners.md."""
+    """The learner's play. Open defaults follow the observations: see docs/algorithms.md."""
 
     num_envs: int | None = None
     """Environments in play at once."""

@@ -22,15 +22,18 @@ def test_the_examples_run(navigation_run, tmp_path, monkeypatch):
     Path("runs/nav").symlink_to(navigation_run)
     printed = []
     names = {"print": lambda returns, *_: printed.append(returns)}
-    for code in re.findall(r"```python\n(.*?)```", page("meta.md") + page("meta-tasks.md"), re.S):
+    for code in re.findall(r"```python\n(.*?)```", page("esnps.md") + page("meta-rl.md"), re.S):
         assert code.count("\n") <= 30
         exec(code, names)
-    assert [returns[-1] > returns[0] for returns in printed] == [True, True]
+    assert [returns[-1] > returns[0] for returns in printed] == [True] * 3
     assert names["action"].shape == (2,)
+    assert names["push"] == pytest.approx(
+        0.7, abs=0.1
+    )  # A speed of 0.5 takes a quarter of the mass.
 
 
 def test_each_equations_function_exists():
-    names = re.findall(r"`(\w+)\.([\w.]+)`", page("meta-equations.md"))
+    names = re.findall(r"`(\w+)\.([\w.]+)`", page("esnps.md").partition("## From the equations")[2])
     assert len(names) > 15
     for module, name in names:
         assert callable(reduce(getattr, name.split("."), import_module(f"jaxsaerl.meta.{module}")))
@@ -43,7 +46,8 @@ def test_each_estimate_in_the_tables_follows_from_the_recorded_results(
     report = import_module("meta_report")
     monkeypatch.setattr(report, "FIGURES", tmp_path)
     report.main()
-    rows = re.findall(r"^\| (?!Published).*", page("meta-results.md"), re.M)
+    section = page("results.md").partition("## MAML and ESNPS")[2]
+    rows = re.findall(r"^\| (?!Published).*", section, re.M)
     stated = set(re.findall(ESTIMATE, "\n".join(rows)))
     assert len(stated) > 50
     assert not stated - set(re.findall(ESTIMATE, capsys.readouterr().out))

@@ -1,0 +1,112 @@
+"""Add finished runs to a file of results, and write its table into docs/results.md.
+
+python benchmarks/record.py NAME [DIR...]
+
+Runs are found below each DIR, such as a study's folder. One that is recorded again replaces its
+row, so a long study can be recorded in parts.
+"""
+
+import argparse
+import csv
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsaerl.reports.document import number
+from jaxsaerl.settings.fields import short_count
+
+ROOT = Path(__file__).parents[1]
+RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
+# Each table's columns beyond the score: their keys and headings.
+TABLES = {
+    "pe-saerl-atari": {"first": "First generation", "episode_frames": "Episode frames"},
+    "learners": {},
+    "saerl-peers": {"population_share": "Population's share of the frames"},
+    "other-tasks": {},
+    "goal-search": {"before": "Before adapting", "oracle": "With the goal known"},
+}
+_KEY = ("env", "algorithm", "seed")
+
+
+def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
+    config = json.loads((folder / "config.json").read_bytes())
+    log = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+    settings, algorithm, last = config["settings"], config["algorithm"], log[-1]
+    if (algorithm, settings.get("surrogate")) == ("pe-fcps-ncs", "none"):
+        algorithm += " --surrogate none"
+    row = {"algorithm": algorithm, "seed": settings["seed"], "frames": last["frames"]}
+    for path in sorted(folder.glob("tests/*.json")):
+        test = json.loads(path.read_bytes())
+        goals = (
+            f", goals {test['goal_low']:g} to {test['goal_high']:g}" if test["goal_high"] else ""
+        )
+        scores = {"before": test["returns"][0], "oracle": test["oracle_return"]}
+        env = f"{test['tasks']} on {test['physics']}{goals}"
+        yield row | scores | {"env": env, "test_return": test["returns"][-1]}
+    if "env" in settings:
+        yield row | {
+            "env": settings["env"],
+            "test_return": last["test_return"],
+            "first": log[0].get("validation_return"),
+            "episode_frames": last["test_episode_frames"],
+            "population_share": last.get("population_frames", np.nan) / last["frames"],
+        }
+
+
+def read(name: str) -> list[dict[str, Any]]:
+    path = RESULTS / f"{name}.csv"
+    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+
+def add(name: str, places: list[Path]) -> None:
+    summaries = (path for place in places for path in place.rglob("summary.json"))
+    finished = (path.parent for path in summaries if json.loads(path.read_bytes())["finished"])
+    rows = [*read(name), *(row for folder in finished for row in rows_of(folder))]
+    by_key = {tuple(str(row[key]) for key in _KEY): row for row in rows}
+    with (RESULTS / f"{name}.csv").open("w", newline="") as file:
+        columns = [*_KEY, "frames", "test_return", *TABLES[name]]
+        writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        for _, row in sorted(by_key.items()):
+            writer.writerow({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
+
+
+def table(name: str) -> str:
+    groups = defaultdict(list)
+    for row in read(name):
+        groups[row["env"], row["algorithm"]].append(row)
+    lines = [["Task", "Algorithm", "Frames", "Mean", "Each seed", *TABLES[name].values()]]
+    lines.append(["---"] * len(lines[0]))
+    for (env, algorithm), rows in groups.items():
+        values = {
+            key: np.array([float(row[key] or "nan") for row in rows])
+            for key in ("frames", "test_return", *TABLES[name])
+        }
+        frames, scores = values.pop("frames"), values.pop("test_return")
+        each = ", ".join(
+            f"{number(x)} ({row['seed']})" for x, row in zip(scores, rows, strict=True)
+        )
+        cells = [f"**{number(scores.mean())}**", each]
+        cells += [number(x.mean()) if np.isfinite(x).all() else "" for x in values.values()]
+        signed = [cell.replace("-", "−") for cell in cells]
+        lines.append([f"`{env}`", f"`{algorithm}`", short_count(frames.mean()), *signed])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def with_tables(page: str) -> str:
+    marked = r"(?s)(<!-- ([\w-]+) -->\n).*?(?=<!-- end -->)"
+    return re.sub(marked, lambda match: f"{match[1]}\n{table(match[2])}\n", page)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=TABLES)
+    parser.add_argument("places", nargs="*", type=Path, metavar="DIR")
+    arguments = parser.parse_args()
+    add(arguments.name, arguments.places)
+    PAGE.write_text(with_tables(PAGE.read_text()))
