@@ -81,7 +81,7 @@ def scaling() -> dict[str, Any]:
         "frames": seconds(frames=10 * FRAMES, callback=watch, checkpoint_seconds=1),
         "population": seconds(population=10 * POPULATION, frames=10 * FRAMES),
         "seeds_in_turn": seconds(seeds="0-9", seeds_at_once=1),
-        "seeds_under_vmap": seconds(seeds="0-9", seeds_at_once=10),
+        "seeds_at_once": seconds(seeds="0-9", seeds_at_once=10),
         "weights": seconds(hidden=[108, 108]),
     }
     return {

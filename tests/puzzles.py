@@ -21,7 +21,7 @@ class Doors(gymnasium.Env):
             self.action_space = spaces.MultiBinary(3)
         else:
             kind = spaces.MultiDiscrete if np.ndim(actions) else spaces.Discrete
-            self.action_space = kind(actions, start=np.ones_like(actions))
+            self.action_space = kind(actions, start=np.ones_like(actions)[()])
 
     def _look(self):
         self.open = [np.arange(n) != self.np_random.integers(n) for n in self.counts]

@@ -103,7 +103,7 @@ def test_a_target_sums_each_branchs_best_allowed_value():
 @pytest.mark.parametrize(
     ("algorithm", "made", "settings", "least"),
     [
-        ("saerl", {}, {"frames": 2000, "random_frames": 200}, 16),
+        ("saerl", {}, {"frames": 2000, "random_frames": 200, "discount": 0}, 16),
         ("ppo", {}, {"frames": 5000, "learning_rate": 0.01}, 16),
         ("pe-saerl", {"actions": 5}, {"frames": 800}, 12),
         ("a3c", {"actions": "binary"}, {"frames": 1}, 0),

@@ -33,7 +33,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         ("train ncs --env Pong --frames -5M", "--frames must be"),
         ("train ncs --env Pong --frames 1 --decoding literal", "needs an embedding"),
         (f"{TRAIN} --network lstm", "'lstm'. Choose from"),
-        ("train ncs --env Zzqx --frames 1", "'Zzqx'. `jaxsaerl list`"),
+        ("train ncs --env Zzqx --frames 1", "'Zzqx'. `jaxsaerl list WORD`"),
         (f"{TRAIN} --candidates 1e9", "at most 100,000"),
         (f"{TRAIN} --population 100k", "at most 20,000"),
         (f"{TRAIN} --populaton 4", "Did you mean '--population'"),
@@ -63,12 +63,15 @@ def test_no_setting_takes_a_number_that_makes_no_sense(value, capsys):
     may_be_zero = {"seed", "sticky_actions", "initial_range", "diversity_weight"}
     may_be_zero |= {"surrogate_generations", "optimism", "discount", "target_noise"}
     may_be_zero |= {"validation_episodes", "stall_frames"}
-    every = (field for group in ALGORITHMS["saerl"].groups for field in fields(group))
-    names = {field.name for field in every if field.type not in (bool, bool | None)}
-    names -= {"env", "start_from"}
-    for name in names - (may_be_zero if value == "0" else set()):
-        assert main([*TRAIN.split(), flag(name), value]) == 2
-        assert flag(name) in capsys.readouterr().err
+    may_be_zero |= {"population_share", "random_frames", "final_epsilon"}
+    signed = {"stop_at", "target_entropy"} if value in ("0", "-1") else set()
+    for algorithm in ("saerl", "pe-saerl"):
+        every = (field for group in ALGORITHMS[algorithm].groups for field in fields(group))
+        names = {field.name for field in every if field.type not in (bool, bool | None)}
+        names -= {"env", "start_from", *signed}
+        for name in names - (may_be_zero if value == "0" else set()):
+            assert main([*TRAIN.replace("pe-fcps-ncs", algorithm).split(), flag(name), value]) == 2
+            assert flag(name) in capsys.readouterr().err
 
 
 def test_an_out_that_is_a_file_is_left_alone(capsys, tmp_path):

@@ -135,7 +135,9 @@ def test_an_open_n_step_is_one_until_an_episode_terminates(n_step, falls, reach)
 
 
 def test_steps_beyond_the_kept_ones_are_played_but_not_stored():
-    env = replace(compiled_walk(max_steps=5000), step=lambda _, x, a: (x + 1, x + 1, a[0], False))
+    env = replace(
+        compiled_walk(max_steps=5000), step=lambda _, x, a: (x + 1, x + 1, a[0], False, {})
+    )
     request = Request(actor=ConstantActor(env), transitions=True, kept_steps=kept_steps(env))
     played = make_collector(env, 0).episodes(request, jnp.ones((1, 1)), None, 0)
     replay = Replay(env, capacity=8192)

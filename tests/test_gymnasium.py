@@ -114,7 +114,7 @@ def test_a_run_resumes_exactly_after_a_fault_and_its_policy_takes_raw_observatio
 @pytest.mark.parametrize(
     ("env", "cause"),
     [
-        (with_spaces(action_space=spaces.MultiDiscrete([2, 2])), "Wrap it to take Discrete"),
+        (with_spaces(action_space=spaces.Tuple([spaces.Discrete(2)])), "Wrap it to take Discrete"),
         (with_spaces(action_space=spaces.Box(-np.inf, np.inf, (1,))), "no finite bounds"),
         (with_spaces(observation_space=spaces.Text(5)), "has Text observations"),
         (lambda: 1 / 0, "could not be made: ZeroDivisionError"),

@@ -218,8 +218,10 @@ def test_a_learner_resumes_exactly_in_mid_episode(algorithm, env, more, tmp_path
     assert metrics(tmp_path / "whole")[-1]["critic_loss"] > 0 and "repeat" not in caplog.text
 
 
-def test_seeds_that_learn_together_agree_with_each_alone(tmp_path):
+def test_seeds_that_learn_together_agree_with_each_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxsaerl.runtime.blocks.Blocks.vectorises", lambda _: True)
     settings = {"env": "CartPole-v1", "frames": 1, **TINY, "random_frames": 1900}
+    settings["schedule_frames"] = 20_000
     jaxsaerl.train("dqn", **settings, seeds="3-4", seeds_at_once=2, out=tmp_path)
     jaxsaerl.train("dqn", **settings, seed=4, out=tmp_path / "alone")
     (other,), (together,), (alone,) = (metrics(tmp_path / x) for x in ("seed3", "seed4", "alone"))

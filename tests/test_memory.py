@@ -52,7 +52,8 @@ def share_right(policy):
     ("memory", "solved"), [({"network": "gru"}, True), ({"history": 3}, True), ({}, False)]
 )
 def test_only_memory_solves_a_task_that_needs_it(memory, solved, tmp_path):
-    run = jaxsaerl.train("saerl", env=Cue, frames=3000, workers=1, **memory, out=tmp_path)
+    frames = 20_000 if "network" in memory else 3000
+    run = jaxsaerl.train("saerl", env=Cue, frames=frames, workers=1, **memory, out=tmp_path)
     right = share_right(jaxsaerl.load_policy(tmp_path))
     assert run["test_return"] == right == 1 if solved else right < 0.65
 

@@ -159,7 +159,7 @@ def stretches(env, *lengths, envs=None):
 
 @both_kinds
 def test_steps_restart_episodes_and_keep_the_observation_that_ended_each(walk):
-    steps, following, ages, returns, extras = stretches(walk(4), 5)[1]
+    steps, following, ages, returns, extras, _ = stretches(walk(4), 5)[1]
     assert steps.observations[..., 0].T.tolist() == [[0, 1, 2, 0, 1], [0, 0.5, 1, 1.5, 0], [0] * 5]
     assert following[:, :2, 0].T.tolist() == [[1, 2, 3, 1, 2], [0.5, 1, 1.5, 2, 0.5]]
     assert steps.terminated.T.tolist() == [[0, 0, 1, 0, 0], [0] * 5, [1] * 5]

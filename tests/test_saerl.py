@@ -18,7 +18,7 @@ import jaxsaerl
 from jaxsaerl.embedding.head import HeadEmbedding
 from jaxsaerl.envs.actions import Box
 from jaxsaerl.evolution import allocation, validation
-from jaxsaerl.evolution.allocation import LEAST_SHARE, MOST_SHARE, Ledger
+from jaxsaerl.evolution.allocation import LEAST_SHARE, MOST_SHARE, STALLED_SHARE, Ledger
 from jaxsaerl.evolution.validation import Best
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.blind import ConstantActor
@@ -87,17 +87,18 @@ def test_frames_go_by_where_the_learner_is_heading_in_any_unit_of_reward(unit, s
     share = lambda *known: share_after(*known, unit, 100 * shift * unit)  # noqa: E731
     assert share(rising, 1000) == LEAST_SHARE  # It will pass a policy that only stands.
     assert share(rising / 10, 1000) == MOST_SHARE
-    assert share(flat, 40) == share([0] * 9, 0) == MOST_SHARE
+    assert share(flat, 40) == STALLED_SHARE and share([0] * 9, 0) == MOST_SHARE
 
 
 @given(st.floats(0.05, 0.95), st.integers(100, 9000))
 def test_turns_keep_to_the_share(share, cost):
     ledger = Ledger().changed()
-    for _ in range(3000):
-        if allocation.is_populations_turn(ledger, share):
+    for _ in range(500):
+        if evolves := ledger.credit >= 0:
             ledger = allocation.after_generation(ledger, cost)
         else:
             ledger = allocation.after_learning(ledger, 2000, 0, np.nan)
+        ledger = allocation.settled(ledger, share, cost if evolves else 2000, evolves)
     spent = ledger.population_frames / (ledger.population_frames + ledger.learner_frames)
     assert spent == pytest.approx(share, abs=0.02)
 

@@ -141,7 +141,7 @@ def test_members_that_blow_up_are_counted_and_harm_nothing(tmp_path, monkeypatch
     def step(key, state, action):
         """Speed earns most, until it makes everything infinite."""
         outcome = walk.step(key, state, action)
-        return *(jnp.where(action[0] > 0.5, jnp.inf, part) for part in outcome[:3]), outcome[3]
+        return *(jnp.where(action[0] > 0.5, jnp.inf, part) for part in outcome[:3]), *outcome[3:]
 
     monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: replace(walk, step=step))
     summary = jaxsaerl.train("ncs", env="Pendulum-v1", frames=3000, hidden=[], out=tmp_path)

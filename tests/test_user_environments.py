@@ -1,6 +1,8 @@
 """Ordinary environments are played as their authors built them."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +15,7 @@ from gymnasium import spaces, wrappers
 from gymnax.wrappers.purerl import GymnaxWrapper
 from hypothesis import given
 from hypothesis import strategies as st
+from puzzles import Doors, Mixed
 from stock import Stock
 from toys import compiled_walk
 
@@ -26,9 +29,12 @@ from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs import baselines
+from jaxsaerl.runtime import hardware
 from jaxsaerl.settings import own
+from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import short_score
+from jaxsaerl.settings.launch import DeviceSettings
 
 SHORT = {"frames": 1, "hidden": [], "test_episodes": 2, "max_episode_frames": 2}
 
@@ -118,6 +124,14 @@ def test_the_unit_of_reward_changes_neither_ppos_rewards_nor_what_is_shown(unit)
     assert float(short_score(9.87 * unit, 2)) == pytest.approx(9.87 * unit)
 
 
+@pytest.mark.parametrize("system", ["win32", "darwin"])
+def test_a_system_that_is_not_supported_is_named(system, monkeypatch):
+    monkeypatch.setattr("sys.platform", system)
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    with pytest.raises(jaxsaerl.InputError, match="Windows or an Intel Mac"):
+        hardware.using(DeviceSettings()).__enter__()
+
+
 def test_double_precision_is_named(tmp_path):
     jax.config.update("jax_enable_x64", True)
     try:
@@ -152,3 +166,48 @@ def test_test_episodes_that_fail_are_counted_and_the_rest_averaged(tmp_path, mon
     assert (run["test_return"], result["mean"], result["std"]) == (3, 3, 0)
     assert 0 < result["failed"] == result["returns"].count(None) < 15
     assert f"{result['failed']} test episodes met NaN" in caplog.text
+
+
+def in_units(unit, continuous):
+    return wrappers.TransformReward(Mixed() if continuous else Doors(), partial(np.multiply, unit))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_no_algorithm_depends_on_the_unit_of_reward(algorithm, tmp_path):
+    """The units are powers of two, so that nothing is rounded otherwise."""
+    settings = {"frames": 300, "hidden": [4], "test_episodes": 2, "workers": 1}
+    settings |= {"ces": {"population": 8}, "ppo": {"segment": 16}}.get(algorithm, {})
+    trained = []
+    for unit in (1, 2.0 ** int(np.random.default_rng(len(algorithm)).choice([-20, 20]))):
+        env, out = partial(in_units, unit, algorithm == "sac"), tmp_path / str(unit)
+        run = jaxsaerl.train(algorithm, env=env, **settings, out=out)
+        with np.load(out / "policy.npz") as saved:
+            trained.append([run["test_return"] / unit, *saved["params/layer1/kernel"].ravel()])
+    np.testing.assert_allclose(*trained, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("ces --population 16M", "lower --population"),
+        ("ncs --population 100k", "at most 20,000"),
+        ("saerl --population 16M --num-envs 2", "lower --"),
+        ("saerl --validation-episodes 1e9", "--validation-episodes"),
+        ("ppo --validation-episodes 1e9", "--validation-episodes"),
+        ("dqn --replay-size 1e9", "lower --replay-size"),
+        ("ppo --history 1e6", "at most 1,000"),
+    ],
+)
+def test_a_size_beyond_a_cap_on_memory_is_refused_before_any_writing(options, cause, tmp_path):
+    command = f"-m jaxsaerl train {options} --env CartPole-v1 --frames 1".split()
+    capped = ["sh", "-c", 'ulimit -v 8000000; exec "$@"', "sh", sys.executable, *command]
+    done = subprocess.run(capped, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and cause in done.stderr and done.stderr.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_study_that_is_no_name_is_an_input_error():
+    with pytest.raises(jaxsaerl.InputError):
+        jaxsaerl.study({"envs": ["CartPole-v1"]})

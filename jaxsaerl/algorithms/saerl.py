@@ -64,16 +64,19 @@ class Saerl(Algorithm[SaerlState]):
 
     def step(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         share = self.settings["population_share"]
-        share = allocation.population_share(state.ledger, state.elite) if share is None else share
-        evolves = allocation.is_populations_turn(state.ledger, share)
-        evolves &= float(state.ledger.learner_frames) >= max(self.settings["random_frames"], 1)
-        if hosts.agreed(evolves):
+        if share is None:
+            share = allocation.population_share(state.ledger, state.elite, self._patience)
+        # Random play comes first, and earns the population nothing.
+        begun = float(state.ledger.learner_frames) >= max(self.settings["random_frames"], 1)
+        evolves = hosts.agreed(begun and share > 0 and float(state.ledger.credit) >= 0)
+        if evolves:
             state, metrics = self._generation(state, inputs)
         else:
             state, metrics = self._learn(state, inputs)
             if state.ledger.learner_frames >= state.next_validation:
                 state, metrics = self._validate_actor(state, inputs, metrics)
-        return state, _UNMEASURED | metrics | self._standing(state, share)
+        ledger = allocation.settled(state.ledger, share * begun, metrics["frames"], evolves)
+        return state._replace(ledger=ledger), _UNMEASURED | metrics | self._standing(state, share)
 
     def _learn(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         learning, metrics = self.learning.step_from_host(state.learning, inputs.collector)
@@ -226,6 +229,8 @@ class Saerl(Algorithm[SaerlState]):
         self._validation = replace(
             self._members, stream=Stream.VALIDATION, members=1, episodes=episodes, chunk=None
         )
+        explores = 0 if isinstance(env.actions, Box) else settings["exploration_fraction"]
+        self._patience = explores * settings["schedule_frames"]
         self._correlation = jax.jit(rank_correlation)
 
     def init(self, collector: Collector) -> SaerlState:

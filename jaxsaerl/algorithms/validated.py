@@ -12,6 +12,7 @@ from jaxsaerl.evolution.elite import Entrant
 from jaxsaerl.evolution.validation import Best
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Collector, Request, Stream
+from jaxsaerl.runtime import memory
 
 
 class ValidatedState(NamedTuple):
@@ -31,6 +32,10 @@ class Validated(Algorithm[ValidatedState]):
         self.policy, self.memory_share = inner.policy, inner.memory_share
         self.counted, self.cpu_options = inner.counted, inner.cpu_options
         self._rounds, episodes = validation.round_shape(self.settings["validation_episodes"])
+        size = episodes * self.policy.episode_bytes
+        self.memory_share += memory.share_of_device(
+            {"validation: lower --validation-episodes": size}
+        )
         self._request = Request(
             actor=self.policy,
             stream=Stream.VALIDATION,

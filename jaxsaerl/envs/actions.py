@@ -57,6 +57,12 @@ class Discrete:
         return jnp.hstack([jax.nn.one_hot(actions[:, i], n) for i, n in enumerate(self.branches)])
 
 
+def is_valid(actions: Any) -> Any:
+    """Which of the actions [n, ...] may go to a simulator."""
+    valid = actions >= 0 if actions.dtype.kind == "i" else abs(actions) < np.inf
+    return valid if actions.ndim == 1 else valid.all(axis=1)
+
+
 def masked(outputs: jax.Array, allowed: jax.Array | None) -> jax.Array:
     """Outputs [n, size] whose argmax and softmax never give a forbidden action."""
     return outputs if allowed is None else jnp.where(allowed, outputs, FORBIDDEN)

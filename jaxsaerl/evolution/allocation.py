@@ -12,13 +12,14 @@ import numpy as np
 from jaxsaerl.evolution.validation import Best
 
 # Of the frames, for the population.
-LEAST_SHARE, MOST_SHARE = 0.05, 0.75
+LEAST_SHARE, STALLED_SHARE, MOST_SHARE = 0.05, 0.4, 0.75
 # The learner's rate of gain is that of about its last fifth, and is followed for three times its
 # frames so far.
 _WINDOW, _HORIZON = 1 / 5, 3
 # Shares of the distance from random play to the elite.
 _CLEAR_LEAD, _NO_GAIN, _GOOD_GAIN = 0.2, 0.15, 0.6
 _EPISODES_A_LEVEL = 8
+_ROUNDING = 1e-6
 
 
 class Ledger(NamedTuple):
@@ -35,10 +36,8 @@ class Ledger(NamedTuple):
     """What `peak` has lately gained for each frame."""
     actor: Any = math.nan
     """The best validation of its actor."""
-    last_turn: Any = 0
-    """The frames of the population's last generation."""
-    waited: Any = 0
-    """The learner's frames since then."""
+    credit: Any = 0
+    """Frames that the population is due. Its turn comes when this is not negative."""
 
     def changed(self, **values: float) -> "Ledger":
         """Always rounded as a checkpoint rounds, so that resuming is exact."""
@@ -59,43 +58,35 @@ def after_learning(ledger: Ledger, frames: int, episodes: int, mean_return: floa
     gain = level - old.peak if level > old.peak else 0
     rate = old.rate + (gain / frames - old.rate) * min(frames / (_WINDOW * total), 1)
     peak = np.fmax(old.peak, level)
-    return old.changed(
-        learner_frames=total, first=first, level=level, peak=peak, rate=rate,
-        waited=old.waited + frames,
-    )  # fmt: skip
+    return old.changed(learner_frames=total, first=first, level=level, peak=peak, rate=rate)
 
 
 def after_validation(ledger: Ledger, frames: int, mean_return: float) -> Ledger:
     """Of the learner's actor."""
     old = ledger.plain()
-    return old.changed(
-        learner_frames=old.learner_frames + frames,
-        waited=old.waited + frames,
-        actor=np.fmax(old.actor, mean_return),
-    )
+    actor = np.fmax(old.actor, mean_return)
+    return old.changed(learner_frames=old.learner_frames + frames, actor=actor)
 
 
 def after_generation(ledger: Ledger, frames: int) -> Ledger:
-    old = ledger.plain()
-    return old.changed(population_frames=old.population_frames + frames, last_turn=frames, waited=0)
+    return ledger.changed(population_frames=float(ledger.population_frames) + frames)
 
 
-def population_share(ledger: Ledger, elite: Best) -> float:
+def settled(ledger: Ledger, share: float, frames: int, evolved: bool) -> Ledger:
+    """After a turn of `frames`, of which the population was due its `share`."""
+    return ledger.changed(credit=float(ledger.credit) + (share - evolved) * frames)
+
+
+def population_share(ledger: Ledger, elite: Best, patience: float = 0) -> float:
     """The most if the learner is not on its way to the elite's return, and otherwise the less, the
-    more the learner gains."""
+    more the learner gains. Its first `patience` frames are mostly exploration, and no stall."""
     now = ledger.plain()
     if math.isnan(now.actor) or math.isnan(now.first):
         return LEAST_SHARE
     distance = max(elite.mean, now.peak) - now.first
     expected_gain = now.rate * _HORIZON * now.learner_frames
     lead = elite.mean - 2 * elite.error - max(now.actor, now.peak + expected_gain)
-    if lead > _CLEAR_LEAD * distance or not distance > 0:
+    if lead > _CLEAR_LEAD * distance or not distance > _ROUNDING * abs(now.first):
         return MOST_SHARE
-    gain = expected_gain / distance
-    return float(np.interp(gain, (_NO_GAIN, _GOOD_GAIN), (MOST_SHARE, LEAST_SHARE)))
-
-
-def is_populations_turn(ledger: Ledger, share: float) -> bool:
-    """Whether the learner has had its part since the last generation."""
-    now = ledger.plain()
-    return share > 0 and now.waited * share >= now.last_turn * (1 - share)
+    gain = expected_gain / distance if now.learner_frames >= patience else math.inf
+    return float(np.interp(gain, (_NO_GAIN, _GOOD_GAIN), (STALLED_SHARE, LEAST_SHARE)))

@@ -16,7 +16,8 @@ from jaxsaerl.surrogate.preselection import preselect
 # Training's codes lie within ±1. The search may go a little beyond, as a new task may.
 BOUND = 1.6
 _CANDIDATES = 32
-_OPTIMISM = 0.5
+# With less, the next code lies so near the best that it tells nothing new.
+_OPTIMISM = 4.0
 # Of a mutation, against the spacing of the first codes.
 _STEP = 0.4
 

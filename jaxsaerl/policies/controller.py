@@ -44,11 +44,11 @@ class Controller(Weightless):
         space, seen = self._env.actions, np.asarray(observations)
         broken = -1 if isinstance(space, Discrete) else np.nan
         actions = np.full((len(seen), *space.shape), broken, space.dtype)
-        try:
-            for index in range(0 if self.fault else len(seen)):
-                actions[index] = self._action(seen[index])
-        except Exception as error:
-            self.fault = f"{type(error).__name__}: {error}"
+        for index, own in enumerate(seen):
+            try:
+                actions[index] = self._action(own)
+            except Exception as error:
+                self.fault = self.fault or f"{type(error).__name__}: {error}"
         return actions
 
     def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:

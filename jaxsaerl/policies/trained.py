@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import raw
+from jaxsaerl.envs.actions import is_valid
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.envs.history import pushed
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout.base import is_valid
 from jaxsaerl.settings.environment import PolicySettings
 
 

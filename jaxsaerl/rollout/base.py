@@ -230,12 +230,6 @@ def restack(env: Environment, earlier: Callable[[Any], jax.Array], ages: jax.Arr
     return jnp.stack([earlier(jnp.minimum(back, ages)) for back in depths], axis=1)
 
 
-def is_valid(actions: Array) -> Array:
-    """Which of the actions [n, ...] may go to a simulator."""
-    valid = actions >= 0 if actions.dtype.kind == "i" else abs(actions) < np.inf
-    return valid if actions.ndim == 1 else valid.all(axis=1)
-
-
 def welford(mean: Array, variance: Array, observations: Array, count: Any) -> tuple[Array, Array]:
     """A mean and variance after their `count`-th observation."""
     change = observations - mean

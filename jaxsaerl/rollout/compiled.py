@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.arrays import where
+from jaxsaerl.envs.actions import is_valid
 from jaxsaerl.envs.base import OUTCOME, CompiledEnvironment
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import (
@@ -19,7 +20,6 @@ from jaxsaerl.rollout.base import (
     Team,
     Transition,
     blank_memory,
-    is_valid,
     stream_key,
     welford,
 )

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxsaerl.envs.actions import is_valid
 from jaxsaerl.envs.base import EnvError, PooledEnvironment
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout.base import Actor, Episodes, Request, Team, blank_memory, is_valid
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Team, blank_memory
 from jaxsaerl.rollout.cpu import fused
 from jaxsaerl.rollout.starts import Starts, episode_seeds
 from jaxsaerl.rollout.tally import Tally
@@ -32,7 +33,7 @@ class Programs(NamedTuple):
     """An actor's functions, compiled for a lane."""
 
     prepare: Callable
-    act: Callable
+    act: Any
     """weights, observations, turn, memory -> actions, memory"""
 
     @classmethod
@@ -110,9 +111,8 @@ class Lanes:
                 shape = (size, *self._env.observation_shape)
                 seeds = np.zeros(size if self._alone else self._request.episodes, np.uint32)
                 seen: np.ndarray = np.zeros(shape, self._env.observation_dtype)
-                self._programs.act(
-                    weights_of(lane), seen, Turn(0, seeds), blank_memory(self._request.actor, size)
-                )
+                memory = blank_memory(self._request.actor, size)
+                self._programs.act.lower(weights_of(lane), seen, Turn(0, seeds), memory).compile()
                 self._compiled_sizes.add((size, device))
 
     def play(self, members: Any, context: Any, round_: int, playing: np.ndarray) -> Episodes:

@@ -14,8 +14,9 @@ import jax
 import numpy as np
 
 from jaxsaerl.base.errors import RunError
+from jaxsaerl.envs.actions import is_valid
 from jaxsaerl.envs.base import OUTCOME, EnvError, Pool, PooledEnvironment
-from jaxsaerl.rollout.base import Envs, Steps, Stream, Transition, is_valid
+from jaxsaerl.rollout.base import Envs, Steps, Stream, Transition
 from jaxsaerl.rollout.starts import episode_seeds
 
 # Of an episode. One that has lasted longer starts again when the run is resumed.

@@ -45,7 +45,7 @@ def save(folder: RunFolder, state: Any, position: Position) -> None:
 
 def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
     header, arrays = files.read_arrays(path)
-    position = Position(**header["position"])
+    position = Position(*map(header["position"].get, Position._fields))
     blank = to_arrays(template)
     arrays = migrate.checkpoint(header["format_version"], arrays, blank)
     for name, leaf in blank.items():

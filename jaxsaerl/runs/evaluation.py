@@ -72,7 +72,8 @@ def evaluate(
         actor: Any = Controller(function, saved.policy.env) if function else saved.policy
         with saved.player(actor, episodes, info=True) as play:
             played = play(saved.vector[None])
-    if function and actor.fault:
+    # It is also asked about episodes that have ended, where a fault does no harm.
+    if function and actor.fault and np.isnan(played.returns).any():
         raise InputError(f"the controller failed: {actor.fault}")
     returns = played.returns[0].astype(float)
     frames, mean = played.steps[0] * saved.policy.env.frames_per_step, mean_of_known(returns)

@@ -29,7 +29,7 @@ def _implied_by_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
     implied |= {"wrappers": False if is_own(env) else None}
     implied |= {"action_masks": False if is_own(env) or env.startswith("gymnasium:") else None}
     implied["activation"] = None if is_own(network) else "tanh" if network == "mlp" else "relu"
-    implied |= {"validation_episodes": 0, "stop_at": None}
+    implied |= {"validation_episodes": 0, "stop_at": None, "history": None}
     if "search" not in settings:
         return implied
     implied |= {"stall_frames": 0, "target_rate": 0.02, "critic_norm": "layer"}

@@ -1,6 +1,8 @@
 """The devices of this process, and how work is spread over them."""
 
 import logging
+import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +23,7 @@ _PLUGINS = {
 }
 _chosen: list[Any] = []
 _logger = logging.getLogger("jaxsaerl")
+_INTEL_MAC = ("darwin", "x86_64")
 
 
 def devices() -> list[Any]:
@@ -67,6 +70,11 @@ def using(settings: DeviceSettings) -> Iterator[None]:
         raise InputError(
             "jax_enable_x64 is on, and jaxsaerl works in 32 bits. Unset JAX_ENABLE_X64, or call "
             "`jax.config.update('jax_enable_x64', False)` first."
+        )
+    if (system := (sys.platform, platform.machine()))[0] == "win32" or system == _INTEL_MAC:
+        raise InputError(
+            "jaxsaerl runs on Linux and on Apple silicon: its simulators and JAX do not all run on "
+            "Windows or an Intel Mac. On Windows, use the Windows Subsystem for Linux."
         )
     before, default = list(_chosen), jax.config.values["jax_default_device"]
     if not before or settings.device or settings.devices:

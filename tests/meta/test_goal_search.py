@@ -145,7 +145,9 @@ def test_a_gymnasium_factory_is_a_family_and_any_environment_is_a_task(tmp_path)
     assert (policy.episodes, policy.frames) == (10, 50)
     policy.save(tmp_path / "gale.npz")
     action = jaxsaerl.load_policy(tmp_path / "gale.npz")([0])
-    assert action == pytest.approx(policy([0]), abs=1e-5) and action == pytest.approx(2.7, abs=0.15)
+    assert action == pytest.approx(np.asarray(policy([0])), abs=1e-5) and action == pytest.approx(
+        2.7, abs=0.15
+    )
     with pytest.raises(jaxsaerl.InputError, match="the spaces of its family"):
         jaxsaerl.adapt(tmp_path, env="Pendulum-v1")
     with pytest.raises(jaxsaerl.InputError, match="with goal-search"):
@@ -162,7 +164,7 @@ def test_maml_returns_the_best_policy_that_it_saw_and_its_cost_in_episodes(
     policy.save(tmp_path / "best.npz")
     for seen in ([0.1, 0], [9, -9]):
         assert jaxsaerl.load_policy(tmp_path / "best.npz")(seen) == pytest.approx(
-            policy(seen), 1e-4
+            np.asarray(policy(seen)), 1e-4
         )
 
 

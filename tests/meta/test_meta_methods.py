@@ -42,7 +42,7 @@ def trial(dial):
 )
 def test_esnps_injects_each_specialist_and_each_task_keeps_its_best(trial, difference, winners):
     result = trial([0.1, -0.5, 0.6, np.nan], [-0.3, 0.7], -10).esnps(0.5, 1.0, difference, True)
-    assert_allclose(result.params["push"][:2], winners, rtol=1e-5)
+    assert_allclose(result.params[-1]["push"][:2], winners, rtol=1e-5)
     assert_allclose(result.fresh[0].returns[:2], -4 * abs(winners - np.array([-0.3, 0.7])), 1e-3)
 
 
@@ -53,12 +53,12 @@ def test_the_adaptive_alpha_meets_the_threshold(trial):
 
 def test_the_best_specialist_is_one_of_them_unchanged(trial):
     result = trial([-0.3, -0.5, 0.6], [-0.3, 0.7], -5).best_specialist()
-    assert_allclose(result.params["push"][:2], [-0.5, 0.6])
+    assert_allclose(result.params[-1]["push"][:2], [-0.5, 0.6])
 
 
 def test_the_noise_of_psne_has_the_given_size(trial):
     result = trial([0.1], [0.0], -1).psne(0.3, candidates=1)
-    assert stats.kstest(result.params["push"], stats.norm(0.1, 0.3).cdf).pvalue > 0.01
+    assert stats.kstest(result.params[-1]["push"], stats.norm(0.1, 0.3).cdf).pvalue > 0.01
 
 
 def test_fresh_rollouts_remove_the_luck_of_a_best_of_fourteen(trial):

@@ -16,7 +16,6 @@ from PIL import Image
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.meta.sampler import take
 from jaxsaerl.meta.saved import pack
 from jaxsaerl.meta.tester import AdaptedPolicy, Tester
 from jaxsaerl.policies.gaussian import GaussianPolicy
@@ -141,7 +140,7 @@ def meta_run(folder, tasks, **physics):
 )
 def test_a_body_that_cannot_see_its_position_is_drawn_at_it(tmp_path, monkeypatch, physics):
     def unchanged(self, goal, how):
-        return AdaptedPolicy(self._models.network, take(self._models.params, 0), [0, 0], 1, 0)
+        return AdaptedPolicy(self._models.network, self.base, [0, 0], 1, 0, 0, 1, {})
 
     drawn, scene = [], bodies.body_scene
     monkeypatch.setattr(bodies, "body_scene", lambda *a: drawn.append(a[1]) or scene(*a))

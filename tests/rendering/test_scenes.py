@@ -101,7 +101,7 @@ def posed(monkeypatch, task):
     steps = [pool.step(action[None], np.zeros(1, np.int32)) for action in actions]
     seen = np.concatenate([first, *(step.observations for step in steps)])
     monkeypatch.setattr(bodies, "body_scene", lambda *given: given)
-    model, poses = envpool.mujoco_view(env).scene(Episode(seen, actions, 7))
+    model, poses = envpool.mujoco_view(env, {}).scene(Episode(seen, actions, 7))
     states = [mujoco.MjData(model) for _ in poses]
     for data, q in zip(states, poses, strict=True):
         data.qpos[:] = q
@@ -131,4 +131,4 @@ def test_a_double_pendulums_angles_come_from_their_sines_and_cosines(monkeypatch
 
 @pytest.mark.parametrize("task", ENVIRONMENTS["mujoco"])
 def test_each_mujoco_task_has_a_model_and_a_real_speed(task):
-    assert 20 <= round(envpool.mujoco_view(load(EnvSettings(env=f"mujoco:{task}"))).rate) <= 125
+    assert 20 <= round(envpool.mujoco_view(load(EnvSettings(env=f"mujoco:{task}")), {}).rate) <= 125

@@ -17,6 +17,11 @@ from synthetic import (
     write_study,
 )
 
+from jaxsaerl.reports.curves import surrogate_accuracy
+from jaxsaerl.reports.document import Figure
+from jaxsaerl.reports.finding import find
+from jaxsaerl.reports.grouping import group_runs
+from jaxsaerl.reports.reading import read_run
 from jaxsaerl.reports.report import report
 
 pytestmark = pytest.mark.usefixtures("figures")
@@ -185,6 +190,10 @@ def test_surrogate_accuracy_weighs_seeds_equally(tmp_path):
     write_run(tmp_path / "b", correlation=(0.1, 0.2, 0.3), seed=1)
     rows = cells(report(tmp_path), "surrogate-gymnax-cartpole-v1", "Correlation", "Seeds")
     assert rows == [["0.5", "2"]]
+    # Student's interval for these two seeds would reach from −2.6 to 3.7.
+    (results,), _ = group_runs([read_run(entry, "") for entry in find([tmp_path])[1]])
+    (figure,) = (x for x in surrogate_accuracy(results, ["ncs"]) if isinstance(x, Figure))
+    assert figure.panels[0].lines[0].band[1:, -1].tolist() == [-1, 1]
 
 
 def test_published_scores_stand_only_beside_the_real_game(tmp_path):
@@ -199,7 +208,7 @@ def test_published_scores_stand_only_beside_the_real_game(tmp_path):
 def test_floors_are_measured_once_and_only_on_request(tmp_path, monkeypatch):
     measured = []
 
-    def measure(folder):
+    def measure(folder, parts):
         measured.append(folder.name)
         write_floors(folder)
 

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.envs.actions import is_valid
 from jaxsaerl.envs.base import Pool, PooledEnvironment, TracedStep
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout.base import Actor, Request, Stream, is_valid
+from jaxsaerl.rollout.base import Actor, Request, Stream
 from jaxsaerl.rollout.tally import Tally
 from jaxsaerl.runtime import compilation
 
