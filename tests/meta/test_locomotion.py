@@ -141,7 +141,8 @@ def flail(name, **physics):
         return Gaussian(jnp.zeros((len(seen), size)), jnp.full(size, log_std))
 
     keys = jax.random.split(jax.random.key(0), 3)
-    return TaskCollector(family, policy, 25, 3)(jnp.array([-30.0, -2, 0]), jnp.ones(3), keys)
+    collector = TaskCollector(family, policy, 25, 3)
+    return collector.episodes(jnp.array([-30.0, -2, 0]), jnp.ones(3), keys)
 
 
 @pytest.mark.slow
