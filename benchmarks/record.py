@@ -99,7 +99,7 @@ def table(name: str) -> str:
 
 
 def with_tables(page: str) -> str:
-    marked = r"(?s)(<!-- ([\w-]+) -->\n).*?(?=<!-- end -->)"
+    marked = r"(?s)(<!-- (?!end )([\w-]+) -->\n).*?(?=<!-- end -->)"
     return re.sub(marked, lambda match: f"{match[1]}\n{table(match[2])}\n", page)
 
 
