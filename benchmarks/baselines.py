@@ -56,7 +56,7 @@ def table(may_train: bool) -> None:
 
 
 def memory() -> None:
-    """Games last one or two steps: what takes memory does not grow with their length."""
+    """Episodes last one or two steps: what takes memory does not grow with their length."""
     options = "ces --env atari:Alien --frames 1 --max-episode-frames 8 --test-episodes 1"
     with tempfile.TemporaryDirectory() as out:
         peak = max(train(Path(out), *options.split())) / 1e9

@@ -3,7 +3,8 @@
 python benchmarks/record.py NAME [DIR...]
 
 Runs are found below each DIR, such as a study's folder. One that is recorded again replaces its
-row, so a long study can be recorded in parts.
+row, so a long study can be recorded in parts. The trivial baselines that `report --floors` left
+in a run's folder become rows too.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsaerl.reports import baselines
 from jaxsaerl.reports.document import number
 from jaxsaerl.settings.fields import short_count
 
@@ -25,6 +27,7 @@ RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
 # Each table's columns beyond the score: their keys and headings.
 TABLES = {
     "pe-saerl-atari": {"first": "First generation", "episode_frames": "Episode frames"},
+    "other-atari": {"episode_frames": "Episode frames"},
     "learners": {},
     "saerl-peers": {"population_share": "Population's share of the frames"},
     "other-tasks": {},
@@ -48,6 +51,10 @@ def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
         scores = {"before": test["returns"][0], "oracle": test["oracle_return"]}
         env = f"{test['tasks']} on {test['physics']}{goals}"
         yield row | scores | {"env": env, "test_return": test["returns"][-1]}
+    for path in folder.glob("floors.json"):
+        for name, found in baselines.read(path).items():
+            played = {"test_return": found.score.value, "episode_frames": found.episode_frames}
+            yield played | {"env": settings["env"], "algorithm": name, "seed": "", "frames": 0}
     if "env" in settings:
         yield row | {
             "env": settings["env"],
@@ -88,13 +95,14 @@ def table(name: str) -> str:
             for key in ("frames", "test_return", *TABLES[name])
         }
         frames, scores = values.pop("frames"), values.pop("test_return")
-        each = ", ".join(
-            f"{number(x)} ({row['seed']})" for x, row in zip(scores, rows, strict=True)
-        )
-        cells = [f"**{number(scores.mean())}**", each]
+        cells = ["", number(scores.mean()), ""]
+        if frames.any():
+            each = (f"{number(x)} ({row['seed']})" for x, row in zip(scores, rows, strict=True))
+            cells = [short_count(frames.mean()), f"**{cells[1]}**", ", ".join(each)]
+            algorithm = f"`{algorithm}`"
         cells += [number(x.mean()) if np.isfinite(x).all() else "" for x in values.values()]
         signed = [cell.replace("-", "−") for cell in cells]
-        lines.append([f"`{env}`", f"`{algorithm}`", short_count(frames.mean()), *signed])
+        lines.append([f"`{env}`", algorithm, *signed])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

@@ -2,7 +2,7 @@
 
 python benchmarks/slow_simulator.py
 
-It goes on where it stopped. Each side has a worker for each of its games.
+It goes on where it stopped. Each side has a worker for each of its environments.
 """
 
 import json

@@ -54,12 +54,12 @@ def find_baselines(results: Results, measure: bool, env: Any = None) -> Baseline
 def _readable(folders: list[Path]) -> Iterator[dict[str, Baseline]]:
     for folder in folders:
         try:
-            yield _read(RunFolder(folder).floors)
+            yield read(RunFolder(folder).floors)
         except (OSError, ValueError, TypeError, KeyError, files.DamagedFileError):
             continue
 
 
-def _read(path: Path) -> dict[str, Baseline]:
+def read(path: Path) -> dict[str, Baseline]:
     content = json.loads(path.read_bytes())
     files.check_format(content, path)
     baselines = {

@@ -157,7 +157,7 @@ def _play_chunk(
 
     def repeated(leaf: jax.Array, count: int) -> jax.Array:
         each = jnp.broadcast_to(leaf, (count // shape[1], *leaf.shape))
-        return each.reshape(-1, *leaf.shape[1:])
+        return each.reshape(count, *leaf.shape[1:])  # Not -1: MuJoCo's states have empty arrays.
 
     def keys_at(index: Any) -> jax.Array:
         return jax.vmap(jax.random.fold_in, (0, None))(episode_keys, index)
