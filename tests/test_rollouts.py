@@ -36,6 +36,21 @@ def test_returns_and_steps_stop_with_the_episode_and_failures_stay_apart(walk, c
     np.testing.assert_array_equal(played.steps.T, [[3, 6, 0, 1, 4, 0]] * 2)
 
 
+@pytest.mark.parametrize("chunk", [None, 2])
+def test_a_state_may_hold_empty_arrays_as_mujocos_do(monkeypatch, chunk):
+    walk, empty = compiled_walk(), (jnp.zeros(0), jnp.zeros((0, 3)))
+
+    def step(key, state, action):
+        seen, position, *rest = walk.step(key, state[0], action)
+        return seen, (position, empty), *rest
+
+    env = replace(walk, reset=lambda key: (jnp.zeros(1), (jnp.zeros(1), empty)), step=step)
+    monkeypatch.setattr(compaction, "_FIRST_PASS", 1)
+    monkeypatch.setattr(compaction, "_batch_size", lambda team, members: 2)
+    played = play(env, [1, 0.25, 0.75], chunk=chunk)
+    np.testing.assert_array_equal(played.returns.T, [[3, 1.5, 3]] * 2)
+
+
 @pytest.mark.parametrize("spread", [0.0, 1.0])
 def test_compaction_plays_the_same_episodes_as_one_batch(monkeypatch, spread):
     speeds, keep = [0.25, 1, NAN, 3, 0.75, 0.5, 0.25], {"transitions": True, "moments": True}
