@@ -16,7 +16,7 @@ PLAYED, COMPARED = (0, 151, 700), 100
 
 
 def remembers(game: str) -> bool:
-    """Environments with one seed play for different times, reset, and then take the same actions."""
+    """Environments with one seed play for different times, reset, and then act alike."""
     count, random = len(PLAYED), np.random.default_rng(0)
     pool = envpool.make_gymnasium(f"{game}-v5", num_envs=count, seed=[1] * count, num_threads=1)
     pool.reset()

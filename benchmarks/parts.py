@@ -56,7 +56,7 @@ TABLE: list[dict[str, Any]] = [
     {"embedding": "random", "surrogate": "fuzzy", "candidates": 3, "trust": False},
 ]
 
-# The default search, with the settings that it has beside an RL actor. Alone it does not learn Swimmer.
+# The default search, with its settings beside an RL actor. Alone it does not learn Swimmer.
 _DEFAULT_SEARCH = {"population": 4, "step_size": 0.2}
 # The target is the plain search's at half of these, which leaves room to see a delay.
 SPOILED_FRAMES = {"gymnax:Pendulum-v1": 1_000_000, "gymnax:Swimmer-misc": 2_000_000}

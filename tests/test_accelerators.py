@@ -1,6 +1,7 @@
 """What makes the loops fit an accelerator, checked on compiled programs and without one."""
 
 import json
+import os
 import re
 
 import jax
@@ -14,8 +15,17 @@ from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.job import prepare
-from jaxsaerl.runtime import hosts, loops, memory
+from jaxsaerl.runtime import compilation, hosts, loops, memory
 from jaxsaerl.runtime.blocks import Limit
+
+
+def test_the_compilation_cache_drops_its_oldest_programs(tmp_path, monkeypatch):
+    monkeypatch.setattr(compilation, "_CACHE_BYTES", 25)
+    for name, written in {"a": 3, "b": 1, "c": 4, "d": 2}.items():
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (written, written))
+    compilation._prune(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c"]
 
 
 def episodes_of_eight_seeds(limit):

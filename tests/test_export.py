@@ -97,6 +97,12 @@ def test_onnxruntime_gives_the_loaded_policys_actions(world, network, tmp_path):
     wanted = np.array([loaded(x, None if masks is None else masks[t]) for t, x in enumerate(rows)])
     assert len(np.unique(wanted, axis=0)) > 1 and actions.shape == wanted.shape
     np.testing.assert_allclose(actions, wanted, atol=2e-5)
+    if network.get("network") == "gru":  # Even NaN leads to no forbidden action.
+        broken = {name: values * np.nan for name, values in given.items()}
+        np.savez(tmp_path / "given.npz", **broken, action_mask=masks)
+        subprocess.run([sys.executable, "-c", DEPLOYED], cwd=tmp_path, check=True)
+        chosen = np.load(tmp_path / "actions.npy") - env.raw["first_action"]
+        assert masks[np.arange(COUNT), chosen].all() and not masks[:, 0].all()
 
 
 def test_a_wrong_target_is_refused_and_the_run_is_untouched(tmp_path, capsys):

@@ -17,6 +17,7 @@ from jaxsaerl.policies.blind import RandomActor
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.settings.algorithms import checked
 from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.environment import EnvSettings
 
@@ -91,6 +92,13 @@ def test_any_name_can_pay_its_return_at_the_last_step():
     (_, plain), (_, late) = (random_play(f"CartPole-v1{x}") for x in ("", "(delay_reward=True)"))
     assert late.returns.tolist() == plain.returns.tolist() == plain.steps.tolist()
     assert late.transitions.rewards.max(axis=2).tolist() == plain.returns.tolist()
+
+
+def test_a_delayed_return_is_never_lost_to_the_stall_rule():
+    given = {"env": "atari:Pong(delay_reward=True)", "frames": 1}
+    assert checked("saerl", given)["stall_frames"] == 0
+    with pytest.raises(jaxsaerl.InputError, match="unpaid episodes"):
+        checked("ncs", given | {"stall_frames": 100})
 
 
 def test_names_can_be_searched(capsys):

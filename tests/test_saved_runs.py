@@ -15,6 +15,7 @@ from jaxsaerl.base import files
 from jaxsaerl.base.storage import INLINE, from_arrays, stored_as, to_arrays
 from jaxsaerl.runs import checkpoint, job, migrate
 from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.settings import algorithms
 
 SAVED = Path(__file__).parent / "saved_runs"
 NAMES = ["evolution", "critic", "gaussian-process", "ces", "ppo", "a3c"]
@@ -84,6 +85,13 @@ def test_the_first_command_continues_a_run_whose_defaults_have_changed_since(cop
     assert jaxsaerl.train("pe-fcps-ncs", **command, resume_if_exists=True)["frames"] >= 70_000
     last = metrics(copy)[-1]
     assert last["member_frames"] == [2 * mean for mean in last["returns"]]
+
+
+@pytest.mark.parametrize("option", [{}, {"twin_critics": True}, {"code_size": 32}, {"probes": 512}])
+def test_a_released_saerl_command_keeps_an_option_that_is_now_a_default(option):
+    command = {"env": "gymnax:Pendulum-v1", "frames": 20, **option}
+    saved = algorithms.checked("pe-saerl", command)
+    assert algorithms.continuing("saerl", algorithms.checked("saerl", command), saved) == saved
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
+from gymnax.environments import CartPole, Pendulum
 from gymnax.wrappers.purerl import GymnaxWrapper
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,17 +23,21 @@ from toys import compiled_walk
 import jaxsaerl
 from jaxsaerl.envs import channels, raw
 from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import arguments_of
 from jaxsaerl.envs.load import load
 from jaxsaerl.gradient.targets import RewardScale
 from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import Moments
+from jaxsaerl.policies.policy import Context
+from jaxsaerl.policies.trained import TrainedPolicy
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs import baselines
 from jaxsaerl.runtime import hardware
 from jaxsaerl.settings import own
 from jaxsaerl.settings.algorithms import ALGORITHMS
-from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import short_score
 from jaxsaerl.settings.launch import DeviceSettings
 
@@ -69,6 +74,42 @@ def test_a_gymnax_wrapper_gives_its_own_rewards_and_observations_to_the_very_end
     assert seen[-1, 2] / 2 == pytest.approx(np.clip(speed + (15 * sine + 3) / 20, -8, 8), abs=1e-3)
 
 
+class CutWrapper(GymnaxWrapper):
+    def step(self, key, state, action, params=None):
+        *first, ended, cut, info = self._env.step(key, state, action, params)
+        return *first, ended, cut | (first[1].time >= 5), info
+
+
+class CutPendulum(Pendulum):
+    def is_truncated(self, state, params):
+        return state.time >= 5
+
+
+@pytest.mark.parametrize(
+    ("env", "truncated"),
+    [(CutWrapper(Pendulum()), True), (CutPendulum(), True), (GymnaxWrapper(CutPendulum()), False)],
+)
+def test_a_gymnax_environments_own_cut_ends_its_episode(env, truncated):
+    env = loaded(env)
+    played, collector = held(env, [1.0]), make_collector(env, 0)
+    envs, key = collector.start(jax.random.key(0), 1), jax.random.key(1)
+    steps = collector.steps(envs, lambda t, seen: (jnp.ones((1, 1)), None), 11, key)[1].transitions
+    assert played.steps == 5
+    for found, ends in ((played.transitions, [4]), (steps, [4, 9])):
+        assert np.flatnonzero(found.truncated).tolist() == ends * truncated
+        assert np.flatnonzero(found.terminated).tolist() == ends * (not truncated)
+
+
+def test_a_gymnax_mask_is_said_to_be_ignored(caplog):
+    class Masked(CartPole):
+        def step_env(self, *arguments):
+            return *super().step_env(*arguments)[:-1], {"action_mask": jnp.ones(2)}
+
+    loaded(Masked(), action_masks=False), loaded(CartPole())
+    assert not caplog.text
+    assert loaded(Masked()).actions.size == 2 and "forbidden actions are taken" in caplog.text
+
+
 @pytest.mark.parametrize(("length", "repeat", "steps"), [(1500, 1, 1500), (25, 2, 13)])
 def test_a_brax_episode_has_its_own_length_and_ends_in_a_truncation(length, repeat, steps):
     from brax import envs
@@ -89,6 +130,8 @@ def test_a_gymnasium_environment_keeps_its_limit_and_one_without_gets_a_warning(
     )
     assert loaded(Emulator).max_steps == 108_000 and not caplog.text
     assert loaded(Stock).max_steps == 1000 and "states no time limit" in caplog.text
+    loaded(lambda: wrappers.TimeLimit(Stock(), 4), max_episode_frames=9)
+    assert "cuts its episodes at 4 steps" in caplog.text
 
 
 @pytest.mark.parametrize("wrapper", [wrappers.NormalizeObservation, wrappers.NormalizeReward])
@@ -114,6 +157,42 @@ def test_pictures_with_channels_first_are_seen_with_channels_last():
     compiled = channels.moved_last(compiled)
     assert compiled.observation_shape == raw.shape_of(compiled.raw["observations"]) == (8, 7, 3)
     assert compiled.reset(None)[0][5, 6, 2] == picture[2, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [type("Pictures", (Stock,), {"observation_space": spaces.Box(0, 9, (3, 8, 7))}), Doors],
+    ids=["channels-first", "masks"],
+)
+def test_a_batch_of_plain_observations_acts_like_its_rows(env):
+    env = loaded(env)
+    policy = make_policy(PolicySettings(network="mlp"), env)
+    weights = policy.initial(jax.random.key(0), 0.5)
+    loaded_policy = TrainedPolicy(policy.save(weights, Context(*policy.blank_context())))
+    seen = np.random.default_rng(0).normal(0, 9, (20, *env.layout["shape"])).astype("f")
+    rows = np.array([loaded_policy(x) for x in seen]) - env.raw.get("first_action", 0)
+    assert len(np.unique(rows, axis=0)) > 1
+    np.testing.assert_allclose(jax.jit(loaded_policy.batch)(seen), rows, atol=1e-4)
+
+
+def test_arrays_dictionaries_and_private_attributes_tell_environments_apart():
+    env, other = Stock(np.float32([1, 2])), Stock(np.float32([1, 2]))
+    env._costs, env.generator = {"order": np.float32(0.5)}, np.random.default_rng()
+    assert arguments_of([env]) == {"Stock.best": [1, 2], "Stock._costs": {"order": 0.5}}
+    env.demand, other.demand = np.zeros(10_000), np.arange(10_000) == 5000.0
+    first, second = (arguments_of([x])["Stock.demand"] for x in (env, other))
+    assert first != second and len(first) < 20
+
+
+def test_a_controller_gains_nothing_beyond_the_bounds_and_arrays_of_no_axes_are_info(tmp_path):
+    class Told(Stock):
+        def step(self, action):
+            return *super().step(action)[:-1], {"cost": np.array(2.0), "rows": np.ones(2)}
+
+    env = partial(Told, 99.0)
+    jaxsaerl.train("ncs", env=env, frames=1, max_episode_frames=3, workers=1, out=tmp_path)
+    result = jaxsaerl.evaluate(tmp_path, env=env, episodes=1, controller=lambda seen: [99.0])
+    assert result["mean"] == 3 * (10 - 99) and result["info"] == {"cost": {"last": 2, "sum": 6}}
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e-6, 1e6])

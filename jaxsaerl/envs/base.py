@@ -1,7 +1,10 @@
 """What rollouts and policies know of an environment."""
 
+import json
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +15,7 @@ from jaxsaerl.base.errors import RunError
 from jaxsaerl.envs.actions import Box, Discrete
 from jaxsaerl.envs.raw import shape_of
 
-_MOST_ITEMS = 16
+_LONGEST_ARGUMENT = 200
 NO_TIME_LIMIT = (
     "%s states no time limit, so its episodes are cut at %d steps. --max-episode-frames sets "
     "another."
@@ -22,6 +25,8 @@ Info = Mapping[str, Any]
 
 
 OUTCOME = "outcome"
+TRUNCATED = "jaxsaerl/truncated"
+"""A key of a compiled step's info: whether the end that it gives is the simulator's own cut."""
 
 
 class Relabelling(NamedTuple):
@@ -121,18 +126,25 @@ def numbers_in(info: Any, shape: tuple[int, ...] = ()) -> Info:
 
 def arguments_of(layers: Sequence[Any]) -> dict[str, Any]:
     """The plain attributes of a new environment and its wrappers, which tell its variants apart."""
+    found = {}
+    for layer in layers:
+        # The private attributes of Gymnasium's wrappers differ between its versions.
+        library = type(layer).__module__.startswith("gymnasium.")
+        for name, value in getattr(layer, "__dict__", {}).items():
+            if value is None or (library and name.startswith("_")):
+                continue
+            with suppress(TypeError, ValueError):
+                text = json.dumps(value, default=_listed, sort_keys=True)
+                short = len(text) <= _LONGEST_ARGUMENT
+                kept = json.loads(text) if short else f"checksum {zlib.crc32(text.encode()):08x}"
+                found[f"{type(layer).__name__}.{name}"] = kept
+    return found
 
-    def is_plain(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return len(value) <= _MOST_ITEMS and all(map(is_plain, value))
-        return isinstance(value, int | float | str) and len(str(value)) <= 200
 
-    return {
-        f"{type(layer).__name__}.{name}": value
-        for layer in layers
-        for name, value in getattr(layer, "__dict__", {}).items()
-        if is_plain(value) and not name.startswith("_")
-    }
+def _listed(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic | jax.Array):
+        raise TypeError
+    return value.tolist()
 
 
 class TracedStep(NamedTuple):

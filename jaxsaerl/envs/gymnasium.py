@@ -67,6 +67,10 @@ def from_gymnasium(env: Any, make: Callable[[], Any], settings: EnvSettings) -> 
             "raise its max_episode_steps."
         )
     limit, arguments = time_limit(env), arguments_of(list(layers(env)))
+    if limit and (settings.max_episode_frames or 0) > limit:
+        _logger.warning(
+            "%s cuts its episodes at %d steps, before --max-episode-frames.", name, limit
+        )
     if not limit and not settings.max_episode_frames:
         _logger.warning(NO_TIME_LIMIT, name, _EPISODE_STEPS)
     warn_of_statistics(env, name)

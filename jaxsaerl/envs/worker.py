@@ -66,7 +66,8 @@ def _with_mask(seen: np.ndarray, mask: Any, branches: list[int], ended: bool) ->
 
 def _numbers(info: Any) -> dict[str, float]:
     entries = info.items() if isinstance(info, dict) else ()
-    return {str(k): float(v) for k, v in entries if isinstance(v, numbers.Real | np.bool_)}
+    scalars = ((k, v[()] if isinstance(v, np.ndarray) else v) for k, v in entries)
+    return {str(k): float(v) for k, v in scalars if isinstance(v, numbers.Real | np.bool_)}
 
 
 def _answer(env: Any, form: dict[str, Any], verb: str, value: Any) -> Any:

@@ -48,7 +48,9 @@ def _choices(graph: Graph, space: Discrete, outputs: str, mask: str | None, samp
     if sampled:  # By the Gumbel trick, with the runtime's own random numbers.
         uniform = graph("RandomUniformLike", outputs, low=1e-20, high=1 - 1e-7)
         outputs = graph("Sub", outputs, graph("Log", graph("Neg", graph("Log", uniform))))
-    outputs = graph("Where", mask, outputs, FORBIDDEN) if mask else outputs
+    if mask:  # Even an output of NaN or −infinity must beat a forbidden one.
+        usable = graph("Greater", outputs, FORBIDDEN / 2)
+        outputs = graph("Where", mask, graph("Where", usable, outputs, FORBIDDEN / 2), FORBIDDEN)
     ends = np.cumsum(space.branches or [space.size])
     chosen = [
         graph("ArgMax", graph.part(outputs, start, end), axis=1)

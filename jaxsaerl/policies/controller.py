@@ -17,7 +17,8 @@ from jaxsaerl.policies.turn import Turn
 class Controller(Weightless):
     """It is given one raw observation, and `action_mask` if it has a parameter of that name.
 
-    Episodes play side by side, so it must keep nothing between calls.
+    Episodes play side by side, so it must keep nothing between calls. Like a policy's, its
+    continuous actions are held within their bounds.
     """
 
     def __init__(self, function: Callable, env: Environment) -> None:
@@ -38,7 +39,7 @@ class Controller(Weightless):
             fits = np.isfinite(action)
         if not fits.all():
             raise ValueError(f"the action {given!r} is outside the environment's space")
-        return action
+        return action if isinstance(space, Discrete) else np.clip(action, space.low, space.high)
 
     def _actions(self, observations: Any) -> np.ndarray:
         space, seen = self._env.actions, np.asarray(observations)

@@ -1,8 +1,10 @@
 """A saved policy for use outside this library."""
 
+import logging
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.base.errors import InputError
@@ -15,6 +17,8 @@ from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.settings.environment import PolicySettings
 
+_logger = logging.getLogger("jaxsaerl")
+
 
 class TrainedPolicy:
     """Call it on one observation, as its simulator gives it, for the action that the simulator
@@ -25,7 +29,7 @@ class TrainedPolicy:
         env = Environment.of_spaces(saved.description["spaces"])
         self._policy = policy = make_policy(PolicySettings.pick(saved.description), env)
         self._weights = jax.jit(policy.prepare)(*policy.load(saved))
-        self._recur, self._calls = jax.jit(policy.recur), 0
+        self._recur, self._calls, self._warned = jax.jit(policy.recur), 0, False
         self.reset()
 
     def reset(self) -> None:
@@ -33,15 +37,23 @@ class TrainedPolicy:
         self._history = np.zeros(self._policy.env.observation_shape, np.float32)
         self._memory = np.zeros((1, self._policy.memory), np.float32)
 
+    def _all_allowed(self) -> np.ndarray:
+        """Programs from before masks were read give none, and must go on working."""
+        if not self._warned:
+            self._warned = True
+            _logger.warning(
+                "This policy was trained with action masks, and was given none. It may take a "
+                "forbidden action, and play worse. Give the current one as action_mask."
+            )
+        return np.ones(self._policy.env.actions.size)
+
     def _seen(self, observation: Any, action_mask: Any) -> np.ndarray:
         env = self._policy.env
         branches = env.raw.get("masked")
-        if bool(branches) != (action_mask is not None):
-            raise InputError(
-                "this policy was trained with action masks. Give the current one as action_mask."
-                if branches
-                else "this policy was trained without action masks. Leave out action_mask."
-            )
+        if action_mask is not None and not branches:
+            raise InputError("this policy was trained without action masks. Leave out action_mask.")
+        if action_mask is None and branches:
+            action_mask = self._all_allowed()
         try:
             given = observation if "observations" in env.raw else np.atleast_1d(observation)
             seen = raw.observation(env.layout, given)
@@ -63,10 +75,22 @@ class TrainedPolicy:
     def batch(self, observations: jax.Array, step: Any = 0) -> jax.Array:
         """Flat actions for flattened observations [n, ...]. Pure, for use under `jit` and `vmap`.
 
-        Any action mask follows each observation, and any history is joined along the last axis,
-        oldest first. A policy that samples its actions draws them from `step`.
+        Any action mask follows each observation, and any history is joined oldest first, both
+        along the last axis or a picture's channels. A policy that samples its actions draws them
+        from `step`.
         """
         if self._policy.memory:
             raise InputError("batch keeps no memory, which a gru needs. Call the policy itself.")
+        env = self._policy.env
+        if env.layout.get("channels_first"):
+            observations = jnp.moveaxis(observations, 1, -1)
+        own = raw.shape_of(env.layout)
+        if env.raw.get("masked") and observations.shape[1:] == own:
+            blank = raw.with_mask(np.zeros(own), self._all_allowed(), env.raw["masked"])
+            observations = (
+                jnp.broadcast_to(blank, (len(observations), *blank.shape))
+                .at[..., : own[-1]]
+                .set(observations)
+            )
         turn = Turn(step, np.arange(len(observations)))
         return self._policy.act(self._weights, observations, turn)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsaerl.base.arrays import where
 from jaxsaerl.envs.actions import is_valid
-from jaxsaerl.envs.base import OUTCOME, CompiledEnvironment
+from jaxsaerl.envs.base import OUTCOME, TRUNCATED, CompiledEnvironment
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import (
     Envs,
@@ -62,9 +63,10 @@ class CompiledCollector:
             )
             # A step that blows up earns nothing, and ends its episode.
             live = jnp.isfinite(rewards) & jnp.isfinite(seen).reshape(count, -1).all(axis=1)
-            rewards, terminated = jnp.where(live, rewards, 0), terminated | ~live
+            cut = info.get(TRUNCATED, np.False_)
+            rewards, terminated = jnp.where(live, rewards, 0), (terminated & ~cut) | ~live
             after = _like(Envs(seen, states, envs.steps + 1, envs.returns + rewards), envs)
-            truncated = ~terminated & (after.steps >= self.env.max_steps)
+            truncated = ~terminated & (cut | (after.steps >= self.env.max_steps))
             ended = terminated | truncated
 
             def restarted() -> Envs:
@@ -193,7 +195,7 @@ def _blank(
     actions, info = jnp.zeros((count, *env.actions.shape), env.actions.dtype), None
     if request.info:
         keys = jax.random.split(jax.random.key(0), count)
-        names = jax.eval_shape(jax.vmap(env.step), keys, states, actions)[-1]
+        names = jax.eval_shape(jax.vmap(env.step), keys, states, actions)[-1].keys() - {TRUNCATED}
         info = {name: dict.fromkeys(("last", "sum"), jnp.zeros(count)) for name in names}
     if request.transitions:
         transitions = Transition(
@@ -220,10 +222,9 @@ def _step(
     observations, states, rewards, ended, info = jax.vmap(env.step)(keys, running.states, actions)
     returns = result.returns + where(played, rewards, 0)
     returns = jnp.where(jnp.isfinite(returns) & (played == running.live), returns, jnp.nan)
-    result, cut = (
-        result._replace(returns=returns, steps=result.steps + played),
-        t + 1 == env.max_steps,
-    )
+    result = result._replace(returns=returns, steps=result.steps + played)
+    own_cut = info.get(TRUNCATED, np.False_)
+    ended, cut = ended & ~own_cut, own_cut | (t + 1 == env.max_steps)
     if unrewarded is not None:
         unrewarded = jnp.where(rewards == 0, unrewarded + 1, 0)
         cut |= unrewarded == request.stall_steps

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.settings import learner
+from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.embedding import EmbeddingSettings
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings, RolloutSettings
 from jaxsaerl.settings.fields import (
@@ -159,7 +160,12 @@ def continuing(
     if algorithm != "saerl" or name_of(algorithm, saved) == name_of(algorithm, settings):
         return settings
     standard = defaults(algorithm)
-    given = {k: v for k, v in settings.items() if k not in standard or standard[k] != v}
+    # A value that is today's default was given, if the saved run has it too.
+    given = {
+        name: value
+        for name, value in settings.items()
+        if name not in standard or standard[name] != value or saved.get(name, ...) == value
+    }
     return checked(algorithm, {"search": "open-es"} | given) if "search" in saved else settings
 
 
@@ -209,4 +215,11 @@ def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if any(is_own(values.get(part)) for part in ("network", "embedding", "surrogate")):
         # Such a part was written for the pictures as they come.
         values["channels_first"] = bool(values["channels_first"])
-    return values | flatten(EnvSettings.pick(values).canonical())
+    values |= flatten(EnvSettings.pick(values).canonical())
+    if "stall_frames" in values and not is_own(values["env"]) and parse_env(values["env"]).delayed:
+        if values["stall_frames"]:
+            raise InputError(
+                "with delay_reward, --stall-frames would cut unpaid episodes. Omit it."
+            )
+        values["stall_frames"] = 0
+    return values
