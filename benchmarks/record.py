@@ -42,6 +42,8 @@ def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
     settings, algorithm, last = config["settings"], config["algorithm"], log[-1]
     if (algorithm, settings.get("surrogate")) == ("pe-fcps-ncs", "none"):
         algorithm += " --surrogate none"
+    if (algorithm, settings.get("surrogate")) == ("pe-saerl", "none"):
+        algorithm = f"evosax {settings['search']}"
     row = {"algorithm": algorithm, "seed": settings["seed"], "frames": last["frames"]}
     for path in sorted(folder.glob("tests/*.json")):
         test = json.loads(path.read_bytes())
