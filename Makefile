@@ -8,11 +8,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs
 
-# Only the opening of each game, so that there are generations to watch.
+# Whole games, as on the results page: the scores of shortened ones are too noisy to rise.
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 demo: $(VENV)/.installed
-	$(BIN)/jaxsaerl train pe-fcps-ncs --env atari:Alien --frames 240k --max-episode-frames 800 \
-		--validation-episodes 4 --test-every 20k --test-episodes 4 --out $(DEMO)
+	$(BIN)/jaxsaerl train pe-fcps-ncs --env atari:Bowling --frames 1M --schedule-frames 5M \
+		--test-every 125k --test-episodes 2 --out $(DEMO)
 	$(BIN)/jaxsaerl render $(DEMO)
 	$(BIN)/jaxsaerl report $(DEMO)
 
