@@ -144,7 +144,7 @@ def test_info_and_a_controller_reach_the_log_evaluate_and_the_report(tmp_path, c
     means = {row[0]: float(row[1]) for row in scores[1:]}
     assert means["test_choices:highest"] == pytest.approx(best["mean"])
     assert means["Best constant action"] == means["test_choices:highest"] > means["Random play"]
-    assert ["toll", "summed over the steps", "ncs", "2.0"] in [row[:4] for row in info]
+    assert ["toll", "summed over the steps", "ncs", "2"] in [row[:4] for row in info]
     assert baselines.measure(tmp_path, {"env": Doors})["constant"][2]["action"] == [2, 3]
     with pytest.raises(jaxsaerl.InputError, match=r"controller failed.*outside"):
         jaxsaerl.evaluate(tmp_path, env=Doors, episodes=2, controller=lambda seen: [9, 9])
