@@ -1,5 +1,6 @@
 """The cheetah and the ant, against MuJoCo's own Python bindings on Gym's unedited models."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -175,6 +176,19 @@ def test_brax_moves_as_mujoco_does(body, tmp_path, monkeypatch):
     assert brax.blown_up.sum() == 0 and (brax.measures["contact_cost"] == 0).all()
 
 
+def assert_solves_follow_the_loop(program):
+    """Two batched LAPACK calls that run at once can deadlock a CPU with two cores."""
+    waiting, solves = set(), set()
+    for name, operation in re.findall(r"(%\S+) = (.*)", program.partition("\nENTRY")[2]):
+        newton = re.search(r' while\(.*op_name="[^"]*/while"', operation)  # Scatters loop too.
+        if newton or waiting & set(re.findall(r"%[\w.-]+", operation)):
+            waiting.add(name)
+        if 'custom_call_target="lapack' in operation:
+            solves.add(name)
+    assert solves <= waiting
+    assert solves or jax.default_backend() != "cpu"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
 def test_a_generalized_substep_in_contact_is_mujocos_on_the_same_model(body):
@@ -193,6 +207,8 @@ def test_a_generalized_substep_in_contact_is_mujocos_on_the_same_model(body):
             steps.append((*before, data.qvel.copy()))
     *starts, truth = map(np.array, zip(*steps, strict=True))
     move = jit(jax.vmap(lambda q, qd, action: substep(env.sys, Joints(q, qd), action)))
+    move = move.lower(*starts).compile()
+    assert_solves_follow_the_loop(move.as_text())
     errors = np.abs(move(*starts).qd - truth).max(1)
     assert len(errors) > 200 and np.quantile(errors, 0.98) < 0.02
 

@@ -50,5 +50,9 @@ def substep(system: Any, joints: Joints, action: jax.Array) -> Joints:
     state = pipeline.init(system, *joints)
     torque = actuator.to_tau(system, action, *joints)
     state = state.replace(qf_smooth=dynamics.forward(system, state, torque))
-    state = integrator.integrate(system, state.replace(qf_constraint=constraint_force(state)))
+    force = constraint_force(state)
+    # The integrator's solve must wait for the force's. On a CPU, a large batch of solves holds one
+    # of XLA's threads while it waits for the others, so two at once deadlock two cores.
+    state = state.replace(qf_constraint=force, mass_mx=state.mass_mx + 0 * force[0])
+    state = integrator.integrate(system, state)
     return Joints(state.q, state.qd)
