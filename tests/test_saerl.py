@@ -77,7 +77,7 @@ def share_after(curve, elite, unit=1.0, shift=0.0):
     ledger = Ledger().changed()
     for value in curve:
         ledger = allocation.after_learning(ledger, 2000, 20, unit * value + shift)
-    ledger = allocation.after_validation(ledger, 0, unit * curve[-1] + shift)
+    ledger = allocation.after_validation(ledger, 0, unit * curve[-1] + shift, True)
     return allocation.population_share(ledger, Best(None, np.full((4, 1), unit * elite + shift)))
 
 
@@ -88,6 +88,16 @@ def test_frames_go_by_where_the_learner_is_heading_in_any_unit_of_reward(unit, s
     assert share(rising, 1000) == LEAST_SHARE  # It will pass a policy that only stands.
     assert share(rising / 10, 1000) == MOST_SHARE
     assert share(flat, 40) == STALLED_SHARE and share([0] * 9, 0) == MOST_SHARE
+
+
+@pytest.mark.parametrize(("behind", "share"), [(True, MOST_SHARE), (False, STALLED_SHARE)])
+def test_one_good_validation_protects_a_stalled_learner_only_if_it_is_the_elite(behind, share):
+    ledger = Ledger().changed()
+    for value in [0, 20, *[40] * 30]:
+        ledger = allocation.after_learning(ledger, 2000, 20, value)
+    for value in [100, 40, 40]:
+        ledger = allocation.after_validation(ledger, 0, value, behind)
+    assert allocation.population_share(ledger, Best(None, np.full((4, 1), 100))) == share
 
 
 @given(st.floats(0.05, 0.95), st.integers(100, 9000))

@@ -96,14 +96,15 @@ class Saerl(Algorithm[SaerlState]):
         if math.isnan(state.elite.mean) and self.settings["start_from"]:
             state, _, spent, _ = self._challenge(state, inputs, state.elite.holder)
         state, mean, frames, rounds = self._challenge(state, inputs, rival)
-        won, ledger = state.elite.holder is rival, state.ledger
+        won = state.elite.holder is rival
+        evolved = bool(state.evolved) and not won
         learning = self.learning.rehearsed(state.learning, inputs.collector.seed, frames + spent)
-        ledger = allocation.after_validation(ledger, frames + spent, mean)
+        ledger = allocation.after_validation(state.ledger, frames + spent, mean, evolved)
         left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
         gap = validation.frames_until_next(frames, rounds, len(state.elite.returns), float(left))
         state = state._replace(
             learning=learning,
-            evolved=np.bool_(state.evolved and not won),
+            evolved=np.bool_(evolved),
             ledger=ledger,
             next_validation=np.float32(ledger.learner_frames + gap),
         )

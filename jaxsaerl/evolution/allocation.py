@@ -35,7 +35,7 @@ class Ledger(NamedTuple):
     rate: Any = 0
     """What `peak` has lately gained for each frame."""
     actor: Any = math.nan
-    """The best validation of its actor."""
+    """Its actor's validations: the best, or their running mean while the population leads."""
     credit: Any = 0
     """Frames that the population is due. Its turn comes when this is not negative."""
 
@@ -61,10 +61,13 @@ def after_learning(ledger: Ledger, frames: int, episodes: int, mean_return: floa
     return old.changed(learner_frames=total, first=first, level=level, peak=peak, rate=rate)
 
 
-def after_validation(ledger: Ledger, frames: int, mean_return: float) -> Ledger:
-    """Of the learner's actor."""
+def after_validation(ledger: Ledger, frames: int, mean_return: float, behind: bool) -> Ledger:
+    """Of the learner's actor. While that is `behind` the population, it can copy the elite for a
+    moment from the replay buffer, and one such validation must not count for the whole run."""
     old = ledger.plain()
     actor = np.fmax(old.actor, mean_return)
+    if behind and mean_return < old.actor:
+        actor = (old.actor + mean_return) / 2
     return old.changed(learner_frames=old.learner_frames + frames, actor=actor)
 
 
