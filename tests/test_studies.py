@@ -86,6 +86,9 @@ def test_a_file_from_windows_reads_as_a_clean_one(encoding, tmp_path):
         ("hidden = []", 'network = "nowhere:Net"', "no module 'nowhere'"),
         ("[settings]", "variants = 3\n[settings]", "'variants' must be a list of tables"),
         ("[settings]", "[[variants]]\nlable = 1\n[settings]", r"line 7, in variants\[1\].*'label'"),
+        ("[settings]", '[[variants]]\nstart_from = "a"\n[settings]', "no earlier variant .* 'a'"),
+        ("[4, 8]", '4\n[[variants]]\n[[variants]]\nseeds = 7\nstart_from = "ces"', "no seed 7"),
+        ("[4, 8]", '4\nstart_from = "x"\n[[variants]]\nstart_from = "ces"', "Keep one"),
         ("[settings]", "[scales.papr]\n[settings]", "Did you mean 'paper'"),
         ("[settings]", 'report = {target_from = "x"}\n[settings]', "unknown label 'x'"),
     ],
@@ -179,6 +182,17 @@ def test_a_study_skips_what_is_done_resumes_what_is_not_and_outlives_a_failure(t
     assert (
         "1 of the runs failed" in capsys.readouterr().err and (folders[1] / "summary.json").exists()
     )
+
+
+def test_each_run_starts_from_the_earlier_variants_run_with_its_seed(tmp_path):
+    variants = '4\n[[variants]]\n[[variants]]\nlabel = "more"\nseeds = "1-2"\nstart_from = "ces"'
+    (tmp_path / "s.toml").write_text(STUDY.replace("[4, 8]", variants))
+    (later,) = jaxsaerl.study("s.toml", out="out", part="5/5")["runs"]
+    runs = jaxsaerl.study("s.toml", out="out", dry_run=True)["runs"]
+    assert [run["finished"] for run in runs] == [False, False, True, False, True]
+    config = json.loads((tmp_path / later["folder"] / "config.json").read_text())
+    assert config["settings"]["start_from"] == str(tmp_path / runs[2]["folder"])
+    assert later["seed"] == runs[2]["seed"] == 2
 
 
 @pytest.mark.slow

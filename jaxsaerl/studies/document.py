@@ -18,7 +18,7 @@ _MOST_BYTES, _MOST_DEPTH = 2**22, 12
 _BARE_COUNT = re.compile(r"[^#]*?[=\[,]\s*(\d[\d._]*[kKmMbBgG])\b")
 _GRID = {"algorithms": object, "envs": object, "tasks": object, "seeds": object}
 _GRID |= {"settings": dict, "tests": list}
-_VARIANT = _GRID | {"label": str}
+_VARIANT = _GRID | {"label": str, "start_from": str}
 _SCALE = _GRID | {"title": str, "note": str, "variants": list, "report": dict}
 _TOP = _SCALE | {"scales": dict}
 _REPORT = {"target_from": str, "floors": bool}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import PurePosixPath
@@ -45,6 +46,8 @@ class Cell(NamedTuple):
     """Of one run. For meta-training, if no episode ends early."""
     stem: PurePosixPath
     """It follows from the settings alone, so studies in one folder share their equal runs."""
+    source: "Cell | None"
+    """Each run starts from this cell's run with its seed."""
 
     def folder(self, seed: int) -> PurePosixPath:
         return self.stem / f"seed{seed}"
@@ -94,6 +97,7 @@ class _Variant(NamedTuple):
     seeds: list[int]
     axes: dict[str, list[Any]]
     tests: list[dict[str, Any]]
+    start_from: str | None
 
     @classmethod
     def of(cls, table: Mapping[str, Any]) -> "_Variant":
@@ -108,7 +112,10 @@ class _Variant(NamedTuple):
         if key == "env" and table.get("tests"):
             raise InputError("tests are for meta-training. Use test_every among the settings.")
         seeds, axes = parse_seeds(table.get("seeds", 0)), _axes(table["settings"])
-        return cls(table.get("label"), names, key, tasks, seeds, axes, table.get("tests", []))
+        if "start_from" in table and "start_from" in axes:
+            raise InputError("'start_from' is given as a label and as a setting. Keep one.")
+        tests, source = table.get("tests", []), table.get("start_from")
+        return cls(table.get("label"), names, key, tasks, seeds, axes, tests, source)
 
     @property
     def size(self) -> int:
@@ -144,8 +151,11 @@ def _meta_frames(algorithm: str, values: Mapping[str, Any]) -> int:
     return updates * episodes * tasks.defaults.horizon
 
 
-def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) -> Cell:
+def _cell(
+    variant: _Variant, label: str, algorithm: str, given: dict[str, Any], source: Cell | None
+) -> Cell:
     typed, given = given[variant.key], own.adopt(given)
+    given |= {"start_from": str(source.stem)} if source else {}
     if variant.key == "tasks" and algorithm == goal_search.NAME:
         values = goal_search.checked(given)
         frames, tests = values["frames"], _tests(variant.tests, algorithm)
@@ -170,7 +180,18 @@ def _cell(variant: _Variant, label: str, algorithm: str, given: dict[str, Any]) 
         changed = {released.get(name, name): value for name, value in changed.items()}
     task = values[variant.key]
     stem = PurePosixPath(safe_name(task), f"{algorithm}-{_digest(changed)}")
-    return Cell(label, algorithm, task, given, variant.seeds, tests, frames, stem)
+    return Cell(label, algorithm, task, given, variant.seeds, tests, frames, stem, source)
+
+
+def _source(variant: _Variant, task: str, earlier: Mapping[str, Cell]) -> Cell | None:
+    if (label := variant.start_from) is None:
+        return None
+    if (source := earlier.get(label)) is None:
+        known = f"Choose from: {', '.join(earlier)}." if earlier else "Put that variant first."
+        raise InputError(f"no earlier variant on {task} is called {label!r}. {known}")
+    if missing := [seed for seed in variant.seeds if seed not in source.seeds]:
+        raise InputError(f"{source.label} has no seed {missing[0]} to start from. Add it there.")
+    return source
 
 
 def cells(document: Document, study: Mapping[str, Any]) -> list[Cell]:
@@ -184,6 +205,7 @@ def cells(document: Document, study: Mapping[str, Any]) -> list[Cell]:
         if (size := sum(variant.size for variant in variants.values())) > MOST_RUNS:
             raise InputError(f"the grid has {size:,} runs, and at most {MOST_RUNS:,} are allowed.")
     found: dict[tuple[str, str], Cell] = {}
+    by_task: dict[str, dict[str, Cell]] = defaultdict(dict)
     for place, variant in variants.items():
         with document.at(place):
             for algorithm, task in product(variant.algorithms, variant.tasks):
@@ -191,7 +213,9 @@ def cells(document: Document, study: Mapping[str, Any]) -> list[Cell]:
                 stem = " ".join(filter(None, [variant.label, algorithm * named]))
                 for label, point in _points(stem, variant.axes):
                     label = label or algorithm
-                    cell = _cell(variant, label, algorithm, point | {variant.key: task})
+                    source = _source(variant, task, by_task[task])
+                    cell = _cell(variant, label, algorithm, point | {variant.key: task}, source)
+                    by_task[task][label] = cell
                     if found.setdefault((label, cell.task), cell) is not cell:
                         raise InputError(
                             f"two sets of runs on {cell.task} are both called {label}. Remove one, "

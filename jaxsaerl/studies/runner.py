@@ -52,7 +52,7 @@ def try_cells(cells: Iterable[Cell]) -> None:
             if name != "env" and part not in tried:
                 own.part(name, part)
                 tried.add(part)
-        if "env" in cell.settings:
+        if "env" in cell.settings and not cell.source:  # Its network is not known before it runs.
             values = algorithms.checked(cell.algorithm, with_source(cell.algorithm, cell.settings))
             if (env := EnvSettings.pick(values)) not in envs:
                 envs[env] = load(env)
@@ -71,10 +71,21 @@ class Runner:
         _logger.error("%s failed: %s", ", ".join(folders), message, exc_info=not expected and error)
         self.failures += [{"folder": folder, "error": message} for folder in folders]
 
+    def _source(self, cell: Cell, seed: int) -> dict[str, Path]:
+        """The setting `start_from`, if the study gives one. That run is trained first."""
+        if not cell.source:
+            return {}
+        if not _is_trained(self._out, cell.source, seed):
+            self._train(cell.source, [seed])
+        source = self._out / cell.source.folder(seed)
+        if not _is_trained(self._out, cell.source, seed):
+            raise RunError(f"it starts from {source}, which has not finished.")
+        return {"start_from": source}
+
     def _train(self, cell: Cell, seeds: list[int]) -> None:
         folders = {seed: RunFolder(self._out / cell.folder(seed)) for seed in seeds}
         try:
-            settings = with_source(cell.algorithm, cell.settings)
+            settings = with_source(cell.algorithm, cell.settings | self._source(cell, seeds[0]))
             if "env" in settings:
                 settings = algorithms.checked(cell.algorithm, settings)
             failed = partial(self._fail, cell)
@@ -97,8 +108,9 @@ class Runner:
                 files.write_json(path, held_out(testers[shared], test.settings))
 
     def run(self, cell: Cell, seeds: list[int]) -> None:
-        if untrained := [seed for seed in seeds if not _is_trained(self._out, cell, seed)]:
-            self._train(cell, untrained)
+        untrained = [seed for seed in seeds if not _is_trained(self._out, cell, seed)]
+        for together in filter(None, [[x] for x in untrained] if cell.source else [untrained]):
+            self._train(cell, together)
         for seed in seeds:
             try:
                 if _is_trained(self._out, cell, seed):
