@@ -24,7 +24,7 @@ MAML_LONG = {"maml-long": {"method": "maml-long"}}
 
 _NAVIGATION = {"tasks": "navigation", "meta_batch": 20}
 _CHEETAH = {"tasks": "cheetah-direction", "physics": "mujoco", "meta_batch": 10, "max_kl": 0.03}
-_FAST_ANT = {"hide_position": True, "gae_lambda": 0.9}
+_FAST_ANT = {"hide_position": True, "gae_lambda": 0.9, "substeps": 2}
 # A method of ESNPS's size plays half a million steps on each task.
 _CHEETAH_TASKS = 8
 
@@ -44,7 +44,7 @@ RUNS = {
     },
     "cheetah-direction": _brax("cheetah-direction", 40, max_kl=0.03),
     "cheetah-velocity": _brax("cheetah-velocity", 20, max_kl=0.03, start_from="cheetah-direction"),
-    "ant-direction": _brax("ant-direction", 70, max_kl=0.05, initial_std=0.4),
+    "ant-direction": _brax("ant-direction", 70, max_kl=0.05, initial_std=0.4, substeps=2),
     # Plain TRPO on forward goals alone. `ant-direction` runs too slowly to start `ant-velocity`.
     "ant-gait": Run(
         {"algorithm": "maml", "tasks": "ant-direction", "goal_low": 2.0, "inner_steps": 0}

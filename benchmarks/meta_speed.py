@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,8 @@ def bare(body: str, stock: bool) -> Callable[[], int]:
 
 def with_policy(body: str) -> Callable[[], int]:
     """Rollouts as training plays them, with a policy for each task. Only live steps count."""
-    family = built_in_family(TaskSettings(tasks=f"{body}-direction").resolve())
+    tasks = TaskSettings(tasks=f"{body}-direction").resolve()
+    family = built_in_family(replace(tasks, substeps=None))  # As many as Brax's own step takes.
     network = GaussianPolicy(family.simulator.action_size)
     params = network.initial(jax.random.key(0), family.simulator.observation_size)
     params["mean"] = jax.tree.map(partial(jnp.multiply, 0.01), params["mean"])

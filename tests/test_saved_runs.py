@@ -16,6 +16,7 @@ from jaxsaerl.base.storage import INLINE, from_arrays, stored_as, to_arrays
 from jaxsaerl.runs import checkpoint, job, migrate
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import algorithms
+from jaxsaerl.settings.meta import TaskSettings
 
 SAVED = Path(__file__).parent / "saved_runs"
 NAMES = ["evolution", "critic", "gaussian-process", "ces", "ppo", "a3c"]
@@ -70,6 +71,21 @@ def test_a_meta_run_of_format_1_adapts_and_resumes(copy):
     assert jaxsaerl.adapt(copy, goal=(0.3, -0.2)).gradient_steps > 0
     resumed = jaxsaerl.resume(copy, iterations=summary["steps"] + 1)
     assert metrics(copy)[:-1] == before and resumed["frames"] > summary["frames"]
+
+
+@pytest.mark.parametrize(
+    ("tasks", "pipeline", "substeps"),
+    [
+        ("ant-velocity", "generalized", 2),
+        ("ant-direction", "mjx", 2),
+        ("ant-velocity", "spring", 4),
+    ],
+)
+def test_an_ant_of_format_1_keeps_the_steps_of_its_physics(tasks, pipeline, substeps):
+    config = json.loads((SAVED / "1-meta/config.json").read_text())
+    config["settings"] |= {"tasks": tasks, "physics": "brax", "pipeline": pipeline}
+    assert TaskSettings.pick(config["settings"]).resolve().substeps == 4
+    assert TaskSettings.pick(migrate.config(config)["settings"]).resolve().substeps == substeps
 
 
 @pytest.mark.parametrize("copy", ["evolution"], indirect=True)

@@ -27,7 +27,7 @@ FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout
 CARRIED = (
     *("schedule_frames", "base_iterations", "chunk", "episodes", "initial_range", "step_size"),
     *("learning_rate", "validation_episodes", "stall_frames", "channels_first", "wrappers"),
-    *("max_episode_frames", "envs_a_batch", "random_frames", "action_masks"),
+    *("max_episode_frames", "envs_a_batch", "random_frames", "action_masks", "substeps"),
 )
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")

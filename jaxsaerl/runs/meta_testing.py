@@ -134,7 +134,8 @@ def open_tester(
     if how.physics or how.pipeline:
         same = how.physics == saved["physics"]
         pipeline = how.pipeline or (saved["pipeline"] if same else None)
-        saved = {**saved, "physics": how.physics, "pipeline": pipeline}
+        kept = saved["substeps"] if pipeline == saved["pipeline"] else None
+        saved = {**saved, "physics": how.physics, "pipeline": pipeline, "substeps": kept}
     tasks = TaskSettings.pick(saved).resolve()
 
     from jaxsaerl.meta.assemble import require_fit

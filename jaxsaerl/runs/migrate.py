@@ -17,7 +17,11 @@ from jaxsaerl.settings.own import is_own
 def config(saved: dict[str, Any]) -> dict[str, Any]:
     """A config.json whose settings mean what they meant when it was written."""
     settings = saved["settings"]
-    if saved["format_version"] < 2 and saved["kind"] != "meta":
+    if saved["kind"] == "meta":
+        ant = str(settings.get("tasks")) in ("ant-velocity", "ant-direction")
+        coarse = ant and settings.get("pipeline") in ("generalized", "mjx")
+        settings = {"substeps": 2 if coarse else None} | settings
+    elif saved["format_version"] < 2:
         settings = _implied_by_format_1(settings) | with_current_names(settings)
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
 

@@ -23,13 +23,14 @@ ALGORITHMS = get_args(MetaAlgorithm)
 
 
 class FamilyDefaults(NamedTuple):
-    """Where the protocol of Finn et al. 2017 differs between families."""
+    """Where the protocol differs between families. Most is that of Finn et al. 2017."""
 
     horizon: int = 200
     rollouts: int = 20
     inner_rate: float = 0.1
     later_share: float = 0.5  # of the inner rate, for test steps after the first
     test_multiple: int = 1  # of the training's rollouts, in a test
+    substeps: int | None = None  # on Brax
 
 
 WEAK_LEG = "cheetah-weak-leg"
@@ -38,8 +39,8 @@ FAMILIES = {
     "navigation": FamilyDefaults(horizon=100, inner_rate=0.5, later_share=0.2, test_multiple=2),
     "cheetah-velocity": FamilyDefaults(),
     "cheetah-direction": FamilyDefaults(),
-    "ant-velocity": FamilyDefaults(),
-    "ant-direction": FamilyDefaults(rollouts=40, later_share=0.01),
+    "ant-velocity": FamilyDefaults(substeps=4),
+    "ant-direction": FamilyDefaults(rollouts=40, later_share=0.01, substeps=4),
     WEAK_LEG: FamilyDefaults(),
 }
 
@@ -65,6 +66,9 @@ class TaskSettings(Settings):
     """What moves the cheetah and the ant. By default brax; mujoco runs through EnvPool."""
     pipeline: Pipeline | None = None
     """Brax's pipeline. By default generalized, which here solves contacts as MuJoCo does."""
+    substeps: Annotated[int, Range(1, 1000)] | None = None
+    """Brax's steps in one of the task's. By default as few as the pipeline needs, and 4 for the
+    ant, which with fewer jumps higher than on MuJoCo."""
     velocity_scale: float | None = None
     """Multiplies the joint velocities that a cheetah or an ant observes. By default 0.1, which
     learns faster than the original 1, at which they dwarf the other inputs."""
@@ -84,14 +88,18 @@ class TaskSettings(Settings):
         physics = (self.physics or "brax") if has_body else None
         if name == WEAK_LEG and physics != "brax":
             raise InputError(f"{name} runs on Brax. Leave out --physics.")
-        if self.pipeline and physics != "brax":
-            raise InputError("--pipeline is for the cheetah and the ant on Brax. Leave it out.")
+        for setting in ("pipeline", "substeps"):
+            if getattr(self, setting) and physics != "brax":
+                raise InputError(
+                    f"{flag(setting)} is for the cheetah and the ant on Brax. Leave it out."
+                )
         for setting in ("velocity_scale", "hide_position"):
             if getattr(self, setting) and not has_body:
                 raise InputError(f"{flag(setting)} is for the cheetah and the ant. Leave it out.")
         pipeline = (self.pipeline or "generalized") if physics == "brax" else None
         scale = (self.velocity_scale or 0.1) if has_body else None
-        return replace(self, tasks=name, physics=physics, pipeline=pipeline, velocity_scale=scale)
+        own = replace(self, tasks=name, physics=physics, pipeline=pipeline, velocity_scale=scale)
+        return replace(own, substeps=self.substeps or own.defaults.substeps) if pipeline else own
 
     @property
     def defaults(self) -> FamilyDefaults:

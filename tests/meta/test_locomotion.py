@@ -192,10 +192,12 @@ def assert_solves_follow_the_loop(program):
 @pytest.mark.slow
 @pytest.mark.parametrize("body", BODIES)
 def test_a_generalized_substep_in_contact_is_mujocos_on_the_same_model(body):
-    env = brax_environment(BODIES[body], "generalized")
+    substeps = TaskSettings(tasks=f"{body}-velocity").resolve().substeps
+    env = brax_environment(BODIES[body], "generalized", substeps)
     from jaxsaerl.envs.tasks.generalized import Joints, substep
 
     model, random, steps = env.sys.mj_model, np.random.default_rng(0), []
+    model.opt.timestep = {"cheetah": 0.01, "ant": 0.005}[body]
     model.opt.iterations, data = 100, mujoco.MjData(model)
     for step in range(1000):
         if step % 100 == 0:

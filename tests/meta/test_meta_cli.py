@@ -35,6 +35,7 @@ def test_meta_test_prints_a_table_or_json(navigation_run, capsys):
         ("maml --tasks navigation --initial-std 0", "--initial-std must be"),
         ("maml --tasks navigation --warm-start 1", "Use esnps"),
         ("maml --tasks ant-velocity --physics mujoco --pipeline spring", "--pipeline is for"),
+        ("maml --tasks navigation --substeps 2", "--substeps is for"),
         ("esnps --tasks navigation --warm-start 1", "Give --iterations 4 or more"),
         ("esnps --tasks navigation --base-iterations 1", "needs --warm-start"),
         ("maml --tasks navigation --start-from nowhere", "is not a run"),

@@ -25,4 +25,4 @@ def built_in_family(settings: TaskSettings) -> TaskFamily:
     from jaxsaerl.envs.tasks.brax_body import brax_simulator
 
     make = weak_leg if settings.tasks == WEAK_LEG else locomotion
-    return make(settings.tasks, body, brax_simulator(body, settings.pipeline))
+    return make(settings.tasks, body, brax_simulator(body, settings.pipeline, settings.substeps))

@@ -15,14 +15,14 @@ from jaxsaerl.envs.tasks.locomotion import POSITION_NOISE, VELOCITY_NOISE, Body
 _BLOCK = 25
 
 
-def brax_environment(body: Body, pipeline: str) -> Any:
+def brax_environment(body: Body, pipeline: str, substeps: int | None = None) -> Any:
     """Brax's environment for `body`, used only for its physics, at the original length of step."""
     with quietly():
         from brax import envs
 
         env = envs.get_environment(body.name.replace("_", ""), backend=pipeline)
     # Each pipeline has a longest substep at which it is stable.
-    env._n_frames = math.ceil(round(body.seconds / float(env.sys.opt.timestep), 3))
+    env._n_frames = substeps or math.ceil(round(body.seconds / float(env.sys.opt.timestep), 3))
     env.sys = env.sys.tree_replace({"opt.timestep": body.seconds / env._n_frames})
     return env
 
@@ -38,9 +38,9 @@ def physics(env: Any) -> tuple[Callable[..., Any], Callable[[Any, jax.Array], An
     )
 
 
-def brax_simulator(body: Body, pipeline: str) -> Simulator:
+def brax_simulator(body: Body, pipeline: str, substeps: int | None) -> Simulator:
     """`body` on Brax, which reports no contact forces: their cost is 0."""
-    env = brax_environment(body, pipeline)
+    env = brax_environment(body, pipeline, substeps)
     system, (start, move) = env.sys, physics(env)
 
     def look(moved: Any) -> tuple[tuple[Any, jax.Array], jax.Array]:
