@@ -71,6 +71,7 @@ def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with
     assert validation.challenge(none, "rival", lambda i: [-1e9])[0].holder == "rival"
     assert validation.frames_until_next(4000, 4, 4, left=50_000) == 16_000
     assert validation.frames_until_next(4000, 4, 4, left=15_000) == 11_000
+    assert validation.frames_until_next(4000, 4, 4, left=50_000, stored=False) == 32_000
 
 
 def share_after(curve, elite, unit=1.0, shift=0.0):

@@ -91,7 +91,7 @@ class Saerl(Algorithm[SaerlState]):
     def _validate_actor(
         self, state: SaerlState, inputs: Inputs, metrics: Metrics
     ) -> tuple[SaerlState, Metrics]:
-        """These episodes are nearly the learner's own, so they earn updates as those do."""
+        """These frames take the place of the learner's own, so they earn updates as those do."""
         spent, rival = 0, self._actor(state.learning)
         if math.isnan(state.elite.mean) and self.settings["start_from"]:
             state, _, spent, _ = self._challenge(state, inputs, state.elite.holder)
@@ -101,7 +101,9 @@ class Saerl(Algorithm[SaerlState]):
         learning = self.learning.rehearsed(state.learning, inputs.collector.seed, frames + spent)
         ledger = allocation.after_validation(state.ledger, frames + spent, mean, evolved)
         left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
-        gap = validation.frames_until_next(frames, rounds, len(state.elite.returns), float(left))
+        gap = validation.frames_until_next(
+            frames, rounds, len(state.elite.returns), float(left), self._validation.transitions
+        )
         state = state._replace(
             learning=learning,
             evolved=np.bool_(evolved),
@@ -181,10 +183,11 @@ class Saerl(Algorithm[SaerlState]):
         moments: Any,
         round_: int,
     ) -> tuple[SaerlState, np.ndarray, np.ndarray]:
-        """Whole episodes, which join the replay buffer. Gives their returns and members' frames."""
+        """Gives the returns of whole episodes and members' frames, and stores any transitions."""
         played = inputs.collector.episodes(request, vectors, Context(moments, None), round_)
         played = jax.device_get(played)
-        state = state._replace(learning=self.learning.with_episodes(state.learning, played))
+        if request.transitions:
+            state = state._replace(learning=self.learning.with_episodes(state.learning, played))
         return state, played.returns, played.steps.sum(1, np.int64) * self.env.frames_per_step
 
     def _actor(self, learning: OffPolicyState) -> Entrant:
@@ -227,10 +230,17 @@ class Saerl(Algorithm[SaerlState]):
             kept_steps=kept_steps(env),
         )
         episodes = validation.round_shape(settings["validation_episodes"])[1]
+        continuous = isinstance(env.actions, Box)
+        # Greedy episodes from the same starts repeat each other, and `dqn` learns worse with them.
         self._validation = replace(
-            self._members, stream=Stream.VALIDATION, members=1, episodes=episodes, chunk=None
+            self._members,
+            stream=Stream.VALIDATION,
+            members=1,
+            episodes=episodes,
+            chunk=None,
+            transitions=continuous,
         )
-        explores = 0 if isinstance(env.actions, Box) else settings["exploration_fraction"]
+        explores = 0 if continuous else settings["exploration_fraction"]
         self._patience = explores * settings["schedule_frames"]
         self._correlation = jax.jit(rank_correlation)
 

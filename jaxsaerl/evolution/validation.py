@@ -13,8 +13,9 @@ import numpy as np
 from jaxsaerl.evolution.elite import Entrant
 
 _MOST_ROUNDS = 4
-# Training's frames between two validations, for each frame of the first.
-_GAP = 4
+# Training's frames between two validations, for each frame of the first. It is longer where the
+# learner cannot learn from them.
+_GAP, _GAP_UNSTORED = 4, 8
 
 
 class Best(NamedTuple):
@@ -64,9 +65,11 @@ def challenge(
     return Best(rival, returns), float(returns.mean())
 
 
-def frames_until_next(spent: float, rounds_played: int, rounds: int, left: float) -> float:
+def frames_until_next(
+    spent: float, rounds_played: int, rounds: int, left: float, stored: bool = True
+) -> float:
     """After a validation that `spent` frames. One is placed so as to end with the schedule, of
     which `left` frames remain."""
     whole = spent * rounds / rounds_played
-    gap = _GAP * max(spent, whole / 2)
+    gap = (_GAP if stored else _GAP_UNSTORED) * max(spent, whole / 2)
     return min(gap, left - whole) if left > 2 * whole else gap
