@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from toys import compiled_walk, spaces
 
 import jaxsaerl
+from jaxsaerl.algorithms.off_policy import OffPolicy
 from jaxsaerl.embedding.head import HeadEmbedding
 from jaxsaerl.envs.actions import Box
 from jaxsaerl.evolution import allocation, validation
@@ -128,6 +129,16 @@ def test_episodes_share_the_learners_replay_in_proportion_to_their_steps():
     rewards = batch.rewards[batch.usable]
     assert set(rewards.tolist()) == {0, 0.25}
     assert np.mean(rewards > 0) == pytest.approx(100 / 400, abs=0.03)
+
+
+@pytest.mark.parametrize(("env", "stored"), [("CartPole-v1", False), ("Pendulum-v1", True)])
+def test_only_continuous_validation_episodes_are_stored(env, stored, tmp_path, monkeypatch):
+    added = []
+    monkeypatch.setattr(OffPolicy, "with_episodes", lambda _, state, x: added.append(x) or state)
+    settings = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    jaxsaerl.train("saerl", env=env, population_share=0, **settings, out=tmp_path)
+    assert np.isfinite(metrics(tmp_path)[-1]["validation_return"])
+    assert bool(added) == stored
 
 
 def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp_path):
