@@ -2,9 +2,9 @@
 
 python benchmarks/record.py NAME [DIR...]
 
-Runs are found below each DIR, such as a study's folder. One that is recorded again replaces its
-row, so a long study can be recorded in parts. The trivial baselines that `report --floors` left
-in a run's folder become rows too.
+A DIR is the folder of the study NAME, or of a single run. A run that is recorded again replaces
+its row, so a long study can be recorded in parts. The trivial baselines that `report --floors`
+left in a run's folder become rows too.
 """
 
 import argparse
@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shares
 
 from jaxsaerl.reports import baselines
 from jaxsaerl.reports.document import number
+from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.fields import short_count
 
 ROOT = Path(__file__).parents[1]
@@ -30,20 +32,41 @@ TABLES = {
     "other-atari": {"episode_frames": "Episode frames"},
     "learners": {},
     "saerl-peers": {"population_share": "Population's share of the frames"},
+    "saerl-peers-paper": {
+        "episode_frames": "Episode frames",
+        "population_share": "Population's share of the frames",
+    },
+    "saerl-ablation": {},
+    "savings": {},
+    "surrogates": {"all_tests": "Mean of all tests", "trust": "Final trust"},
+    "baselines": {},
+    "strategies": {},
     "other-tasks": {},
     "goal-search": {"before": "Before adapting", "oracle": "With the goal known"},
 }
 _KEY = ("env", "algorithm", "seed")
 
 
-def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
+def runs_in(place: Path, name: str) -> dict[Path, str | None]:
+    """Their folders, with the labels that the study gave them."""
+    for manifest in (place / f"study-{name}.json", place / f"study-{name}-laptop.json"):
+        if manifest.exists():
+            runs = json.loads(manifest.read_bytes())["runs"]
+            return {place / run["folder"]: run["label"] for run in runs}
+    if not RunFolder(place).holds_run():
+        raise SystemExit(f"{place} holds neither a run nor the study {name}.")
+    return {place: None}
+
+
+def is_finished(folder: Path) -> bool:
+    summary = RunFolder(folder).summary
+    return summary.exists() and json.loads(summary.read_bytes())["finished"]
+
+
+def rows_of(folder: Path, label: str | None) -> Iterator[dict[str, Any]]:
     config = json.loads((folder / "config.json").read_bytes())
     log = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
-    settings, algorithm, last = config["settings"], config["algorithm"], log[-1]
-    if (algorithm, settings.get("surrogate")) == ("pe-fcps-ncs", "none"):
-        algorithm += " --surrogate none"
-    if (algorithm, settings.get("surrogate")) == ("pe-saerl", "none"):
-        algorithm = f"evosax {settings['search']}"
+    settings, algorithm, last = config["settings"], label or config["algorithm"], log[-1]
     row = {"algorithm": algorithm, "seed": settings["seed"], "frames": last["frames"]}
     for path in sorted(folder.glob("tests/*.json")):
         test = json.loads(path.read_bytes())
@@ -61,6 +84,8 @@ def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
         yield row | {
             "env": settings["env"],
             "test_return": last["test_return"],
+            "all_tests": np.mean([x["test_return"] for x in log if "test_return" in x]),
+            "trust": last.get("trust"),
             "first": log[0].get("validation_return"),
             "episode_frames": last["test_episode_frames"],
             "population_share": last.get("population_frames", np.nan) / last["frames"],
@@ -73,9 +98,8 @@ def read(name: str) -> list[dict[str, Any]]:
 
 
 def add(name: str, places: list[Path]) -> None:
-    summaries = (path for place in places for path in place.rglob("summary.json"))
-    finished = (path.parent for path in summaries if json.loads(path.read_bytes())["finished"])
-    rows = [*read(name), *(row for folder in finished for row in rows_of(folder))]
+    runs = [run for place in places for run in runs_in(place, name).items() if is_finished(run[0])]
+    rows = [*read(name), *(row for run in runs for row in rows_of(*run))]
     by_key = {tuple(str(row[key]) for key in _KEY): row for row in rows}
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
         columns = [*_KEY, "frames", "test_return", *TABLES[name]]
@@ -85,12 +109,11 @@ def add(name: str, places: list[Path]) -> None:
             writer.writerow({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
 
 
-def table(name: str) -> str:
+def by_seed(name: str) -> list[list[str]]:
     groups = defaultdict(list)
     for row in read(name):
         groups[row["env"], row["algorithm"]].append(row)
     lines = [["Task", "Algorithm", "Frames", "Mean", "Each seed", *TABLES[name].values()]]
-    lines.append(["---"] * len(lines[0]))
     for (env, algorithm), rows in groups.items():
         values = {
             key: np.array([float(row[key] or "nan") for row in rows])
@@ -101,11 +124,21 @@ def table(name: str) -> str:
         if frames.any():
             each = (f"{number(x)} ({row['seed']})" for x, row in zip(scores, rows, strict=True))
             cells = [short_count(frames.mean()), f"**{cells[1]}**", ", ".join(each)]
-            algorithm = f"`{algorithm}`"
+            algorithm = f"`{algorithm}`" if algorithm.islower() else algorithm
         cells += [number(x.mean()) if np.isfinite(x).all() else "" for x in values.values()]
-        signed = [cell.replace("-", "−") for cell in cells]
-        lines.append([f"`{env}`", algorithm, *signed])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        lines.append([f"`{env}`", algorithm, *cells])
+    return lines
+
+
+def peers() -> list[shares.Task]:
+    """The two studies share the learners' runs."""
+    return shares.tasks([*read("learners"), *read("saerl-peers")])
+
+
+def table(name: str) -> str:
+    head, *body = shares.table(peers()) if name == "saerl-peers" else by_seed(name)
+    signed = ([re.sub(r"(?<![\w-])-(?=\d)", "−", cell) for cell in line] for line in body)
+    return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *signed))
 
 
 def with_tables(page: str) -> str:
@@ -120,3 +153,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     add(arguments.name, arguments.places)
     PAGE.write_text(with_tables(PAGE.read_text()))
+    if arguments.name in ("saerl-peers", "learners"):
+        shares.draw(peers(), PAGE.parent / "figures/peers.png")

@@ -79,9 +79,34 @@ def test_the_reference_has_every_public_name_and_option():
     assert not {name for name in options if name not in page} - {"--scout-rate", "--games"}
 
 
-def test_the_recorded_tables_are_those_on_the_results_page():
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("benchmarks/studies/*.toml")), ids=lambda x: x.stem
+)
+def test_a_benchmarks_study_is_valid_and_in_the_index(path, tmp_path):
+    assert jaxsaerl.study(path, out=tmp_path, dry_run=True)["runs"]
+    assert f"studies/{path.name}" in (ROOT / "benchmarks/README.md").read_text()
+
+
+def test_a_share_is_the_gain_over_random_play_beside_the_better_peers(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    shares = import_module("shares")
+    returns = {"Random play": [-10], "saerl": [20, 40], "sac": [10, 70], "evosax snes": [0, 0]}
+    rows = [
+        {"env": "mujoco:Ant-v4", "algorithm": name, "seed": seed, "test_return": x}
+        | {"population_share": 0.1}
+        for name, own in returns.items()
+        for seed, x in enumerate(own)
+    ]
+    (task,) = shares.tasks(rows)
+    assert task.shares == pytest.approx([0.8, 1, 0.2])
+    assert (task.clearly_above(1), task.clearly_above(2)) == (False, True)
+    assert not shares.tasks(rows[:-2])
+
+
+def test_the_recorded_tables_are_those_on_the_results_page(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     page = (ROOT / "docs/results.md").read_text()
-    assert runpy.run_path(str(ROOT / "benchmarks/record.py"))["with_tables"](page) == page
+    assert import_module("record").with_tables(page) == page
     assert "| **7,588** | 8,198 (3)" in page
 
 

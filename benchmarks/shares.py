@@ -1,0 +1,97 @@
+"""The table and the figure that set `saerl` beside its two peers. `record.py` writes them."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsaerl.reports.baselines import RANDOM
+from jaxsaerl.reports.document import number
+
+TASKS = {
+    "mujoco:HalfCheetah-v4": "HalfCheetah",
+    "mujoco:Hopper-v4": "Hopper",
+    "mujoco:Walker2d-v4": "Walker2d",
+    "mujoco:Ant-v4": "Ant",
+    "gymnax:Breakout-MinAtar": "Breakout",
+    "gymnax:Asterix-MinAtar": "Asterix",
+    "mujoco:Swimmer-v4": "Swimmer",
+    "mujoco:Hopper-v4(delay_reward=True)": "Hopper, paid at the end",
+    "gymnax:MountainCarContinuous-v0": "MountainCar",
+}
+SIDES = ("saerl", "Its learner", "evosax")
+_SIDE_OF = {"saerl": 0, "sac": 1, "dqn": 1, "evosax": 2}
+
+
+class Task(NamedTuple):
+    name: str
+    random: float
+    returns: list[np.ndarray]
+    """For each side, its seeds'."""
+    population_share: float
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each side's gain over random play, as a share of the better peer's."""
+        gains = np.array([own.mean() for own in self.returns]) - self.random
+        return gains / gains[1:].max()
+
+    def clearly_above(self, peer: int) -> bool:
+        return bool(self.returns[0].min() > self.returns[peer].max())
+
+
+def tasks(rows: list[dict[str, Any]]) -> list[Task]:
+    """Those for which every side and random play are recorded."""
+    groups: dict[tuple[str, Any], dict[str, Any]] = defaultdict(dict)
+    for row in rows:
+        side = _SIDE_OF.get(row["algorithm"], row["algorithm"])
+        groups[row["env"], side][row["seed"]] = row
+
+    def column(env: str, side: Any, key: str = "test_return") -> np.ndarray:
+        return np.array([float(row[key]) for row in groups[env, side].values()])
+
+    return [
+        Task(
+            name,
+            column(env, RANDOM).item(),
+            [column(env, side) for side in range(len(SIDES))],
+            column(env, 0, "population_share").mean(),
+        )
+        for env, name in TASKS.items()
+        if all(groups[env, side] for side in (RANDOM, *range(len(SIDES))))
+    ]
+
+
+def table(found: list[Task]) -> list[list[str]]:
+    lines = [["Task", RANDOM, "`saerl`", *SIDES[1:], "Share", "Population's frames"]]
+    for task in found:
+        cells = [
+            f"{number(x.mean())} ({number(x.min())} to {number(x.max())})" for x in task.returns
+        ]
+        shares = f"**{task.shares[0]:.2f}**", f"{task.population_share:.0%}"
+        lines.append([task.name, number(task.random), *cells, *shares])
+    shares = np.array([task.shares for task in found])
+    for name, counted in (("Mean share", shares), ("With none above 1", np.minimum(shares, 1))):
+        lines.append([name, "", *(f"**{x:.2f}**" for x in counted.mean(axis=0)), "", ""])
+    wins = (f"{sum(task.clearly_above(peer) for task in found)} of {len(found)}" for peer in (1, 2))
+    return [*lines, ["`saerl` is clearly above it on", "", "", *wins, "", ""]]
+
+
+def draw(found: list[Task], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8.4, 4.2), layout="constrained")
+    for axes, task in zip(figure.subplots(3, 3, sharey=True).flat, found, strict=False):
+        gains = [own.mean() - task.random for own in task.returns]
+        axes.barh(SIDES, gains, left=task.random, color=("#e69f00", "#56b4e9", "0.7"))
+        for side, own in enumerate(task.returns):
+            axes.plot(own, np.full(len(own), side), "k.", markersize=4, clip_on=False)
+        axes.set_title(task.name, fontsize=10, loc="left")
+        axes.set_ylim(len(SIDES) - 0.5, -0.5)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelsize=9)
+    figure.supxlabel(
+        "Test return. Bars go from random play to the mean, and dots are seeds.", size=9
+    )
+    figure.savefig(path, dpi=110)
