@@ -37,10 +37,6 @@ TABLES = {
         "population_share": "Population's share of the frames",
     },
     "saerl-ablation": {},
-    "savings": {},
-    "surrogates": {"all_tests": "Mean of all tests", "trust": "Final trust"},
-    "baselines": {},
-    "strategies": {},
     "other-tasks": {},
     "goal-search": {"before": "Before adapting", "oracle": "With the goal known"},
 }
@@ -84,8 +80,6 @@ def rows_of(folder: Path, label: str | None) -> Iterator[dict[str, Any]]:
         yield row | {
             "env": settings["env"],
             "test_return": last["test_return"],
-            "all_tests": np.mean([x["test_return"] for x in log if "test_return" in x]),
-            "trust": last.get("trust"),
             "first": log[0].get("validation_return"),
             "episode_frames": last["test_episode_frames"],
             "population_share": last.get("population_frames", np.nan) / last["frames"],
