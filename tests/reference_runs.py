@@ -35,7 +35,8 @@ RUNS = {
     "ppo": ("ppo", _PENDULUM | _GRADIENT | {"epochs": 2, "minibatches": 2}),
     "ppo-pooled": ("ppo", _HOPPER | _GRADIENT | {"epochs": 2, "minibatches": 2}),
     "a3c": ("a3c", _SMALL | _GRADIENT | {"env": "CartPole-v1"}),
-    "esnps": ("esnps", _NAVIGATION | {"depth": 1}),
+    # More conjugate gradients on so small a batch amplify rounding, which differs between CPUs.
+    "esnps": ("esnps", _NAVIGATION | {"depth": 1, "cg_iterations": 2}),
 }
 
 

@@ -111,8 +111,9 @@ def test_turns_keep_to_the_share(share, cost):
         else:
             ledger = allocation.after_learning(ledger, 2000, 0, np.nan)
         ledger = allocation.settled(ledger, share, cost if evolves else 2000, evolves)
-    spent = ledger.population_frames / (ledger.population_frames + ledger.learner_frames)
-    assert spent == pytest.approx(share, abs=0.02)
+    due = share * float(ledger.population_frames + ledger.learner_frames)
+    # Neither side is ever more than one of its turns ahead.
+    assert -share * 2000 - 1 <= ledger.population_frames - due <= (1 - share) * cost + 1
 
 
 def test_episodes_share_the_learners_replay_in_proportion_to_their_steps():
