@@ -90,7 +90,7 @@ def test_a_benchmarks_study_is_valid_and_in_the_index(path, tmp_path):
 def test_a_share_is_the_gain_over_random_play_beside_the_better_peers(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     shares = import_module("shares")
-    returns = {"Random play": [-10], "saerl": [20, 40], "sac": [10, 70], "evosax snes": [0, 0]}
+    returns = {"Random play": [-10], "saerl": [20, 40], "sac": [10, 70], "evosax": [0, 0]}
     rows = [
         {"env": "mujoco:Ant-v4", "algorithm": name, "seed": seed, "test_return": x}
         | {"population_share": 0.1}
