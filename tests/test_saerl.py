@@ -73,14 +73,17 @@ def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with
     assert validation.frames_until_next(4000, 4, 4, left=50_000) == 16_000
     assert validation.frames_until_next(4000, 4, 4, left=15_000) == 11_000
     assert validation.frames_until_next(4000, 4, 4, left=50_000, stored=False) == 32_000
+    assert validation.frames_until_next(4000, 4, 4, left=50_000, least=40_000) == 40_000
+    assert validation.frames_until_next(4000, 4, 4, left=30_000, least=40_000) == 26_000
 
 
-def share_after(curve, elite, unit=1.0, shift=0.0):
+def share_after(curve, elite, unit=1.0, shift=0.0, **limits):
     ledger = Ledger().changed()
     for value in curve:
         ledger = allocation.after_learning(ledger, 2000, 20, unit * value + shift)
     ledger = allocation.after_validation(ledger, 0, unit * curve[-1] + shift, True)
-    return allocation.population_share(ledger, Best(None, np.full((4, 1), unit * elite + shift)))
+    best = Best(None, np.full((4, 1), unit * elite + shift))
+    return allocation.population_share(ledger, best, **limits)
 
 
 @given(st.sampled_from([1e-6, 1, 1e6]), st.integers(-5, 5))
@@ -90,6 +93,12 @@ def test_frames_go_by_where_the_learner_is_heading_in_any_unit_of_reward(unit, s
     assert share(rising, 1000) == LEAST_SHARE  # It will pass a policy that only stands.
     assert share(rising / 10, 1000) == MOST_SHARE
     assert share(flat, 40) == STALLED_SHARE and share([0] * 9, 0) == MOST_SHARE
+
+
+def test_a_population_with_no_least_share_waits_only_while_the_learner_rises():
+    assert share_after(np.linspace(0, 400, 10), 400, least=0) == 0
+    assert share_after([0, 20, *[40] * 30], 40, least=0) == STALLED_SHARE
+    assert share_after([0] * 9, 0, least=0) == MOST_SHARE
 
 
 @pytest.mark.parametrize(("behind", "share"), [(True, MOST_SHARE), (False, STALLED_SHARE)])

@@ -65,7 +65,9 @@ class Saerl(Algorithm[SaerlState]):
     def step(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         share = self.settings["population_share"]
         if share is None:
-            share = allocation.population_share(state.ledger, state.elite, self._patience)
+            share = allocation.population_share(
+                state.ledger, state.elite, self._patience, self._least_share
+            )
         # Random play comes first, and earns the population nothing.
         begun = float(state.ledger.learner_frames) >= max(self.settings["random_frames"], 1)
         evolves = hosts.agreed(begun and share > 0 and float(state.ledger.credit) >= 0)
@@ -74,7 +76,7 @@ class Saerl(Algorithm[SaerlState]):
         else:
             state, metrics = self._learn(state, inputs)
             if state.ledger.learner_frames >= state.next_validation:
-                state, metrics = self._validate_actor(state, inputs, metrics)
+                state, metrics = self._validate_actor(state, inputs, metrics, share)
         ledger = allocation.settled(state.ledger, share * begun, metrics["frames"], evolves)
         return state._replace(ledger=ledger), _UNMEASURED | metrics | self._standing(state, share)
 
@@ -89,7 +91,7 @@ class Saerl(Algorithm[SaerlState]):
         return state, metrics | as_one_member | {"frames": frames, "turn": "learner"}
 
     def _validate_actor(
-        self, state: SaerlState, inputs: Inputs, metrics: Metrics
+        self, state: SaerlState, inputs: Inputs, metrics: Metrics, share: float
     ) -> tuple[SaerlState, Metrics]:
         """These frames take the place of the learner's own, so they earn updates as those do."""
         spent, rival = 0, self._actor(state.learning)
@@ -101,8 +103,11 @@ class Saerl(Algorithm[SaerlState]):
         learning = self.learning.rehearsed(state.learning, inputs.collector.seed, frames + spent)
         ledger = allocation.after_validation(state.ledger, frames + spent, mean, evolved)
         left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
+        stored = self._validation.transitions
+        # With no population to compare it with, a validation only renews the policy to report.
+        least = 0 if share or stored else float(ledger.learner_frames) / 2
         gap = validation.frames_until_next(
-            frames, rounds, len(state.elite.returns), float(left), self._validation.transitions
+            frames, rounds, len(state.elite.returns), float(left), stored, least
         )
         state = state._replace(
             learning=learning,
@@ -242,6 +247,8 @@ class Saerl(Algorithm[SaerlState]):
         )
         explores = 0 if continuous else settings["exploration_fraction"]
         self._patience = explores * settings["schedule_frames"]
+        # A population that restarts from the actor would lose all it finds to a rising learner.
+        self._least_share = 0 if settings["inject_actor"] else allocation.LEAST_SHARE
         self._correlation = jax.jit(rank_correlation)
 
     def init(self, collector: Collector) -> SaerlState:

@@ -80,16 +80,18 @@ def settled(ledger: Ledger, share: float, frames: int, evolved: bool) -> Ledger:
     return ledger.changed(credit=float(ledger.credit) + (share - evolved) * frames)
 
 
-def population_share(ledger: Ledger, elite: Best, patience: float = 0) -> float:
+def population_share(
+    ledger: Ledger, elite: Best, patience: float = 0, least: float = LEAST_SHARE
+) -> float:
     """The most if the learner is not on its way to the elite's return, and otherwise the less, the
     more the learner gains. Its first `patience` frames are mostly exploration, and no stall."""
     now = ledger.plain()
     if math.isnan(now.actor) or math.isnan(now.first):
-        return LEAST_SHARE
+        return least
     distance = max(elite.mean, now.peak) - now.first
     expected_gain = now.rate * _HORIZON * now.learner_frames
     lead = elite.mean - 2 * elite.error - max(now.actor, now.peak + expected_gain)
     if lead > _CLEAR_LEAD * distance or not distance > _ROUNDING * abs(now.first):
         return MOST_SHARE
     gain = expected_gain / distance if now.learner_frames >= patience else math.inf
-    return float(np.interp(gain, (_NO_GAIN, _GOOD_GAIN), (STALLED_SHARE, LEAST_SHARE)))
+    return float(np.interp(gain, (_NO_GAIN, _GOOD_GAIN), (STALLED_SHARE, least)))

@@ -66,10 +66,16 @@ def challenge(
 
 
 def frames_until_next(
-    spent: float, rounds_played: int, rounds: int, left: float, stored: bool = True
+    spent: float,
+    rounds_played: int,
+    rounds: int,
+    left: float,
+    stored: bool = True,
+    least: float = 0,
 ) -> float:
     """After a validation that `spent` frames. One is placed so as to end with the schedule, of
-    which `left` frames remain."""
+    which `left` frames remain, and no other comes sooner than `least`."""
     whole = spent * rounds / rounds_played
     gap = (_GAP if stored else _GAP_UNSTORED) * max(spent, whole / 2)
+    gap = max(gap, least)
     return min(gap, left - whole) if left > 2 * whole else gap
