@@ -80,6 +80,7 @@ class Maml(Algorithm[MetaState]):
             self.schedule = Schedule(parts.depth, parts.warm_start, parts.base_iterations)
         self.regions = partition(family.goals, family.split, self.schedule.depth)
         self.sampler = assemble.sampler(family, settings, settings.meta_batch, len(self.regions))
+        assert settings.initial_std
         size, tasks = family.action_size, self.sampler.collector.chunk
         self.network = GaussianPolicy(size, settings.hidden, settings.initial_std)
         self.models_at_once = max(tasks * len(hardware.devices()) // settings.meta_batch, 1)
@@ -151,7 +152,7 @@ class Maml(Algorithm[MetaState]):
             raise InputError(f"the goals of {source} are not those of this run's box of goals.")
         codes = np.stack([specialists.goals.code(region.mean(axis=0)) for region in self.regions])
         models = jax.vmap(specialists.at)(jnp.asarray(codes, float))
-        spread = jnp.full_like(models["log_std"], np.log(self.own.initial_std))
+        spread = jnp.full_like(models["log_std"], np.log(self.network.initial_std))
         return models | {"log_std": spread}
 
     def _require_fit(self, models: saved.Models | Specialists, source: str) -> None:

@@ -49,6 +49,7 @@ def sampler(
         "the policies: lower --hidden or the number of tasks": (kept * held + 3 * models) * weights,
     }
     memory.require(needs, available)
+    assert settings.max_kl
     learner = MetaLearner(
         GaussianPolicy(family.action_size, settings.hidden).distribution,
         inner_rate=settings.inner_rate,

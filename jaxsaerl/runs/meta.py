@@ -23,7 +23,7 @@ from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import Job
 from jaxsaerl.settings import algorithms, goal_search, meta, own
 from jaxsaerl.settings.fields import flatten
-from jaxsaerl.settings.meta import MamlSettings, TaskSettings
+from jaxsaerl.settings.meta import TaskSettings
 
 
 def make_family(settings: TaskSettings) -> TaskFamily:
@@ -83,7 +83,8 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> Job:
         if "conditioned" in (policy := _read_policy(source, tasks)).description:
             return method.models_in(Specialists.unpack(policy), source), None
         draws_weights = algorithm == "esnps" and parts.warm_start is None
-        if not draws_weights and maml.initial_std != MamlSettings.initial_std:
+        usual = (meta.FamilyDefaults().initial_std, tasks.defaults.initial_std)
+        if not draws_weights and maml.initial_std not in usual:
             raise InputError(
                 "--start-from brings its own spread of actions. Leave out --initial-std."
             )

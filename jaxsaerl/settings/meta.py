@@ -31,16 +31,20 @@ class FamilyDefaults(NamedTuple):
     later_share: float = 0.5  # of the inner rate, for test steps after the first
     test_multiple: int = 1  # of the training's rollouts, in a test
     substeps: int | None = None  # on Brax
+    initial_std: float = 1.0
+    max_kl: float = 0.01
 
 
 WEAK_LEG = "cheetah-weak-leg"
+# With the original's spread and bound, an ant that starts from nothing learns little but to stand.
+_ANT = FamilyDefaults(substeps=4, initial_std=0.4, max_kl=0.05)
 FAMILIES = {
     # The original's later share of 0.5 overshoots the goal from the third step on.
     "navigation": FamilyDefaults(horizon=100, inner_rate=0.5, later_share=0.2, test_multiple=2),
     "cheetah-velocity": FamilyDefaults(),
     "cheetah-direction": FamilyDefaults(),
-    "ant-velocity": FamilyDefaults(substeps=4),
-    "ant-direction": FamilyDefaults(rollouts=40, later_share=0.01, substeps=4),
+    "ant-velocity": _ANT,
+    "ant-direction": _ANT._replace(rollouts=40, later_share=0.01),
     WEAK_LEG: FamilyDefaults(),
 }
 
@@ -130,16 +134,17 @@ class MamlSettings(Settings):
     """The γ of returns and advantages."""
     gae_lambda: Share = 1.0
     """The λ of generalised advantage estimation."""
-    max_kl: float = 0.01
-    """TRPO's bound on the mean KL divergence between adapted policies."""
+    max_kl: float | None = None
+    """TRPO's bound on the mean KL divergence between adapted policies. By default 0.01, and 0.05
+    for the ant."""
     cg_iterations: int = 10
     """Conjugate-gradient iterations in a TRPO step."""
     fisher_fraction: Annotated[float, Range(0.001, 1)] = 0.1
     """The share of each task's steps, but at least 200, that estimates the Fisher matrix."""
     hidden: tuple[int, ...] = (100, 100)
     """Widths of the policy's ReLU layers."""
-    initial_std: float = 1.0
-    """The standard deviation of a new policy's actions."""
+    initial_std: float | None = None
+    """The standard deviation of a new policy's actions. By default 1, and 0.4 for the ant."""
     start_from: str | None = None
     """A meta-training run whose base model this run's base model starts as. From a goal-search run,
     every model starts as its policy for the middle of that model's goals."""
@@ -190,11 +195,8 @@ def checked(
     maml, parts = MamlSettings.pick(values), PartitionSettings.pick(values)
     if algorithm == "maml" and parts != PartitionSettings():
         raise InputError("maml trains no specialists. Use esnps for --depth and --warm-start.")
-    maml = replace(
-        maml,
-        rollouts=maml.rollouts or tasks.defaults.rollouts,
-        inner_rate=maml.inner_rate or tasks.defaults.inner_rate,
-    )
+    by_family = ("rollouts", "inner_rate", "max_kl", "initial_std")
+    maml = replace(maml, **{x: getattr(maml, x) or getattr(tasks.defaults, x) for x in by_family})
     return run, tasks, maml, parts.resolve(maml.iterations, pretrained=maml.start_from is not None)
 
 

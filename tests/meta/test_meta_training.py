@@ -19,7 +19,7 @@ from jaxsaerl.meta import assemble
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runtime.blocks import Limit
-from jaxsaerl.settings import own
+from jaxsaerl.settings import meta, own
 
 
 def prepare(algorithm, settings):
@@ -163,6 +163,19 @@ def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, sma
 def test_a_new_policy_has_the_given_spread(dial, small):
     settings = small | {"tasks": dial, "iterations": 1, "initial_std": 0.25}
     assert_allclose(np.exp(prepare("maml", settings).driver.init().models["log_std"]), 0.25, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("given", "spread", "bound"),
+    [
+        ({"tasks": "cheetah-velocity"}, 1, 0.01),
+        ({"tasks": "ant-direction"}, 0.4, 0.05),
+        ({"tasks": "ant-velocity", "initial_std": 1.0}, 1, 0.05),
+    ],
+)
+def test_only_the_ant_departs_from_the_original_spread_and_bound(given, spread, bound):
+    maml = meta.checked("maml", given | {"iterations": 1})[2]
+    assert (maml.initial_std, maml.max_kl) == (spread, bound)
 
 
 def test_a_stratified_batch_has_a_goal_in_each_slice_of_each_models_region(dial, small):
