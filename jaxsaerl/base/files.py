@@ -85,6 +85,13 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         file.write(json.dumps(plain(content), indent=2).encode() + b"\n")
 
 
+def json_holds(path: Path, key: str) -> bool:
+    """Whether the file is a whole JSON object with a true value under `key`."""
+    with suppress(OSError, ValueError, AttributeError):
+        return bool(json.loads(path.read_bytes()).get(key))
+    return False
+
+
 def write_arrays(path: Path, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     """Write an .npz archive with a JSON header. Equal content gives equal bytes."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:

@@ -40,6 +40,10 @@ class RunFolder:
         own = (self.config, self.metrics, self.summary, self.policy, self.checkpoints)
         return any(os.path.lexists(path) for path in own)
 
+    def is_finished(self) -> bool:
+        """Whether its run has spent its budget."""
+        return files.json_holds(self.summary, "finished")
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Make the folder and be its only writer. The system frees the lock if the process dies."""

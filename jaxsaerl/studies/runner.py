@@ -1,9 +1,7 @@
 """Doing what is left of a study's runs. A failure is noted, and stops no other run."""
 
-import json
 import logging
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,19 +20,13 @@ from jaxsaerl.studies.grid import Cell
 _logger = logging.getLogger("jaxsaerl")
 
 
-def _holds_json(path: Path, key: str) -> bool:
-    with suppress(OSError, ValueError, AttributeError):
-        return bool(json.loads(path.read_bytes()).get(key))
-    return False
-
-
 def _is_trained(out: Path, cell: Cell, seed: int) -> bool:
-    return _holds_json(RunFolder(out / cell.folder(seed)).summary, "finished")
+    return RunFolder(out / cell.folder(seed)).is_finished()
 
 
 def is_finished(out: Path, cell: Cell, seed: int) -> bool:
     tests = (out / cell.folder(seed) / test.file for test in cell.tests)
-    return _is_trained(out, cell, seed) and all(_holds_json(path, "returns") for path in tests)
+    return _is_trained(out, cell, seed) and all(files.json_holds(x, "returns") for x in tests)
 
 
 def _parts(cell: Cell) -> dict[str, Any]:
@@ -99,7 +91,7 @@ class Runner:
     def _test(self, cell: Cell, seed: int) -> None:
         folder, testers = self._out / cell.folder(seed), {}
         for test in cell.tests:
-            if not _holds_json(path := folder / test.file, "returns"):
+            if not files.json_holds(path := folder / test.file, "returns"):
                 _logger.info("testing %s", path)
                 if (shared := shared_by(test.settings)) not in testers:
                     family = _parts(cell).get("tasks")
