@@ -98,6 +98,7 @@ def memory() -> dict[str, Any]:
     """The peak resident memory of an iteration at the paper's largest batch, on Linux."""
     with tempfile.TemporaryDirectory() as out:
         words = f"meta-train maml --tasks ant-direction --iterations 1 --out {out}".split()
+        words += ["--meta-batch", "40", "--rollouts", "40"]
         subprocess.run([sys.executable, "-m", "jaxsaerl", *words], check=True)
     return {"peak_gigabytes": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9}
 

@@ -16,11 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import adapting
 import numpy as np
 import shares
 
 from jaxsaerl.reports import baselines
 from jaxsaerl.reports.document import number
+from jaxsaerl.reports.finding import Entry, find
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.fields import short_count
 
@@ -39,37 +41,34 @@ TABLES = {
     "saerl-ablation": {},
     "other-tasks": {},
     "goal-search": {"before": "Before adapting", "oracle": "With the goal known"},
+    "maml-bodies": {"before": "Before adapting"},
+    "esnps-bodies": dict.fromkeys(adapting.COLUMNS, ""),
 }
 _KEY = ("env", "algorithm", "seed")
 
 
-def runs_in(place: Path, name: str) -> dict[Path, str | None]:
-    """Their folders, with the labels that the study gave them."""
-    for manifest in (place / f"study-{name}.json", place / f"study-{name}-laptop.json"):
-        if manifest.exists():
-            runs = json.loads(manifest.read_bytes())["runs"]
-            return {place / run["folder"]: run["label"] for run in runs}
-    if not RunFolder(place).holds_run():
+def finished_runs(place: Path, name: str) -> list[Entry]:
+    manifests = [*place.glob(f"study-{name}.json"), *place.glob(f"study-{name}-laptop.json")]
+    if not manifests and not RunFolder(place).holds_run():
         raise SystemExit(f"{place} holds neither a run nor the study {name}.")
-    return {place: None}
+    listed = find(manifests or [place])[1]
+    runs = [run for run in listed if RunFolder(run.path).is_finished()]
+    print(f"{place} lists {len(listed)} runs, of which {len(runs)} have finished.")
+    return runs
 
 
-def is_finished(folder: Path) -> bool:
-    summary = RunFolder(folder).summary
-    return summary.exists() and json.loads(summary.read_bytes())["finished"]
-
-
-def rows_of(folder: Path, label: str | None) -> Iterator[dict[str, Any]]:
+def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
+    folder, label = run.path, run.label
     config = json.loads((folder / "config.json").read_bytes())
     log = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
     settings, algorithm, last = config["settings"], label or config["algorithm"], log[-1]
     row = {"algorithm": algorithm, "seed": settings["seed"], "frames": last["frames"]}
-    for path in sorted(folder.glob("tests/*.json")):
+    for path in filter(Path.exists, (folder / file for file in run.tests)):
         test = json.loads(path.read_bytes())
         goals = (
             f", goals {test['goal_low']:g} to {test['goal_high']:g}" if test["goal_high"] else ""
         )
-        scores = {"before": test["returns"][0], "oracle": test["oracle_return"]}
+        scores = {"before": test["returns"][0], "oracle": test.get("oracle_return")}
         env = f"{test['tasks']} on {test['physics']}{goals}"
         yield row | scores | {"env": env, "test_return": test["returns"][-1]}
     for path in folder.glob("floors.json"):
@@ -92,8 +91,9 @@ def read(name: str) -> list[dict[str, Any]]:
 
 
 def add(name: str, places: list[Path]) -> None:
-    runs = [run for place in places for run in runs_in(place, name).items() if is_finished(run[0])]
-    rows = [*read(name), *(row for run in runs for row in rows_of(*run))]
+    runs = [run for place in places for run in finished_runs(place, name)]
+    convert = adapting.rows_of if name == "esnps-bodies" else rows_of
+    rows = [*read(name), *(row for run in runs for row in convert(run))]
     by_key = {tuple(str(row[key]) for key in _KEY): row for row in rows}
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
         columns = [*_KEY, "frames", "test_return", *TABLES[name]]
@@ -130,7 +130,10 @@ def peers() -> list[shares.Task]:
 
 
 def table(name: str) -> str:
-    head, *body = shares.table(peers()) if name == "saerl-peers" else by_seed(name)
+    if name == "saerl-peers":
+        head, *body = shares.table(peers())
+    else:
+        head, *body = adapting.table(read(name)) if name == "esnps-bodies" else by_seed(name)
     signed = ([re.sub(r"(?<![\w-])-(?=\d)", "−", cell) for cell in line] for line in body)
     return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *signed))
 
@@ -149,3 +152,5 @@ if __name__ == "__main__":
     PAGE.write_text(with_tables(PAGE.read_text()))
     if arguments.name in ("saerl-peers", "learners"):
         shares.draw(peers(), PAGE.parent / "figures/peers.png")
+    if arguments.name == "esnps-bodies":
+        adapting.draw(read(arguments.name), PAGE.parent / "figures")

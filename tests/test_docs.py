@@ -103,6 +103,21 @@ def test_a_share_is_the_gain_over_random_play_beside_the_better_peers(monkeypatc
     assert not shares.tasks(rows[:-2])
 
 
+def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    adapting = import_module("adapting")
+    returns = dict.fromkeys(adapting.METHODS, "0 100 200") | {"esnps": "9 110 211"}
+    rows = [
+        dict.fromkeys(adapting.COLUMNS, "1")
+        | {"env": "ant-velocity", "algorithm": name, "task_returns": own}
+        for name, own in (returns | {"psne": "10 110 210"}).items()
+    ]
+    cells = {line[0]: line[2] for line in adapting.table(rows)}
+    # Both differences have a deviation of 1, and Student's t is 4.303.
+    assert (cells["ESNPS − MAML"], cells["ESNPS − PSNE"]) == ("**10.0 ± 2.48**", "0 ± 2.48")
+    assert not adapting.by_family(rows[1:])
+
+
 def test_the_recorded_tables_are_those_on_the_results_page(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     page = (ROOT / "docs/results.md").read_text()

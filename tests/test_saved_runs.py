@@ -103,6 +103,17 @@ def test_the_first_command_continues_a_run_whose_defaults_have_changed_since(cop
     assert last["member_frames"] == [2 * mean for mean in last["returns"]]
 
 
+@pytest.mark.parametrize("copy", ["meta"], indirect=True)
+def test_a_meta_run_keeps_its_own_values_of_the_defaults_that_follow_the_family(copy):
+    config = json.loads((copy / "config.json").read_text())
+    config["settings"] |= {"max_kl": 0.02, "initial_std": 0.7}  # As if they were the defaults.
+    files.write_json(copy / "config.json", config)
+    command = {"hidden": [4], "depth": 1, "out": copy, "resume_if_exists": True}
+    assert jaxsaerl.meta_train("esnps", "navigation", 3, **command)["steps"] == 3
+    kept = RunFolder(copy).read_config()["settings"]
+    assert (kept["meta_batch"], kept["rollouts"], kept["max_kl"]) == (2, 2, 0.02)
+
+
 @pytest.mark.parametrize("option", [{}, {"twin_critics": True}, {"code_size": 32}, {"probes": 512}])
 def test_a_released_saerl_command_keeps_an_option_that_is_now_a_default(option):
     command = {"env": "gymnax:Pendulum-v1", "frames": 20, **option}

@@ -75,12 +75,13 @@ class Maml(Algorithm[MetaState]):
         """With `parts`, of all the models of ESNPS."""
         if settings.stratified and family.sample is not uniform:
             raise InputError(f"{family.name} has its own sampler of goals. Leave out --stratified.")
+        assert settings.meta_batch and settings.initial_std
         self.own, self.family, self.schedule = settings, family, Schedule()
+        self._meta_batch = settings.meta_batch
         if parts:
             self.schedule = Schedule(parts.depth, parts.warm_start, parts.base_iterations)
         self.regions = partition(family.goals, family.split, self.schedule.depth)
         self.sampler = assemble.sampler(family, settings, settings.meta_batch, len(self.regions))
-        assert settings.initial_std
         size, tasks = family.action_size, self.sampler.collector.chunk
         self.network = GaussianPolicy(size, settings.hidden, settings.initial_std)
         self.models_at_once = max(tasks * len(hardware.devices()) // settings.meta_batch, 1)
@@ -119,7 +120,7 @@ class Maml(Algorithm[MetaState]):
         return *self._update(models, tasks, keys(Stream.FISHER, inputs.step)), summaries
 
     def _collect(self, sampler: Any, models: Params, group: np.ndarray, keys: jax.Array) -> Any:
-        tasks = self.own.meta_batch
+        tasks = self._meta_batch
         keys = jax.vmap(partial(jax.random.split, num=tasks))(keys).ravel()
         if self.own.stratified:
             regions = np.concatenate([slices(x, tasks) for x in self.regions[group]])

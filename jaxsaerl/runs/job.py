@@ -28,6 +28,7 @@ CARRIED = (
     *("schedule_frames", "base_iterations", "chunk", "episodes", "initial_range", "step_size"),
     *("learning_rate", "validation_episodes", "stall_frames", "channels_first", "wrappers"),
     *("max_episode_frames", "envs_a_batch", "random_frames", "action_masks", "substeps"),
+    *("meta_batch", "rollouts", "max_kl", "initial_std"),
 )
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")

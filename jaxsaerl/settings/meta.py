@@ -26,6 +26,7 @@ class FamilyDefaults(NamedTuple):
     """Where the protocol differs between families. Most is that of Finn et al. 2017."""
 
     horizon: int = 200
+    meta_batch: int = 40
     rollouts: int = 20
     inner_rate: float = 0.1
     later_share: float = 0.5  # of the inner rate, for test steps after the first
@@ -36,15 +37,15 @@ class FamilyDefaults(NamedTuple):
 
 
 WEAK_LEG = "cheetah-weak-leg"
-# With the original's spread and bound, an ant that starts from nothing learns little but to stand.
-_ANT = FamilyDefaults(substeps=4, initial_std=0.4, max_kl=0.05)
+# With the original's settings, an ant's first millions of frames teach it little but to stand.
+_ANT = FamilyDefaults(meta_batch=10, substeps=4, initial_std=0.4, max_kl=0.05)
 FAMILIES = {
     # The original's later share of 0.5 overshoots the goal from the third step on.
     "navigation": FamilyDefaults(horizon=100, inner_rate=0.5, later_share=0.2, test_multiple=2),
     "cheetah-velocity": FamilyDefaults(),
     "cheetah-direction": FamilyDefaults(),
     "ant-velocity": _ANT,
-    "ant-direction": _ANT._replace(rollouts=40, later_share=0.01),
+    "ant-direction": _ANT._replace(later_share=0.01),
     WEAK_LEG: FamilyDefaults(),
 }
 
@@ -116,13 +117,13 @@ class MamlSettings(Settings):
 
     iterations: int
     """Meta-updates, each on new tasks."""
-    meta_batch: int = 40
-    """Tasks in a meta-update."""
+    meta_batch: int | None = None
+    """Tasks in a meta-update. By default 40, and 10 for the ant."""
     stratified: bool = False
     """Draw one goal from each of --meta-batch equal slices of the range. An even batch of a
     direction family then has as many tasks forward as backward."""
     rollouts: int | None = None
-    """Episodes in one gradient step on one task. By default 20, and 40 for ant-direction."""
+    """Episodes in one gradient step on one task. By default 20."""
     inner_steps: Steps = 1
     """Policy-gradient steps that a meta-update differentiates through. 0 is plain TRPO on the
     mix of tasks, at half the frames: a way to pretrain a model for --start-from."""
@@ -195,7 +196,7 @@ def checked(
     maml, parts = MamlSettings.pick(values), PartitionSettings.pick(values)
     if algorithm == "maml" and parts != PartitionSettings():
         raise InputError("maml trains no specialists. Use esnps for --depth and --warm-start.")
-    by_family = ("rollouts", "inner_rate", "max_kl", "initial_std")
+    by_family = ("meta_batch", "rollouts", "inner_rate", "max_kl", "initial_std")
     maml = replace(maml, **{x: getattr(maml, x) or getattr(tasks.defaults, x) for x in by_family})
     return run, tasks, maml, parts.resolve(maml.iterations, pretrained=maml.start_from is not None)
 

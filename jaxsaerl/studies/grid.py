@@ -147,7 +147,7 @@ def _meta_frames(algorithm: str, values: Mapping[str, Any]) -> int:
     if parts.warm_start and parts.base_iterations is not None:
         alone = parts.base_iterations + parts.depth * parts.warm_start
         updates += parts.base_iterations + (models - 1) * parts.warm_start - models * alone
-    episodes = maml.meta_batch * (maml.rollouts or 0) * (maml.inner_steps + 1)
+    episodes = (maml.meta_batch or 0) * (maml.rollouts or 0) * (maml.inner_steps + 1)
     return updates * episodes * tasks.defaults.horizon
 
 

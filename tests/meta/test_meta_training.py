@@ -166,16 +166,16 @@ def test_a_new_policy_has_the_given_spread(dial, small):
 
 
 @pytest.mark.parametrize(
-    ("given", "spread", "bound"),
+    ("given", "batch", "spread", "bound"),
     [
-        ({"tasks": "cheetah-velocity"}, 1, 0.01),
-        ({"tasks": "ant-direction"}, 0.4, 0.05),
-        ({"tasks": "ant-velocity", "initial_std": 1.0}, 1, 0.05),
+        ({"tasks": "cheetah-velocity"}, 40, 1, 0.01),
+        ({"tasks": "ant-direction"}, 10, 0.4, 0.05),
+        ({"tasks": "ant-velocity", "initial_std": 1.0}, 10, 1, 0.05),
     ],
 )
-def test_only_the_ant_departs_from_the_original_spread_and_bound(given, spread, bound):
+def test_only_the_ant_departs_from_the_original_settings(given, batch, spread, bound):
     maml = meta.checked("maml", given | {"iterations": 1})[2]
-    assert (maml.initial_std, maml.max_kl) == (spread, bound)
+    assert (maml.meta_batch, maml.initial_std, maml.max_kl) == (batch, spread, bound)
 
 
 def test_a_stratified_batch_has_a_goal_in_each_slice_of_each_models_region(dial, small):

@@ -1,0 +1,96 @@
+"""The table and the figures of ESNPS's comparison on four families. `record.py` writes them."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsaerl.base.estimates import interval
+from jaxsaerl.reports.document import number
+from jaxsaerl.reports.finding import Entry
+
+# Each holds a list of numbers: one for each step, or the last step's for each task.
+COLUMNS = ("step_episodes", "returns", "intervals", "task_returns")
+FAMILIES = ("cheetah-velocity", "cheetah-direction", "ant-velocity", "ant-direction")
+METHODS = {
+    "maml": ("MAML", "#0072B2"),
+    "psne": ("PSNE", "#009E73"),
+    "esnps": ("ESNPS", "#D55E00"),
+    "esnps-simple": ("Simplified ESNPS", "#CC79A7"),
+    "best-specialist": ("Best specialist", "#332288"),
+    "maml-long": ("Long MAML", "#56B4E9"),
+    "goal-search": ("goal-search", "#E69F00"),
+}
+_RIVALS = ("maml", "psne", "best-specialist", "maml-long")
+_STEPS = 4
+Test = dict[str, np.ndarray]
+
+
+def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
+    frames = json.loads((run.path / "summary.json").read_bytes())["frames"]
+    for path in filter(Path.exists, (run.path / file for file in run.tests)):
+        test = json.loads(path.read_bytes())
+        test["task_returns"] = test["task_returns"][-1]
+        lists = {key: " ".join(f"{x:.5g}" for x in test.get(key, ())) for key in COLUMNS}
+        names = {"env": test["tasks"], "algorithm": test["method"], "seed": run.seed}
+        yield names | lists | {"frames": frames, "test_return": test["returns"][-1]}
+
+
+def by_family(rows: list[dict[str, Any]]) -> dict[str, dict[str, Test]]:
+    """Those for which every method is recorded."""
+    found: dict[str, dict[str, Test]] = defaultdict(dict)
+    for row in rows:
+        found[row["env"]][row["algorithm"]] = {k: np.array(row[k].split(), float) for k in COLUMNS}
+    return {name: found[name] for name in FAMILIES if found[name].keys() == METHODS.keys()}
+
+
+def _estimate(values: np.ndarray) -> str:
+    return f"{number(values.mean())} ± {number(interval(values))}"
+
+
+def table(rows: list[dict[str, Any]]) -> list[list[str]]:
+    families = by_family(rows)
+    lines = [["", "Episodes", *(f"`{name}`" for name in families)]]
+    for method, (label, _) in METHODS.items():
+        tests = [own[method] for own in families.values()]
+        episodes = max(test["step_episodes"][-1] for test in tests)
+        lines.append([label, f"{episodes:,.0f}", *(_estimate(x["task_returns"]) for x in tests)])
+    for ours, rival in (*(("esnps", x) for x in _RIVALS), ("esnps-simple", "psne")):
+        gains = (x[ours]["task_returns"] - x[rival]["task_returns"] for x in families.values())
+        cells = (
+            f"**{_estimate(x)}**" if abs(x.mean()) > interval(x) else _estimate(x) for x in gains
+        )
+        lines.append([f"{METHODS[ours][0]} − {METHODS[rival][0]}", "", *cells])
+    return lines
+
+
+def _draw(families: dict[str, dict[str, Test]], by_episodes: bool, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    for axes, (name, tests) in zip(figure.subplots(1, 4), families.items(), strict=False):
+        for method, (label, colour) in METHODS.items():
+            test = tests[method]
+            x = test["step_episodes"] if by_episodes else np.arange(len(test["returns"]))
+            shown = x > 0 if by_episodes else (x <= _STEPS) & (len(x) <= _STEPS + 1)
+            x, mean, half = x[shown], test["returns"][shown], test["intervals"][shown]
+            if len(x):
+                axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.13, lw=0)
+                axes.plot(x, mean, "o-", color=colour, label=label, markevery=[-1], markersize=4)
+        axes.set_xscale("log" if by_episodes else "linear")
+        axes.set_xlabel("Episodes on the new task" if by_episodes else "Adaptation step", size=9)
+        axes.set_title(name, fontsize=10, loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelsize=9)
+    figure.supylabel("Return on fresh rollouts", size=9)
+    handles = figure.axes[0].get_lines()
+    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def draw(rows: list[dict[str, Any]], folder: Path) -> None:
+    _draw(by_family(rows), False, folder / "bodies-steps.png")
+    _draw(by_family(rows), True, folder / "bodies-episodes.png")
