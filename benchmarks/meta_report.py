@@ -12,7 +12,7 @@ from jaxsaerl.base.estimates import interval
 from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
 
 FIGURES = Path(__file__).parents[1] / "docs" / "figures"
-BRAX = ("cheetah-velocity", "cheetah-direction", "ant-velocity", "ant-direction")
+BRAX = ("cheetah-velocity", "cheetah-direction", "ant-velocity")
 
 
 def load(name: str) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def warm_against_cold() -> None:
 
 
 def draw_training() -> None:
-    figure, axes = plt.subplots(1, len(BRAX), figsize=(11, 2.7), layout="constrained")
+    figure, axes = plt.subplots(1, len(BRAX), figsize=(8.4, 2.7), layout="constrained")
     for axis, name in zip(axes, BRAX, strict=True):
         curves = load(name)["training"]["curves"]
         frames = np.array(curves["frames"]) / 1e6

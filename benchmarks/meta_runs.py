@@ -44,8 +44,7 @@ RUNS = {
     },
     "cheetah-direction": _brax("cheetah-direction", 40, max_kl=0.03),
     "cheetah-velocity": _brax("cheetah-velocity", 20, max_kl=0.03, start_from="cheetah-direction"),
-    "ant-direction": _brax("ant-direction", 70, max_kl=0.05, initial_std=0.4, substeps=2),
-    # Plain TRPO on forward goals alone. `ant-direction` runs too slowly to start `ant-velocity`.
+    # Plain TRPO on forward goals alone. An ant that MAML trained runs too slowly to start from.
     "ant-gait": Run(
         {"algorithm": "maml", "tasks": "ant-direction", "goal_low": 2.0, "inner_steps": 0}
         | {"iterations": 100, "meta_batch": 1, "rollouts": 50, "max_kl": 0.04, "initial_std": 0.5}
