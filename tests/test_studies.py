@@ -155,6 +155,19 @@ def test_the_paper_scale_has_the_papers_protocols():
     assert {"ESNPS alpha=1.0", "PSNE sigma=0.005"} < {*at_paper_scale("esnps-figure3")[0]["tests"]}
 
 
+@pytest.mark.parametrize(
+    ("physics", "names"), [("brax", ["97ccf78c", "9ec6cff7"]), ("mujoco", ["dcaa4eb9", "1dd3d38d"])]
+)
+def test_an_ants_folders_keep_the_names_that_format_1_gave_them(physics, names, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f'algorithms = "maml"\ntasks = "ant-direction"\n[settings]\nphysics = "{physics}"\n'
+        "iterations = 1\nmax_kl = [0.01, 0.05]\nmeta_batch = 2\nrollouts = 2\nhidden = [4]\n"
+        "initial_std = 1.0"
+    )
+    runs = jaxsaerl.study("s.toml", dry_run=True)["runs"]
+    assert [run["folder"].split("/")[-2] for run in runs] == [f"maml-{name}" for name in names]
+
+
 def test_a_study_skips_what_is_done_resumes_what_is_not_and_outlives_a_failure(tmp_path, capsys):
     (tmp_path / "s.toml").write_text(STUDY.replace("[4, 8]", "4\ntest_every = 1"))
 

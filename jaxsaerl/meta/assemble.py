@@ -3,7 +3,8 @@
 from itertools import pairwise
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.tasks.family import TaskFamily
+from jaxsaerl.envs.tasks.family import GymnasiumTasks, TaskFamily
+from jaxsaerl.envs.tasks.goal_space import GoalSpace
 from jaxsaerl.meta import saved
 from jaxsaerl.meta.maml import MetaLearner
 from jaxsaerl.meta.sampler import Sampler
@@ -74,3 +75,14 @@ def require_fit(models: saved.Models | Specialists, family: TaskFamily, source: 
             f"the models in {source} map {has[0]} observations to {has[1]} actions, but "
             f"{family.name} has {needs[0]} and {needs[1]}. Use a run on the same body."
         )
+
+
+def require_same_sizes(specialists: Specialists, family: TaskFamily, source: object) -> None:
+    """`require_fit`, and of the goals too. A Gymnasium factory's spaces are checked as it plays."""
+    if (needs := GoalSpace.of(family).size) != specialists.goals.size:
+        raise InputError(
+            f"the goals of {source} have {specialists.goals.size} numbers, but those of "
+            f"{family.name} have {needs}. Give the family that it was trained on."
+        )
+    if not isinstance(family.simulator, GymnasiumTasks):
+        require_fit(specialists, family, source)

@@ -83,7 +83,7 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> Job:
         if "conditioned" in (policy := _read_policy(source, tasks)).description:
             return method.models_in(Specialists.unpack(policy), source), None
         draws_weights = algorithm == "esnps" and parts.warm_start is None
-        usual = (meta.FamilyDefaults().initial_std, tasks.defaults.initial_std)
+        usual = (meta.original_settings(tasks.tasks)["initial_std"], tasks.defaults.initial_std)
         if not draws_weights and maml.initial_std not in usual:
             raise InputError(
                 "--start-from brings its own spread of actions. Leave out --initial-std."

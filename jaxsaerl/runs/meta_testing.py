@@ -138,7 +138,7 @@ def open_tester(
         saved = {**saved, "physics": how.physics, "pipeline": pipeline, "substeps": kept}
     tasks = TaskSettings.pick(saved).resolve()
 
-    from jaxsaerl.meta.assemble import require_fit
+    from jaxsaerl.meta.assemble import require_fit, require_same_sizes
     from jaxsaerl.meta.goal_tester import GoalTester
     from jaxsaerl.meta.saved import unpack
     from jaxsaerl.meta.specialists import Specialists
@@ -148,8 +148,10 @@ def open_tester(
 
     enable_cache()
     if searches:
-        made = make_family(tasks) if with_family else None
-        return GoalTester(made, Specialists.unpack(policy), tasks, how, count)
+        made, specialists = make_family(tasks) if with_family else None, Specialists.unpack(policy)
+        if made:
+            require_same_sizes(specialists, made, folder.path)
+        return GoalTester(made, specialists, tasks, how, count)
     training = MamlSettings.pick(saved)
     assert training.rollouts is not None
     rollouts = how.rollouts or training.rollouts * tasks.defaults.test_multiple

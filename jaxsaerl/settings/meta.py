@@ -37,7 +37,7 @@ class FamilyDefaults(NamedTuple):
 
 
 WEAK_LEG = "cheetah-weak-leg"
-# With the original's settings, an ant's first millions of frames teach it little but to stand.
+# With the original's settings, six million frames of ant-direction teach little but to stand.
 _ANT = FamilyDefaults(meta_batch=10, substeps=4, initial_std=0.4, max_kl=0.05)
 FAMILIES = {
     # The original's later share of 0.5 overshoots the goal from the third step on.
@@ -48,6 +48,12 @@ FAMILIES = {
     "ant-direction": _ANT._replace(later_share=0.01),
     WEAK_LEG: FamilyDefaults(),
 }
+
+
+def original_settings(family: str) -> dict[str, float]:
+    """Those of Finn et al. 2017 from which the ant's defaults depart."""
+    rollouts = 40 if family == "ant-direction" else 20
+    return {"meta_batch": 40, "rollouts": rollouts, "initial_std": 1.0, "max_kl": 0.01}
 
 
 def family_name(text: str) -> str:

@@ -169,6 +169,9 @@ def _cell(
         frames, tests = _meta_frames(algorithm, given), _tests(variant.tests, algorithm)
         named = {name: given[name] for name in ("tasks", "iterations")}
         usual = flatten(*meta.checked(algorithm, named))
+        # Folders are named against the released defaults, so that a name keeps its meaning.
+        usual |= meta.original_settings(values["tasks"])
+        usual["substeps"] = meta.TaskSettings.pick(given | {"substeps": None}).resolve().substeps
         changed = _changed(values, usual | dict.fromkeys(named))
         if own.is_own(values["tasks"]):  # A family's name leaves out its arguments.
             changed["tasks"] = typed

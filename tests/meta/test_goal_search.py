@@ -138,6 +138,19 @@ def test_esnps_starts_each_model_at_the_middle_of_its_goals(cruise, tmp_path):
     np.testing.assert_allclose(np.exp(actions.log_std), 0.1, 1e-3)
 
 
+def test_a_run_refuses_a_family_of_other_sizes(tmp_path):
+    jaxsaerl.meta_train("goal-search", CRUISE, frames=40, **SMALL, out=tmp_path)
+    wider = replace(CRUISE.simulator, action_size=2)
+    pairs = {"goals": ([0, 0], [1, 1]), "reward": lambda goal, outcome, action: goal[0]}
+    for change, cause in (
+        ({"simulator": wider}, "to 1 actions, but cruise has 1 and 2"),
+        (pairs, "have 1 numbers, but those of cruise have 2"),
+        ({"goals": (0, [1, 2])}, "Give both ends one shape"),
+    ):
+        with pytest.raises(jaxsaerl.InputError, match=cause):
+            jaxsaerl.meta_test(tmp_path, tasks=replace(CRUISE, **change))
+
+
 def test_a_gymnasium_factory_is_a_family_and_any_environment_is_a_task(tmp_path):
     winds = jaxsaerl.TaskFamily.from_gymnasium("wind", Wind, goals=(1.0, 3.0), horizon=5)
     jaxsaerl.meta_train("goal-search", winds, frames=2500, discount=0.5, **SMALL, out=tmp_path)

@@ -14,7 +14,10 @@ from jaxsaerl.envs.tasks.family import Simulator, TaskFamily, uniform
 
 def checked(family: TaskFamily, low: float | None, high: float | None) -> TaskFamily:
     """`family` with any new bounds on its goals, or an InputError."""
-    goals = np.array(family.goals, float)
+    try:
+        goals = np.array(family.goals, float)
+    except (TypeError, ValueError):
+        raise _mistake(family, "has `goals` that are no array. Give both ends one shape") from None
     if family.sample is uniform:
         if goals.shape[:1] != (2,) or goals.size == 0 or not np.isfinite(goals).all():
             raise _mistake(family, "has no goal range. Give `goals` as finite (low, high)")
