@@ -77,7 +77,11 @@ def _draw(families: dict[str, dict[str, Test]], by_episodes: bool, path: Path) -
             x = test["step_episodes"] if by_episodes else np.arange(len(test["returns"]))
             shown = x > 0 if by_episodes else (x <= _STEPS) & (len(x) <= _STEPS + 1)
             x, mean, half = x[shown], test["returns"][shown], test["intervals"][shown]
-            if len(x):
+            if method == "maml-long" and not by_episodes:
+                axes.axhline(
+                    test["returns"][-1], color=colour, ls="--", label=f"{label}, at its end"
+                )
+            elif len(x):
                 axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.13, lw=0)
                 axes.plot(x, mean, "o-", color=colour, label=label, markevery=[-1], markersize=4)
         axes.set_xscale("log" if by_episodes else "linear")
