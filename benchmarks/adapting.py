@@ -25,16 +25,20 @@ METHODS = {
     "goal-search": ("goal-search", "#E69F00"),
 }
 _RIVALS = ("maml", "psne", "best-specialist", "maml-long")
-_STEPS = 4
 Test = dict[str, np.ndarray]
+
+
+def tests_of(run: Entry) -> list[dict[str, Any]]:
+    """The finished meta-tests that its study lists, or all those of a single run."""
+    paths = [run.path / file for file in run.tests] or sorted(run.path.glob("tests/*.json"))
+    return [json.loads(path.read_bytes()) for path in paths if path.exists()]
 
 
 def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
     frames = json.loads((run.path / "summary.json").read_bytes())["frames"]
-    for path in filter(Path.exists, (run.path / file for file in run.tests)):
-        test = json.loads(path.read_bytes())
+    for test in tests_of(run):
         test["task_returns"] = test["task_returns"][-1]
-        lists = {key: " ".join(f"{x:.5g}" for x in test.get(key, ())) for key in COLUMNS}
+        lists = {key: " ".join(f"{x:.5g}" for x in test[key]) for key in COLUMNS}
         names = {"env": test["tasks"], "algorithm": test["method"], "seed": run.seed}
         yield names | lists | {"frames": frames, "test_return": test["returns"][-1]}
 
@@ -75,13 +79,11 @@ def _draw(families: dict[str, dict[str, Test]], by_episodes: bool, path: Path) -
         for method, (label, colour) in METHODS.items():
             test = tests[method]
             x = test["step_episodes"] if by_episodes else np.arange(len(test["returns"]))
-            shown = x > 0 if by_episodes else (x <= _STEPS) & (len(x) <= _STEPS + 1)
+            shown = x > 0 if by_episodes else slice(None)  # A log scale has no 0.
             x, mean, half = x[shown], test["returns"][shown], test["intervals"][shown]
             if method == "maml-long" and not by_episodes:
-                axes.axhline(
-                    test["returns"][-1], color=colour, ls="--", label=f"{label}, at its end"
-                )
-            elif len(x):
+                axes.axhline(mean[-1], color=colour, ls="--", label=f"{label}, at its end")
+            elif method != "goal-search" or by_episodes:  # It takes no gradient steps.
                 axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.13, lw=0)
                 axes.plot(x, mean, "o-", color=colour, label=label, markevery=[-1], markersize=4)
         axes.set_xscale("log" if by_episodes else "linear")

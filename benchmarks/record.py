@@ -63,8 +63,7 @@ def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
     log = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
     settings, algorithm, last = config["settings"], label or config["algorithm"], log[-1]
     row = {"algorithm": algorithm, "seed": settings["seed"], "frames": last["frames"]}
-    for path in filter(Path.exists, (folder / file for file in run.tests)):
-        test = json.loads(path.read_bytes())
+    for test in adapting.tests_of(run):
         goals = (
             f", goals {test['goal_low']:g} to {test['goal_high']:g}" if test["goal_high"] else ""
         )
@@ -132,8 +131,10 @@ def peers() -> list[shares.Task]:
 def table(name: str) -> str:
     if name == "saerl-peers":
         head, *body = shares.table(peers())
+    elif name == "esnps-bodies":
+        head, *body = adapting.table(read(name))
     else:
-        head, *body = adapting.table(read(name)) if name == "esnps-bodies" else by_seed(name)
+        head, *body = by_seed(name)
     signed = ([re.sub(r"(?<![\w-])-(?=\d)", "−", cell) for cell in line] for line in body)
     return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *signed))
 
