@@ -30,6 +30,8 @@ Weights = TypeVar("Weights")
 """A `Learner`'s state."""
 # Actions between two series of updates, and in a logged step, at least.
 _ROUND_ACTIONS, _STEP_ACTIONS = 16, 2000
+# A logged step on a pool copies the replay buffer, which takes long when that holds screens.
+_SCREEN_STEP_ACTIONS = 10_000
 # Neither a logged step nor the random start takes more than this part of a short run.
 _SHORT_RUN = 10
 _LAST_RATE = 0.1
@@ -128,14 +130,16 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
         rate = self.settings["learning_rate"] * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
 
+        # All at once, since on a CPU a small draw costs as much as a large one. And outside the
+        # condition below, or XLA fuses the draw with a convolution and takes three times as long.
+        keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds))
+        size = self._updates * self._batch_size
+        drawn = experience.sample(keys[0], self.replay, size, self.critic_settings)
+        drawn = drawn.seen_as(partial(standardised, self.policy, experience.context))
+        batches = jax.tree.map(lambda x: x.reshape(self._updates, -1, *x.shape[1:]), drawn)
+
         @jax.jit  # Traced once, for both its shapes and its use.
         def updated() -> tuple[Weights, Metrics]:
-            # All at once, since on a CPU a small draw costs as much as a large one.
-            keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds))
-            size = self._updates * self._batch_size
-            drawn = experience.sample(keys[0], self.replay, size, self.critic_settings)
-            drawn = drawn.seen_as(partial(standardised, self.policy, experience.context))
-            batches = jax.tree.map(lambda x: x.reshape(self._updates, -1, *x.shape[1:]), drawn)
             return self.learner.update(keys[1], learner, batches, rate)
 
         idle = (
@@ -193,7 +197,8 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self._updates = max(1, round(per_step * self._segment)) * self.learner.critic_steps
         self._batch_size = settings["batch_size"] * batch_multiple(count, self.critic_settings)
         short = max(settings["schedule_frames"] // env.frames_per_step // _SHORT_RUN, 1)
-        self._rounds = -(-min(_STEP_ACTIONS, short) // (count * self._segment))
+        actions = min(_SCREEN_STEP_ACTIONS if env.screen else _STEP_ACTIONS, short)
+        self._rounds = -(-actions // (count * self._segment))
         self._round_frames = count * self._segment * env.frames_per_step
         self._random_rounds = min(-(-settings["random_frames"] // self._round_frames), 2**31 - 1)
         self.replay = Replay(env, settings["replay_size"], lanes=count + shares_replay)

@@ -34,7 +34,6 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
         "atari": _DQN
         | {
             "num_envs": 8,
-            "critic_updates": 0.125,
             "batch_size": 32,
             "random_frames": 8000,
             "learning_rate": 3e-4,
