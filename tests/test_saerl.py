@@ -77,10 +77,10 @@ def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with
     assert validation.frames_until_next(4000, 4, 4, left=30_000, least=40_000) == 26_000
 
 
-def share_after(curve, elite, unit=1.0, shift=0.0, **limits):
+def share_after(curve, elite, unit=1.0, shift=0.0, margin=0, **limits):
     ledger = Ledger().changed()
     for value in curve:
-        ledger = allocation.after_learning(ledger, 2000, 20, unit * value + shift)
+        ledger = allocation.after_learning(ledger, 2000, 20, unit * value + shift, margin)
     ledger = allocation.after_validation(ledger, 0, unit * curve[-1] + shift, True)
     best = Best(None, np.full((4, 1), unit * elite + shift))
     return allocation.population_share(ledger, best, **limits)
@@ -99,6 +99,14 @@ def test_a_population_with_no_least_share_waits_only_while_the_learner_rises():
     assert share_after(np.linspace(0, 400, 10), 400, least=0) == 0
     assert share_after([0, 20, *[40] * 30], 40, least=0) == STALLED_SHARE
     assert share_after([0] * 9, 0, least=0) == MOST_SHARE
+
+
+def test_on_atari_a_learner_rises_only_beyond_a_margin_over_random_play():
+    def share(first, last, margin=allocation.ATARI_MARGIN):
+        return share_after(np.linspace(first, last, 10), last, margin=margin, least=0)
+
+    assert share(26, 35) == STALLED_SHARE and share(26, 35, margin=0) == 0
+    assert share(26, 60) == share(-20, -18) == 0
 
 
 @pytest.mark.parametrize(("behind", "share"), [(True, MOST_SHARE), (False, STALLED_SHARE)])

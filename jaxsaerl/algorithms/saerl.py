@@ -83,7 +83,8 @@ class Saerl(Algorithm[SaerlState]):
     def _learn(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         learning, metrics = self.learning.step_from_host(state.learning, inputs.collector)
         frames, mean = int(metrics["frames"]), float(metrics["return_mean"])
-        ledger = allocation.after_learning(state.ledger, frames, int(metrics["episodes"]), mean)
+        episodes, margin = int(metrics["episodes"]), allocation.ATARI_MARGIN * self.env.screen
+        ledger = allocation.after_learning(state.ledger, frames, episodes, mean, margin)
         state = state._replace(learning=learning, ledger=ledger)
         if math.isnan(state.elite.mean) and not self.settings["start_from"]:
             state = state._replace(elite=state.elite._replace(holder=self._actor(learning)))

@@ -18,6 +18,9 @@ LEAST_SHARE, STALLED_SHARE, MOST_SHARE = 0.05, 0.4, 0.75
 _WINDOW, _HORIZON = 1 / 5, 3
 # Shares of the distance from random play to the elite.
 _CLEAR_LEAD, _NO_GAIN, _GOOD_GAIN = 0.2, 0.15, 0.6
+# An Atari run has too few episodes to tell a small gain from noise. There the learner's gains count
+# only beyond this share of random play's score.
+ATARI_MARGIN = 0.5
 _EPISODES_A_LEVEL = 8
 _ROUNDING = 1e-6
 
@@ -47,12 +50,15 @@ class Ledger(NamedTuple):
         return Ledger(*map(float, self))
 
 
-def after_learning(ledger: Ledger, frames: int, episodes: int, mean_return: float) -> Ledger:
+def after_learning(
+    ledger: Ledger, frames: int, episodes: int, mean_return: float, margin: float = 0
+) -> Ledger:
     """After the learner played `frames`, in which `episodes` ended."""
     old = ledger.plain()
     total, first, level = old.learner_frames + frames, old.first, old.level
     if episodes and math.isnan(first):
         first = level = mean_return
+        old = old._replace(peak=first + margin * max(first, 0))
     elif episodes:
         level += (mean_return - level) * episodes / (episodes + _EPISODES_A_LEVEL / 2)
     gain = level - old.peak if level > old.peak else 0
