@@ -109,6 +109,17 @@ def test_on_atari_a_learner_rises_only_beyond_a_margin_over_random_play():
     assert share(26, 60) == share(-20, -18) == 0
 
 
+def test_on_atari_a_validation_far_behind_the_population_overrules_rising_training_returns():
+    ledger, elite = Ledger().changed(), Best(None, np.full((4, 1), 60))
+    for value in np.linspace(20, 50, 10):
+        ledger = allocation.after_learning(ledger, 2000, 20, value)
+    ledger = allocation.after_validation(ledger, 0, 30, True)
+    # Halfway from random play to the elite is 40.
+    for score, behind, share in [(39, True, MOST_SHARE), (41, True, 0), (39, False, 0)]:
+        ledger = allocation.compared(ledger, score, 60, behind)
+        assert allocation.population_share(ledger, elite, least=0) == share
+
+
 @pytest.mark.parametrize(("behind", "share"), [(True, MOST_SHARE), (False, STALLED_SHARE)])
 def test_one_good_validation_protects_a_stalled_learner_only_if_it_is_the_elite(behind, share):
     ledger = Ledger().changed()

@@ -103,6 +103,8 @@ class Saerl(Algorithm[SaerlState]):
         evolved = bool(state.evolved) and not won
         learning = self.learning.rehearsed(state.learning, inputs.collector.seed, frames + spent)
         ledger = allocation.after_validation(state.ledger, frames + spent, mean, evolved)
+        if self.env.screen:
+            ledger = allocation.compared(ledger, mean, state.elite.mean, evolved)
         left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
         stored = self._validation.transitions
         # With no population to compare it with, a validation only renews the policy to report.

@@ -18,8 +18,8 @@ LEAST_SHARE, STALLED_SHARE, MOST_SHARE = 0.05, 0.4, 0.75
 _WINDOW, _HORIZON = 1 / 5, 3
 # Shares of the distance from random play to the elite.
 _CLEAR_LEAD, _NO_GAIN, _GOOD_GAIN = 0.2, 0.15, 0.6
-# An Atari run has too few episodes to tell a small gain from noise. There the learner's gains count
-# only beyond this share of random play's score.
+# An Atari run has too few episodes to tell a small gain from noise. So there the learner's gains
+# count only beyond this share of random play's score, and `compared` overrules them.
 ATARI_MARGIN = 0.5
 _EPISODES_A_LEVEL = 8
 _ROUNDING = 1e-6
@@ -41,6 +41,8 @@ class Ledger(NamedTuple):
     """Its actor's validations: the best, or their running mean while the population leads."""
     credit: Any = 0
     """Frames that the population is due. Its turn comes when this is not negative."""
+    far_behind: Any = 0
+    """1 if the actor's last validation had less than half of the elite's gain over random play."""
 
     def changed(self, **values: float) -> "Ledger":
         """Always rounded as a checkpoint rounds, so that resuming is exact."""
@@ -77,6 +79,11 @@ def after_validation(ledger: Ledger, frames: int, mean_return: float, behind: bo
     return old.changed(learner_frames=old.learner_frames + frames, actor=actor)
 
 
+def compared(ledger: Ledger, mean_return: float, elite_return: float, behind: bool) -> Ledger:
+    """After a validation of the actor, which may be `behind` an elite from the population."""
+    return ledger.changed(far_behind=behind and mean_return < (ledger.first + elite_return) / 2)
+
+
 def after_generation(ledger: Ledger, frames: int) -> Ledger:
     return ledger.changed(population_frames=float(ledger.population_frames) + frames)
 
@@ -94,6 +101,8 @@ def population_share(
     now = ledger.plain()
     if math.isnan(now.actor) or math.isnan(now.first):
         return least
+    if now.far_behind:
+        return MOST_SHARE
     distance = max(elite.mean, now.peak) - now.first
     expected_gain = now.rate * _HORIZON * now.learner_frames
     lead = elite.mean - 2 * elite.error - max(now.actor, now.peak + expected_gain)
