@@ -1,9 +1,10 @@
-"""Training frames/s of pe-fcps-ncs beside bare EnvPool and a plain jit(vmap(apply)) loop.
+"""Training frames/s of pe-fcps-ncs or saerl beside bare EnvPool and a plain jit(vmap(apply)) loop.
 
 The real training loop runs. The two peers are timed between its
 generations, in the place of tests, so all three meet the same drift in the machine's speed.
 The first generation, which builds the pools, is left out; the embedding's matrix is drawn once
-a phase, and is charged at that rate. Run it while nothing else runs.
+a phase, and is charged at that rate. A generation of saerl is one turn, of either side.
+Run it while nothing else runs.
 """
 
 import argparse
@@ -60,13 +61,15 @@ class EnoughError(Exception):
     """The generations that were asked for have been logged."""
 
 
-def measure(game: str, generations: int, peer_seconds: float, **more: Any) -> dict[str, Any]:
-    job = prepare(
-        "pe-fcps-ncs", {"env": f"atari:{game}", "frames": "100M", "test_every": 1, **more}
-    )
+def measure(
+    game: str, generations: int, peer_seconds: float, name: str = "pe-fcps-ncs", **more: Any
+) -> dict[str, Any]:
+    job = prepare(name, {"env": f"atari:{game}", "frames": "100M", "test_every": 1, **more})
     driver: Any = job.driver
     settings, algorithm = job.settings, driver.algorithm
-    peers = Peers(game, algorithm.policy, settings["population"], settings["episodes"])
+    learns = name == "saerl"
+    shape = (1, settings["num_envs"]) if learns else (settings["population"], settings["episodes"])
+    peers = Peers(game, algorithm.policy, *shape)
     lines: list[dict[str, Any]] = []
 
     def measure_peers(_: Any) -> dict[str, float]:
@@ -82,9 +85,10 @@ def measure(game: str, generations: int, peer_seconds: float, **more: Any) -> di
     driver.test = measure_peers
     with tempfile.TemporaryDirectory() as path, suppress(EnoughError):
         loop.run(loop.Run(driver, RunFolder(path), loop.Plan.of(settings), [listen]))
-    started = time.perf_counter()
-    jax.block_until_ready(algorithm.constants(driver.collector.seed, 1))
-    matrix = (time.perf_counter() - started) * generations / settings["phase"]
+    started, matrix = time.perf_counter(), 0.0
+    if not learns:
+        jax.block_until_ready(algorithm.constants(driver.collector.seed, 1))
+        matrix = (time.perf_counter() - started) * generations / settings["phase"]
     frames = lines[-1]["frames"] - lines[0]["frames"]
     rates = {name: float(np.mean(values)) for name, values in peers.rates.items()}
     rates["training"] = frames / (lines[-1]["seconds"] - lines[0]["seconds"] + matrix)
@@ -100,6 +104,7 @@ def measure(game: str, generations: int, peer_seconds: float, **more: Any) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="+", default=["Alien", "BeamRider", "Bowling", "Freeway"])
+    parser.add_argument("--algorithm", choices=["pe-fcps-ncs", "saerl"], default="pe-fcps-ncs")
     parser.add_argument("--generations", type=int, default=3)
     parser.add_argument("--peer-seconds", type=float, default=2.0)
     parser.add_argument("--episodes", type=int)
@@ -112,6 +117,7 @@ def main() -> None:
             game,
             args.generations,
             args.peer_seconds,
+            args.algorithm,
             episodes=args.episodes,
             validation_episodes=args.validation_episodes,
         )

@@ -131,6 +131,8 @@ def peers() -> list[shares.Task]:
 def table(name: str) -> str:
     if name == "saerl-peers":
         head, *body = shares.table(peers())
+    elif name == "saerl-ablation":
+        head, *body = shares.ablation(read(name), read("saerl-peers"))
     elif name == "esnps-bodies":
         head, *body = adapting.table(read(name))
     else:

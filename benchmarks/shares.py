@@ -1,6 +1,7 @@
-"""The table and the figure that set `saerl` beside its two peers. `record.py` writes them."""
+"""The tables and the figure that set `saerl` beside its peers and its own variants."""
 
 from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,12 +64,14 @@ def tasks(rows: list[dict[str, Any]]) -> list[Task]:
     ]
 
 
+def _spread(returns: np.ndarray) -> str:
+    return f"{number(returns.mean())} ({number(returns.min())} to {number(returns.max())})"
+
+
 def table(found: list[Task]) -> list[list[str]]:
     lines = [["Task", RANDOM, "`saerl`", *SIDES[1:], "Share", "Population's frames"]]
     for task in found:
-        cells = [
-            f"{number(x.mean())} ({number(x.min())} to {number(x.max())})" for x in task.returns
-        ]
+        cells = map(_spread, task.returns)
         shares = f"**{task.shares[0]:.2f}**", f"{task.population_share:.0%}"
         lines.append([task.name, number(task.random), *cells, *shares])
     shares = np.array([task.shares for task in found])
@@ -76,6 +79,24 @@ def table(found: list[Task]) -> list[list[str]]:
         lines.append([name, "", *(f"**{x:.2f}**" for x in counted.mean(axis=0)), "", ""])
     wins = (f"{sum(task.clearly_above(peer) for task in found)} of {len(found)}" for peer in (1, 2))
     return [*lines, ["`saerl` is clearly above it on", "", "", *wins, "", ""]]
+
+
+def ablation(variants: list[dict[str, Any]], peers: list[dict[str, Any]]) -> list[list[str]]:
+    """Each variant beside the runs with the defaults that have the same task and seed."""
+    played = {(row["env"], row["seed"]) for row in variants}
+    defaults = [
+        row | {"algorithm": "The defaults"}
+        for row in peers
+        if row["algorithm"] == "saerl" and (row["env"], row["seed"]) in played
+    ]
+    returns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in [*defaults, *sorted(variants, key=itemgetter("algorithm"))]:
+        returns[row["algorithm"]][row["env"]].append(float(row["test_return"]))
+    envs = [env for env in TASKS if env in returns["The defaults"]]
+    return [["", *(TASKS[env] for env in envs)]] + [
+        [name, *(_spread(np.array(own[env])) if own[env] else "" for env in envs)]
+        for name, own in returns.items()
+    ]
 
 
 def draw(found: list[Task], path: Path) -> None:

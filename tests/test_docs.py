@@ -103,6 +103,21 @@ def test_a_share_is_the_gain_over_random_play_beside_the_better_peers(monkeypatc
     assert not shares.tasks(rows[:-2])
 
 
+def test_an_ablation_stands_beside_the_defaults_with_the_same_seeds(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+    def rows(name, *returns):
+        row = {"env": "mujoco:Ant-v4", "algorithm": name}
+        return [row | {"seed": seed, "test_return": x} for seed, x in enumerate(returns)]
+
+    peers = rows("saerl", 20, 40, 900) + rows("sac", 5, 5)
+    assert import_module("shares").ablation(rows("No learner", 10, 12), peers) == [
+        ["", "Ant"],
+        ["The defaults", "30.0 (20.0 to 40.0)"],
+        ["No learner", "11.0 (10.0 to 12.0)"],
+    ]
+
+
 def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     adapting = import_module("adapting")

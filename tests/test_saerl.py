@@ -170,6 +170,20 @@ def test_only_continuous_validation_episodes_are_stored(env, stored, tmp_path, m
     assert bool(added) == stored
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_populations_episodes_are_stored_only_if_replay_is_shared(
+    shared, tmp_path, monkeypatch
+):
+    added = []
+    monkeypatch.setattr(OffPolicy, "with_episodes", lambda _, state, x: added.append(x) or state)
+    settings = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    settings |= {"env": "Pendulum-v1", "population_share": 1, "share_replay": shared}
+    jaxsaerl.train("saerl", **settings, random_frames=300, out=tmp_path)
+    assert all(line["scout_return"] is None for line in metrics(tmp_path))
+    # Six members play together, and the best is validated alone.
+    assert {len(x.returns) for x in added} == ({6, 1} if shared else set())
+
+
 def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp_path):
     """Alone, the learner stands still on this task, for a return of 0."""
     settings = {"env": "MountainCarContinuous-v0", "frames": 20_000, "critic_updates": 0.05}

@@ -133,8 +133,9 @@ class Saerl(Algorithm[SaerlState]):
         members = self.population.ask(
             inputs.key(_ASK), population, learner, experience, candidates, first
         )
+        store = self.settings["share_replay"]
         state, returns, each = self._play(
-            state, inputs, self._members, members.vectors, population.moments, inputs.step
+            state, inputs, self._members, members.vectors, population.moments, inputs.step, store
         )
         fitness, frames = returns.mean(axis=1), int(each.sum())
         state = state._replace(population=self.population.tell(population, members.codes, fitness))
@@ -142,7 +143,7 @@ class Saerl(Algorithm[SaerlState]):
         rival = Entrant(members.vectors[best], population.moments)
         new = best or first  # The first member is the best parent, which has had its chance.
         if new and not fitness[best] <= state.elite.mean - state.elite.spread:
-            state, _, spent, _ = self._challenge(state, inputs, rival)
+            state, _, spent, _ = self._challenge(state, inputs, rival, store)
             evolved = state.evolved or (best and state.elite.holder is rival)
             state = state._replace(evolved=np.bool_(evolved))
             frames += spent
@@ -166,7 +167,7 @@ class Saerl(Algorithm[SaerlState]):
         }
 
     def _challenge(
-        self, state: SaerlState, inputs: Inputs, rival: Entrant
+        self, state: SaerlState, inputs: Inputs, rival: Entrant, store: bool = True
     ) -> tuple[SaerlState, float, int, int]:
         """The state after `rival`'s validation, and its mean return, frames and rounds."""
         spent = []
@@ -174,7 +175,7 @@ class Saerl(Algorithm[SaerlState]):
         def play_round(index: int) -> np.ndarray:
             nonlocal state
             state, returns, frames = self._play(
-                state, inputs, self._validation, rival.vector[None], rival.moments, index
+                state, inputs, self._validation, rival.vector[None], rival.moments, index, store
             )
             spent.append(int(frames[0]))
             return returns[0]
@@ -190,11 +191,12 @@ class Saerl(Algorithm[SaerlState]):
         vectors: jax.Array,
         moments: Any,
         round_: int,
+        store: bool,
     ) -> tuple[SaerlState, np.ndarray, np.ndarray]:
-        """Gives the returns of whole episodes and members' frames, and stores any transitions."""
+        """Gives the returns of whole episodes and members' frames, and may `store` the steps."""
         played = inputs.collector.episodes(request, vectors, Context(moments, None), round_)
         played = jax.device_get(played)
-        if request.transitions:
+        if store and request.transitions:
             state = state._replace(learning=self.learning.with_episodes(state.learning, played))
         return state, played.returns, played.steps.sum(1, np.int64) * self.env.frames_per_step
 

@@ -23,6 +23,8 @@ class PopulationSettings(Settings):
     inject_actor: bool | None = None
     """Restart the population from the learner's actor whenever that is the elite. On by default for
     pictures, whose features must be learnt. On vectors it leads into the learner's local optima."""
+    share_replay: bool = True
+    """Put the population's steps into the learner's replay buffer."""
     code_size: int = 32
     """The most directions in which a member's last layer can differ from the others'."""
     probes: int = 512
