@@ -1,4 +1,4 @@
-"""The table and the figures of ESNPS's comparison on four families. `record.py` writes them."""
+"""The tables and the figures of meta-tests. `record.py` writes them."""
 
 import json
 from collections import defaultdict
@@ -30,8 +30,9 @@ Test = dict[str, np.ndarray]
 
 def tests_of(run: Entry) -> list[dict[str, Any]]:
     """The finished meta-tests that its study lists, or all those of a single run."""
-    paths = [run.path / file for file in run.tests] or sorted(run.path.glob("tests/*.json"))
-    return [json.loads(path.read_bytes()) for path in paths if path.exists()]
+    labels = {run.path / file: label for file, label in run.tests.items()}
+    labels = labels or {path: path.stem for path in sorted(run.path.glob("tests/*.json"))}
+    return [json.loads(x.read_bytes()) | {"label": labels[x]} for x in labels if x.exists()]
 
 
 def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
@@ -40,7 +41,18 @@ def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
         test["task_returns"] = test["task_returns"][-1]
         lists = {key: " ".join(f"{x:.5g}" for x in test[key]) for key in COLUMNS}
         names = {"env": test["tasks"], "algorithm": test["method"], "seed": run.seed}
-        yield names | lists | {"frames": frames, "test_return": test["returns"][-1]}
+        scores = {
+            "test_return": test["returns"][-1],
+            "selected": (test.get("selected_returns") or [""])[-1],
+        }
+        yield names | lists | scores | {"frames": frames, "test": test["label"]}
+
+
+def labelled_rows_of(run: Entry) -> Iterator[dict[str, Any]]:
+    """For a study that tests one method on several runs, or with several settings."""
+    for row in rows_of(run):
+        method = METHODS.get(row["test"].removeprefix("method="), [row["test"]])[0]
+        yield row | {"algorithm": f"{run.label}: {method}"}
 
 
 def by_family(rows: list[dict[str, Any]]) -> dict[str, dict[str, Test]]:
@@ -55,6 +67,11 @@ def _estimate(values: np.ndarray) -> str:
     return f"{number(values.mean())} ± {number(interval(values))}"
 
 
+def _gain(differences: np.ndarray) -> str:
+    text = _estimate(differences)
+    return f"**{text}**" if abs(differences.mean()) > interval(differences) else text
+
+
 def table(rows: list[dict[str, Any]]) -> list[list[str]]:
     families = by_family(rows)
     lines = [["", "Episodes", *(f"`{name}`" for name in families)]]
@@ -64,10 +81,50 @@ def table(rows: list[dict[str, Any]]) -> list[list[str]]:
         lines.append([label, f"{episodes:,.0f}", *(_estimate(x["task_returns"]) for x in tests)])
     for ours, rival in (*(("esnps", x) for x in _RIVALS), ("esnps-simple", "psne")):
         gains = (x[ours]["task_returns"] - x[rival]["task_returns"] for x in families.values())
-        cells = (
-            f"**{_estimate(x)}**" if abs(x.mean()) > interval(x) else _estimate(x) for x in gains
+        lines.append([f"{METHODS[ours][0]} − {METHODS[rival][0]}", "", *map(_gain, gains)])
+    return lines
+
+
+def _mean_by_label(rows: list[dict[str, Any]]) -> dict[str, Test]:
+    """Over training seeds, which share their held-out tasks."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["algorithm"]].append(row)
+    return {
+        label: {
+            key: np.mean([np.array(row[key].split(), float) for row in own], axis=0)
+            for key in (*COLUMNS, "selected")
+        }
+        for label, own in groups.items()
+    }
+
+
+def by_step(rows: list[dict[str, Any]], training: str) -> list[list[str]]:
+    """The tests of one variant, after each gradient step."""
+    tests = _mean_by_label([row for row in rows if row["algorithm"].startswith(f"{training}: ")])
+    lines = [["", "Before", "1 step", "2 steps", "3 steps"]]
+    for label, test in tests.items():
+        steps = zip(test["returns"], test["intervals"], strict=True)
+        lines.append([label.partition(": ")[2], *(f"{number(x)} ± {number(y)}" for x, y in steps)])
+    return lines
+
+
+def by_method(rows: list[dict[str, Any]], trainings: tuple[str, ...]) -> list[list[str]]:
+    """The tests of these variants, beside the first one's MAML on the same tasks."""
+    tests = _mean_by_label([x for x in rows if x["algorithm"].partition(": ")[0] in trainings])
+    maml = tests.pop(f"{trainings[0]}: MAML")
+    lines = [["", "Episodes", "Fresh rollouts", "As selected", "Gain over MAML"]]
+    for label, test in {"MAML": maml, **tests}.items():
+        returns = test["task_returns"]
+        lines.append(
+            [
+                label if len(trainings) > 1 else label.rpartition(": ")[2],
+                f"{test['step_episodes'][-1]:,.0f}",
+                _estimate(returns),
+                "".join(map(number, test["selected"])),
+                "" if test is maml else _gain(returns - maml["task_returns"]),
+            ]
         )
-        lines.append([f"{METHODS[ours][0]} − {METHODS[rival][0]}", "", *cells])
     return lines
 
 

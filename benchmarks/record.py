@@ -12,7 +12,7 @@ import csv
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +40,20 @@ TABLES = {
     },
     "saerl-ablation": {},
     "other-tasks": {},
+    "savings": {},
+    "surrogates": {},
+    "strategies": {},
+    "baselines": {},
     "goal-search": {"before": "Before adapting", "oracle": "With the goal known"},
     "maml-bodies": {"before": "Before adapting"},
     "esnps-bodies": dict.fromkeys(adapting.COLUMNS, ""),
+    "esnps-navigation": dict.fromkeys((*adapting.COLUMNS, "selected"), ""),
+    "esnps-cheetah": dict.fromkeys((*adapting.COLUMNS, "selected"), ""),
+}
+_META_ROWS = {
+    "esnps-bodies": adapting.rows_of,
+    "esnps-navigation": adapting.labelled_rows_of,
+    "esnps-cheetah": adapting.labelled_rows_of,
 }
 _KEY = ("env", "algorithm", "seed")
 
@@ -91,7 +102,7 @@ def read(name: str) -> list[dict[str, Any]]:
 
 def add(name: str, places: list[Path]) -> None:
     runs = [run for place in places for run in finished_runs(place, name)]
-    convert = adapting.rows_of if name == "esnps-bodies" else rows_of
+    convert = _META_ROWS.get(name, rows_of)
     rows = [*read(name), *(row for run in runs for row in convert(run))]
     by_key = {tuple(str(row[key]) for key in _KEY): row for row in rows}
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
@@ -128,15 +139,22 @@ def peers() -> list[shares.Task]:
     return shares.tasks([*read("learners"), *read("saerl-peers")])
 
 
+# The tables that are not `by_seed`, by their marks on the page.
+_LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
+    "saerl-peers": lambda: shares.table(peers()),
+    "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
+    "savings": lambda: shares.savings(read("savings")),
+    "strategies": lambda: shares.strategies(read("strategies")),
+    "esnps-bodies": lambda: adapting.table(read("esnps-bodies")),
+    "maml-navigation": lambda: adapting.by_step(read("esnps-navigation"), "100 iterations"),
+    "esnps-navigation": lambda: adapting.by_method(read("esnps-navigation"), ("Cold", "Warm")),
+    "maml-cheetah": lambda: adapting.by_step(read("esnps-cheetah"), "Base"),
+    "esnps-cheetah": lambda: adapting.by_method(read("esnps-cheetah"), ("Specialists",)),
+}
+
+
 def table(name: str) -> str:
-    if name == "saerl-peers":
-        head, *body = shares.table(peers())
-    elif name == "saerl-ablation":
-        head, *body = shares.ablation(read(name), read("saerl-peers"))
-    elif name == "esnps-bodies":
-        head, *body = adapting.table(read(name))
-    else:
-        head, *body = by_seed(name)
+    head, *body = _LAYOUTS[name]() if name in _LAYOUTS else by_seed(name)
     signed = ([re.sub(r"(?<![\w-])-(?=\d)", "−", cell) for cell in line] for line in body)
     return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *signed))
 

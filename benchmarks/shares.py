@@ -1,5 +1,6 @@
-"""The tables and the figure that set `saerl` beside its peers and its own variants."""
+"""The tables and the figure that set an algorithm beside its peers and its own variants."""
 
+import re
 from collections import defaultdict
 from operator import itemgetter
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxsaerl.reports.baselines import RANDOM
 from jaxsaerl.reports.document import number
+from jaxsaerl.settings.fields import short_count
 
 TASKS = {
     "mujoco:HalfCheetah-v4": "HalfCheetah",
@@ -97,6 +99,31 @@ def ablation(variants: list[dict[str, Any]], peers: list[dict[str, Any]]) -> lis
         [name, *(_spread(np.array(own[env])) if own[env] else "" for env in envs)]
         for name, own in returns.items()
     ]
+
+
+def savings(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """`pe-saerl` beside evosax, which has ten times its frames."""
+    groups: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        groups[row["env"]][row["algorithm"]].append(row)
+    lines = [["Task", RANDOM, "Frames", "`pe-saerl`", "Frames", "evosax"]]
+    for env, sides in groups.items():
+        lines.append([env.partition(":")[2], number(float(sides[RANDOM][0]["test_return"]))])
+        for own in (sides["pe-saerl"], sides["evosax"]):
+            frames, returns = np.array([(x["frames"], x["test_return"]) for x in own], float).T
+            lines[-1] += [short_count(frames.mean()), _spread(returns)]
+    return lines
+
+
+def strategies(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """Each strategy, and each trivial baseline, in the hundred that its mean return lies in."""
+    returns, bands = defaultdict(list), defaultdict(list)
+    for row in rows:
+        returns[re.sub("search=(.*)", r"`\1`", row["algorithm"])].append(float(row["test_return"]))
+    for name, own in returns.items():
+        bands[int(np.mean(own) // 100)].append(f"{name} {np.mean(own):.0f}")
+    lines = ([f"From {100 * x}", ", ".join(bands[x])] for x in sorted(bands, reverse=True))
+    return [["Mean return", "Strategies"], *lines]
 
 
 def draw(found: list[Task], path: Path) -> None:
