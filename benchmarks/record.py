@@ -1,10 +1,11 @@
 """Add finished runs to a file of results, and write its table into docs/results.md.
 
-python benchmarks/record.py NAME [DIR...]
+python benchmarks/record.py [NAME DIR...]
 
 A DIR is the folder of the study NAME, or of a single run. A run that is recorded again replaces
 its row, so a long study can be recorded in parts. The trivial baselines that `report --floors`
-left in a run's folder become rows too.
+left in a run's folder become rows too. With no NAME, it only writes the tables again, as is needed
+after a timing script has saved its figures.
 """
 
 import argparse
@@ -18,7 +19,9 @@ from typing import Any
 
 import adapting
 import numpy as np
+import reported
 import shares
+import timings
 
 from jaxsaerl.reports import baselines
 from jaxsaerl.reports.document import number
@@ -150,6 +153,8 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "esnps-navigation": lambda: adapting.by_method(read("esnps-navigation"), ("Cold", "Warm")),
     "maml-cheetah": lambda: adapting.by_step(read("esnps-cheetah"), "Base"),
     "esnps-cheetah": lambda: adapting.by_method(read("esnps-cheetah"), ("Specialists",)),
+    **reported.LAYOUTS,
+    **timings.LAYOUTS,
 }
 
 
@@ -166,10 +171,11 @@ def with_tables(page: str) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=TABLES)
+    parser.add_argument("name", nargs="?", choices=TABLES)
     parser.add_argument("places", nargs="*", type=Path, metavar="DIR")
     arguments = parser.parse_args()
-    add(arguments.name, arguments.places)
+    if arguments.name:
+        add(arguments.name, arguments.places)
     PAGE.write_text(with_tables(PAGE.read_text()))
     if arguments.name in ("saerl-peers", "learners"):
         shares.draw(peers(), PAGE.parent / "figures/peers.png")

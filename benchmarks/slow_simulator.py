@@ -21,10 +21,10 @@ from jaxsaerl.runtime.compilation import compile_timer
 FILE = RESULTS / "slow-simulator.json"
 STEP_SECONDS, TARGET, MOST_SECONDS, SEEDS = 0.005, -600, 400, range(3)
 SIDES: dict[str, dict[str, Any]] = {
-    "saerl": {"workers": 6, "test_every": 2400},
-    "the same search alone": {"surrogate": "none", "population": 4, "step_size": 0.2}
+    "pe-saerl": {"workers": 6, "test_every": 2400},
+    "The same search alone": {"surrogate": "none", "population": 4, "step_size": 0.2}
     | {"workers": 6, "test_every": 24_000},
-    "tuned SNES": {"surrogate": "none", "search": "snes", "population": 8, "step_size": 0.3}
+    "Tuned SNES": {"surrogate": "none", "search": "snes", "population": 8, "step_size": 0.3}
     | {"workers": 8, "test_every": 24_000},
 }
 

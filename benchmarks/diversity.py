@@ -1,16 +1,13 @@
-"""Two quick checks that the search works: CartPole, and diversity on multimodal functions."""
+"""NCS with and without its diversity, on multimodal functions."""
 
-import argparse
-import tempfile
 from collections.abc import Callable
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import save
+from common import RESULTS, save
 from scipy import stats
 
 import jaxsaerl
@@ -72,27 +69,8 @@ def diversity() -> dict[str, Any]:
     return results
 
 
-def cartpole(frames: str, seeds: list[int]) -> dict[str, Any]:
-    def test_return(algorithm: str, seed: int) -> float:
-        with tempfile.TemporaryDirectory() as out:
-            run = jaxsaerl.train(algorithm, env="CartPole-v1", frames=frames, seed=seed, out=out)
-        return run["test_return"]
-
-    return {name: [test_return(name, seed) for seed in seeds] for name in ("pe-fcps-ncs", "ncs")}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--frames", default="500k", help="CartPole's budget.")
-    parser.add_argument("--seeds", type=int, nargs="*", default=list(range(5)))
-    parser.add_argument("--save", type=Path)
-    args = parser.parse_args()
-    results = {"diversity": diversity(), "cartpole": cartpole(args.frames, args.seeds)}
-    for table in results.values():
-        for name, row in table.items():
-            print(name, row)
-    save(args.save, {"frames": args.frames, "seeds": args.seeds, **results})
-
-
 if __name__ == "__main__":
-    main()
+    results = diversity()
+    for name, row in results.items():
+        print(name, row)
+    save(RESULTS / "diversity.json", results)
