@@ -66,6 +66,8 @@ def report(
     document = contents.compose(studies, everything, labels, measured, targets, warnings)
     content = output.render(document)
     output.write(folder, content)
+    if floors:  # The page has these notes beside its scores, but the caller asked for the floors.
+        warnings += [f"{name}: {found.note}" for name, found in measured.items() if found.note]
     return {
         "page": str(folder / output.PAGE),
         "markdown": str(folder / output.MARKDOWN),

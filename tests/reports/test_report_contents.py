@@ -226,6 +226,13 @@ def test_floors_are_measured_once_and_only_on_request(tmp_path, monkeypatch):
     assert measured == ["a"]
 
 
+def test_floors_that_are_asked_for_and_cannot_be_measured_give_a_warning(tmp_path):
+    write_run(tmp_path / "a", env="custom:tank:Tank")
+    assert report(tmp_path)["warnings"] == []
+    (warning,) = report(tmp_path, floors=True)["warnings"]
+    assert warning.startswith("custom:tank:Tank: Random play") and "them failed" in warning
+
+
 def test_meta_tests_are_pooled_over_training_seeds(tmp_path, figures):
     for seed in (0, 1):
         run = write_run(tmp_path / str(seed), algorithm="esnps", tasks="navigation", seed=seed)
