@@ -79,67 +79,6 @@ def test_the_reference_has_every_public_name_and_option():
     assert not {name for name in options if name not in page} - {"--scout-rate", "--games"}
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("benchmarks/studies/*.toml")), ids=lambda x: x.stem
-)
-def test_a_benchmarks_study_is_valid_and_in_the_index(path, tmp_path):
-    assert jaxsaerl.study(path, out=tmp_path, dry_run=True)["runs"]
-    assert f"studies/{path.name}" in (ROOT / "benchmarks/README.md").read_text()
-
-
-def test_a_share_is_the_gain_over_random_play_beside_the_better_peers(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    shares = import_module("shares")
-    returns = {"Random play": [-10], "saerl": [20, 40], "sac": [10, 70], "evosax": [0, 0]}
-    rows = [
-        {"env": "mujoco:Ant-v4", "algorithm": name, "seed": seed, "test_return": x}
-        | {"population_share": 0.1}
-        for name, own in returns.items()
-        for seed, x in enumerate(own)
-    ]
-    (task,) = shares.tasks(rows)
-    assert task.shares == pytest.approx([0.8, 1, 0.2])
-    assert (task.clearly_above(1), task.clearly_above(2)) == (False, True)
-    assert not shares.tasks(rows[:-2])
-
-
-def test_an_ablation_stands_beside_the_defaults_with_the_same_seeds(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-
-    def rows(name, *returns):
-        row = {"env": "mujoco:Ant-v4", "algorithm": name}
-        return [row | {"seed": seed, "test_return": x} for seed, x in enumerate(returns)]
-
-    peers = rows("saerl", 20, 40, 900) + rows("sac", 5, 5)
-    assert import_module("shares").ablation(rows("No learner", 10, 12), peers) == [
-        ["", "Ant"],
-        ["The defaults", "30.0 (20.0 to 40.0)"],
-        ["No learner", "11.0 (10.0 to 12.0)"],
-    ]
-
-
-def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    adapting = import_module("adapting")
-    returns = dict.fromkeys(adapting.METHODS, "0 100 200") | {"esnps": "9 110 211"}
-    rows = [
-        dict.fromkeys(adapting.COLUMNS, "1")
-        | {"env": "ant-velocity", "algorithm": name, "task_returns": own}
-        for name, own in (returns | {"psne": "10 110 210"}).items()
-    ]
-    cells = {line[0]: line[2] for line in adapting.table(rows)}
-    # Both differences have a deviation of 1, and Student's t is 4.303.
-    assert (cells["ESNPS − MAML"], cells["ESNPS − PSNE"]) == ("**10.0 ± 2.48**", "0 ± 2.48")
-    assert not adapting.by_family(rows[1:])
-
-
-def test_the_recorded_tables_are_those_on_the_results_page(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    page = (ROOT / "docs/results.md").read_text()
-    assert import_module("record").with_tables(page) == page
-    assert "| **7,588** | 8,198 (3)" in page
-
-
 def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.toml").write_text(blocks("toml", ROOT / "docs/studies.md")[0])

@@ -1,0 +1,119 @@
+"""The benchmarks' studies, and the tables that they write into the results page."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import jaxsaerl
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("benchmarks/studies/*.toml")), ids=lambda x: x.stem
+)
+def test_a_benchmarks_study_is_valid_and_in_the_index(path, tmp_path):
+    assert jaxsaerl.study(path, out=tmp_path, dry_run=True)["runs"]
+    assert f"studies/{path.name}" in (ROOT / "benchmarks/README.md").read_text()
+
+
+def test_a_share_is_the_gain_over_random_play_beside_the_better_peers():
+    shares = import_module("shares")
+    returns = {"Random play": [-10], "saerl": [20, 40], "sac": [10, 70], "evosax": [0, 0]}
+    rows = [
+        {"env": "mujoco:Ant-v4", "algorithm": name, "seed": seed, "test_return": x}
+        | {"population_share": 0.1}
+        for name, own in returns.items()
+        for seed, x in enumerate(own)
+    ]
+    (task,) = shares.tasks(rows)
+    assert task.shares == pytest.approx([0.8, 1, 0.2])
+    assert (task.clearly_above(1), task.clearly_above(2)) == (False, True)
+    assert not shares.tasks(rows[:-2])
+
+
+def test_an_ablation_stands_beside_the_defaults_with_the_same_seeds():
+    def rows(name, *returns):
+        row = {"env": "mujoco:Ant-v4", "algorithm": name}
+        return [row | {"seed": seed, "test_return": x} for seed, x in enumerate(returns)]
+
+    peers = rows("saerl", 20, 40, 900) + rows("sac", 5, 5)
+    assert import_module("shares").ablation(rows("No learner", 10, 12), peers) == [
+        ["", "Ant"],
+        ["The defaults", "30.0 (20.0 to 40.0)"],
+        ["No learner", "11.0 (10.0 to 12.0)"],
+    ]
+
+
+def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval():
+    adapting = import_module("adapting")
+    returns = dict.fromkeys(adapting.METHODS, "0 100 200") | {"esnps": "9 110 211"}
+    rows = [
+        dict.fromkeys(adapting.COLUMNS, "1")
+        | {"env": "ant-velocity", "algorithm": name, "task_returns": own}
+        for name, own in (returns | {"psne": "10 110 210"}).items()
+    ]
+    cells = {line[0]: line[2] for line in adapting.table(rows)}
+    # Both differences have a deviation of 1, and Student's t is 4.303.
+    assert (cells["ESNPS − MAML"], cells["ESNPS − PSNE"]) == ("**10.0 ± 2.48**", "0 ± 2.48")
+    assert not adapting.by_family(rows[1:])
+
+
+def test_the_recorded_tables_are_those_on_the_results_page():
+    page = (ROOT / "docs/results.md").read_text()
+    assert import_module("record").with_tables(page) == page
+    assert "| **7,588** | 8,198 (3)" in page
+
+
+def scored(*rows):
+    keys = ("algorithm", "frames", "test_return")
+    return [dict(zip(keys, row, strict=True)) | {"env": "gymnax:Pong"} for row in rows]
+
+
+def test_a_saving_has_each_sides_own_frames_and_seeds():
+    rows = scored(
+        ("evosax", 2e6, 5), ("Random play", 0, -1), ("pe-saerl", 1e5, 2), ("pe-saerl", 3e5, 6)
+    )
+    assert import_module("shares").savings(rows)[1:] == [
+        ["Pong", "-1.00", "200k", "4.00 (2.00 to 6.00)", "2M", "5.00 (5.00 to 5.00)"]
+    ]
+
+
+def test_a_strategy_is_placed_by_the_mean_of_its_seeds():
+    rows = scored(("search=a", 1, 90), ("search=a", 1, 130), ("Random play", 0, 20))
+    assert import_module("shares").strategies(rows)[1:] == [
+        ["From 100", "`a` 110"],
+        ["From 0", "Random play 20"],
+    ]
+
+
+def meta_test(label, **lists):
+    columns = ("step_episodes", "returns", "intervals", "task_returns")
+    return dict.fromkeys(columns, "20") | {"algorithm": label, "selected": ""} | lists
+
+
+def test_the_steps_of_adapting_are_means_over_training_seeds():
+    rows = [
+        meta_test("Base: MAML", returns="0 10", intervals="1 2"),
+        meta_test("Base: MAML", returns="2 30", intervals="3 2"),
+        meta_test("Based: MAML", returns="9 9", intervals="9 9"),
+    ]
+    assert import_module("adapting").by_step(rows, "Base")[1:] == [
+        ["MAML", "1.00 ± 2.00", "20.0 ± 2.00"]
+    ]
+
+
+def test_each_variants_gain_is_over_the_first_variants_maml():
+    rows = [
+        meta_test("Warm: ESNPS", task_returns="9 110 211", selected="150"),
+        meta_test("Cold: MAML", task_returns="0 100 200"),
+    ]
+    _, maml, esnps = import_module("adapting").by_method(rows, ("Cold", "Warm"))
+    assert (maml[0], *maml[3:]) == ("MAML", "", "")
+    assert (esnps[0], *esnps[3:]) == ("Warm: ESNPS", "150.0", "**10.0 ± 2.48**")
