@@ -147,6 +147,7 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "saerl-peers": lambda: shares.table(peers()),
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
     "savings": lambda: shares.savings(read("savings")),
+    "surrogates": lambda: shares.ranked(read("surrogates")),
     "strategies": lambda: shares.strategies(read("strategies")),
     "esnps-bodies": lambda: adapting.table(read("esnps-bodies")),
     "maml-navigation": lambda: adapting.by_step(read("esnps-navigation"), "100 iterations"),

@@ -115,6 +115,18 @@ def savings(rows: list[dict[str, Any]]) -> list[list[str]]:
     return lines
 
 
+def ranked(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """The variants of one task, from the best mean down."""
+    returns = defaultdict(list)
+    for row in rows:
+        returns[row["algorithm"]].append(float(row["test_return"]))
+    lines = [["", "Final return"]]
+    for name, own in sorted(returns.items(), key=lambda item: -np.mean(item[1])):
+        score = _spread(np.array(own)) if len(own) > 1 else number(own[0])
+        lines.append([f"`{name}`" if name.islower() else name, score])
+    return lines
+
+
 def strategies(rows: list[dict[str, Any]]) -> list[list[str]]:
     """Each strategy, and each trivial baseline, in the hundred that its mean return lies in."""
     returns, bands = defaultdict(list), defaultdict(list)

@@ -93,6 +93,14 @@ def test_a_strategy_is_placed_by_the_mean_of_its_seeds():
     ]
 
 
+def test_variants_are_ranked_by_their_means():
+    rows = scored(("a=b", 1, 0), ("a=b", 1, 9), ("Random play", 0, 5))
+    assert import_module("shares").ranked(rows)[1:] == [
+        ["Random play", "5.00"],
+        ["`a=b`", "4.50 (0 to 9.00)"],
+    ]
+
+
 def meta_test(label, **lists):
     columns = ("step_episodes", "returns", "intervals", "task_returns")
     return dict.fromkeys(columns, "20") | {"algorithm": label, "selected": ""} | lists
