@@ -102,7 +102,8 @@ def _mean_by_label(rows: list[dict[str, Any]]) -> dict[str, Test]:
 def by_step(rows: list[dict[str, Any]], training: str) -> list[list[str]]:
     """The tests of one variant, after each gradient step."""
     tests = _mean_by_label([row for row in rows if row["algorithm"].startswith(f"{training}: ")])
-    lines = [["", "Before", "1 step", "2 steps", "3 steps"]]
+    count = len(next(iter(tests.values()))["returns"])
+    lines = [["Gradient steps", *map(str, range(count))]]
     for label, test in tests.items():
         steps = zip(test["returns"], test["intervals"], strict=True)
         lines.append([label.partition(": ")[2], *(f"{number(x)} ± {number(y)}" for x, y in steps)])

@@ -112,8 +112,9 @@ def test_the_steps_of_adapting_are_means_over_training_seeds():
         meta_test("Base: MAML", returns="2 30", intervals="3 2"),
         meta_test("Based: MAML", returns="9 9", intervals="9 9"),
     ]
-    assert import_module("adapting").by_step(rows, "Base")[1:] == [
-        ["MAML", "1.00 ± 2.00", "20.0 ± 2.00"]
+    assert import_module("adapting").by_step(rows, "Base") == [
+        ["Gradient steps", "0", "1"],
+        ["MAML", "1.00 ± 2.00", "20.0 ± 2.00"],
     ]
 
 

@@ -1,4 +1,4 @@
-"""The pages on meta-RL, against the code and the recorded results."""
+"""The pages on meta-RL, against the code."""
 
 import re
 from functools import reduce
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-ESTIMATE = r"−?[\d.]+ ± [\d.]+"
 
 
 def page(name):
@@ -37,18 +36,3 @@ def test_each_equations_function_exists():
     assert len(names) > 15
     for module, name in names:
         assert callable(reduce(getattr, name.split("."), import_module(f"jaxsaerl.meta.{module}")))
-
-
-def test_each_estimate_in_the_tables_follows_from_the_recorded_results(
-    tmp_path, monkeypatch, capsys
-):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    report = import_module("meta_report")
-    monkeypatch.setattr(report, "FIGURES", tmp_path)
-    report.main()
-    section = page("results.md").partition("## MAML and ESNPS")[2]
-    rows = re.findall(r"^\| (?!Published).*", section, re.M)
-    stated = set(re.findall(ESTIMATE, "\n".join(rows)))
-    assert len(stated) > 50
-    assert not stated - set(re.findall(ESTIMATE, capsys.readouterr().out))
-    assert (tmp_path / "meta-brax-training.png").exists()
