@@ -60,10 +60,17 @@ def aggregates(study: str) -> Lines:
 
 
 def four_steps() -> Lines:
-    lines = [["Method", "Return", "After 4 steps", "Gradient steps in all"]]
+    lines = [["Method", "Scored on", "After 4 steps", "Gradient steps in all"]]
     for row in _rows("esnps-figure2", "adaptation-cheetah-direction"):
         score = _estimate(row, "Step 4", decimals=0)
-        lines.append([row["Method"], row["Return"], score, row["Gradient steps"]])
+        lines.append(
+            [
+                row["Method"],
+                row["Return"].replace("as selected", "those that chose it"),
+                score,
+                row["Gradient steps"],
+            ]
+        )
     return lines
 
 

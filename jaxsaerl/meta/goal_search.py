@@ -42,7 +42,7 @@ def first_codes(count: int, size: int) -> np.ndarray:
 def _next_code(key: jax.Array, codes: jax.Array, returns: jax.Array, step: Any) -> jax.Array:
     """A mutation of the best of `codes`, pre-selected by a Gaussian process. NaN is not played."""
     surrogate = GaussianProcess(len(codes), _OPTIMISM)
-    # All had one start. A cliff between two goals must not hide the slope near the best.
+    # All had one start. A cliff between two goals must not hide the gradient near the best.
     ranks = jnp.where(jnp.isnan(returns), jnp.nan, (returns[:, None] > returns[None]).sum(axis=1))
     played = Played(codes, ranks, jnp.zeros(len(codes), int))
     model = surrogate.observe(surrogate.init(key, codes.shape[1]), played)

@@ -66,7 +66,7 @@ def report(
     document = contents.compose(studies, everything, labels, measured, targets, warnings)
     content = output.render(document)
     output.write(folder, content)
-    if floors:  # The page has these notes beside its scores, but the caller asked for the floors.
+    if floors:  # The page has these notes, but whoever asked for the baselines may not open it.
         warnings += [f"{name}: {found.note}" for name, found in measured.items() if found.note]
     return {
         "page": str(folder / output.PAGE),
