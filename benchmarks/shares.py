@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsaerl.reports.baselines import RANDOM
+from jaxsaerl.reports.baselines import CONSTANT, RANDOM
 from jaxsaerl.reports.document import number
 from jaxsaerl.settings.fields import short_count
 
@@ -106,9 +106,10 @@ def savings(rows: list[dict[str, Any]]) -> list[list[str]]:
     groups: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         groups[row["env"]][row["algorithm"]].append(row)
-    lines = [["Task", RANDOM, "Frames", "`pe-saerl`", "Frames", "evosax"]]
+    lines = [["Task", RANDOM, CONSTANT, "Frames", "`pe-saerl`", "Frames", "evosax"]]
     for env, sides in groups.items():
-        lines.append([env.partition(":")[2], number(float(sides[RANDOM][0]["test_return"]))])
+        trivial = (number(float(sides[name][0]["test_return"])) for name in (RANDOM, CONSTANT))
+        lines.append([env.partition(":")[2], *trivial])
         for own in (sides["pe-saerl"], sides["evosax"]):
             frames, returns = np.array([(x["frames"], x["test_return"]) for x in own], float).T
             lines[-1] += [short_count(frames.mean()), _spread(returns)]

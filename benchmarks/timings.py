@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxsaerl.reports.document import number
 from jaxsaerl.settings.fields import short_count
 
@@ -33,15 +31,16 @@ def diversity() -> Lines:
     return lines
 
 
+def _bound(run: dict[str, Any], spent: str) -> str:
+    return spent if run["arrived"] else f"over {spent}"
+
+
 def slow_simulator() -> Lines:
     lines = [["", "Seed 0", "1", "2", "Frames, median"]]
     for name, runs in saved("slow-simulator")["runs"].items():
-        times = (
-            f"{'' if x['arrived'] else 'over '}{x['seconds'] + x['compile_seconds']:.0f} s"
-            for x in runs
-        )
-        frames = np.median([x["frames"] if x["arrived"] else np.inf for x in runs])
-        lines.append([name, *times, short_count(frames) if np.isfinite(frames) else "never"])
+        times = (_bound(x, f"{x['seconds'] + x['compile_seconds']:.0f} s") for x in runs)
+        median = sorted(runs, key=lambda x: (not x["arrived"], x["frames"]))[len(runs) // 2]
+        lines.append([name, *times, _bound(median, short_count(median["frames"]))])
     return lines
 
 

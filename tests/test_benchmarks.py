@@ -79,9 +79,9 @@ def scored(*rows):
 def test_a_saving_has_each_sides_own_frames_and_seeds():
     rows = scored(
         ("evosax", 2e6, 5), ("Random play", 0, -1), ("pe-saerl", 1e5, 2), ("pe-saerl", 3e5, 6)
-    )
+    ) + scored(("Best constant action", 0, 1))
     assert import_module("shares").savings(rows)[1:] == [
-        ["Pong", "-1.00", "200k", "4.00 (2.00 to 6.00)", "2M", "5.00 (5.00 to 5.00)"]
+        ["Pong", "-1.00", "1.00", "200k", "4.00 (2.00 to 6.00)", "2M", "5.00 (5.00 to 5.00)"]
     ]
 
 
