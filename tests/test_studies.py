@@ -59,7 +59,10 @@ def test_a_file_from_windows_reads_as_a_clean_one(encoding, tmp_path):
     ("old", "new", "cause"),
     [
         ("[settings]", "[settings]\ntest_every = 100k", 'needs quotes. Write "100k"'),
-        pytest.param("[settings]", "[settings]\n" + "a." * 3000 + "a = 1", "nested", id="deep"),
+        # Newer Pythons refuse so long a key themselves.
+        pytest.param(
+            "[settings]", "[settings]\n" + "a." * 3000 + "a = 1", "(nested|1000 parts)", id="deep"
+        ),
         pytest.param("[settings]", "[settings]\nchunk = " + "9" * 5000, "not valid", id="long"),
         pytest.param("[settings]", "[settings]\nchunk = 0x" + "f" * 5000, "64 bits", id="hex"),
         ("seeds =", "seds =", "line 4: unknown key 'seds'. Did you mean 'seeds'"),
