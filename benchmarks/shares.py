@@ -116,13 +116,18 @@ def savings(rows: list[dict[str, Any]]) -> list[list[str]]:
     return lines
 
 
-def ranked(rows: list[dict[str, Any]]) -> list[list[str]]:
-    """The variants of one task, from the best mean down."""
+def _returns(rows: list[dict[str, Any]]) -> dict[str, list[float]]:
+    """Each algorithm's, over its seeds."""
     returns = defaultdict(list)
     for row in rows:
         returns[row["algorithm"]].append(float(row["test_return"]))
+    return returns
+
+
+def ranked(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """The variants of one task, from the best mean down."""
     lines = [["", "Final return"]]
-    for name, own in sorted(returns.items(), key=lambda item: -np.mean(item[1])):
+    for name, own in sorted(_returns(rows).items(), key=lambda item: -np.mean(item[1])):
         score = _spread(np.array(own)) if len(own) > 1 else number(own[0])
         lines.append([f"`{name}`" if name.islower() else name, score])
     return lines
@@ -130,10 +135,9 @@ def ranked(rows: list[dict[str, Any]]) -> list[list[str]]:
 
 def strategies(rows: list[dict[str, Any]]) -> list[list[str]]:
     """Each strategy, and each trivial baseline, in the hundred that its mean return lies in."""
-    returns, bands = defaultdict(list), defaultdict(list)
-    for row in rows:
-        returns[re.sub("search=(.*)", r"`\1`", row["algorithm"])].append(float(row["test_return"]))
-    for name, own in returns.items():
+    bands = defaultdict(list)
+    for label, own in _returns(rows).items():
+        name = re.sub("search=(.*)", r"`\1`", label)
         bands[int(np.mean(own) // 100)].append(f"{name} {np.mean(own):.0f}")
     lines = ([f"From {100 * x}", ", ".join(bands[x])] for x in sorted(bands, reverse=True))
     return [["Mean return", "Strategies"], *lines]
