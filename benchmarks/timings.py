@@ -70,6 +70,14 @@ def atari_speed() -> Lines:
     return lines
 
 
+def atari_speed_saerl() -> Lines:
+    lines = [["Frames a second", "Bare EnvPool", "`saerl`", "Its share of bare"]]
+    for game, row in saved("atari-speed-saerl").items():
+        rates = (f"{row['frames_per_second'][x]:,.0f}" for x in ("bare", "training"))
+        lines.append([game, *rates, f"**{row['of_bare']['training']:.2f}**"])
+    return lines
+
+
 def brax_rollouts() -> Lines:
     lines = [
         ["Body", "JAX", "Brax", "Physics", "Rollouts", "Rollouts / Brax", "Rollouts / physics"]
@@ -91,6 +99,7 @@ LAYOUTS = {
         plain_loop,
         scaling,
         atari_speed,
+        atari_speed_saerl,
         brax_rollouts,
     )
 }
