@@ -62,20 +62,21 @@ def scaling() -> Lines:
     ]
 
 
-def atari_speed() -> Lines:
-    lines = [["Frames a second", "Bare EnvPool", "The plain loop", "Training", "Its share of bare"]]
-    for game, row in saved("atari-speed").items():
-        rates = (f"{row['frames_per_second'][x]:,.0f}" for x in ("bare", "plain", "training"))
+def _beside_bare(name: str, **headings: str) -> Lines:
+    """`headings` name the rates that follow bare EnvPool's, by their keys in the file."""
+    lines = [["Frames a second", "Bare EnvPool", *headings.values(), "Its share of bare"]]
+    for game, row in saved(name).items():
+        rates = (f"{row['frames_per_second'][x]:,.0f}" for x in ("bare", *headings))
         lines.append([game, *rates, f"**{row['of_bare']['training']:.2f}**"])
     return lines
+
+
+def atari_speed() -> Lines:
+    return _beside_bare("atari-speed", plain="The plain loop", training="Training")
 
 
 def atari_speed_saerl() -> Lines:
-    lines = [["Frames a second", "Bare EnvPool", "`saerl`", "Its share of bare"]]
-    for game, row in saved("atari-speed-saerl").items():
-        rates = (f"{row['frames_per_second'][x]:,.0f}" for x in ("bare", "training"))
-        lines.append([game, *rates, f"**{row['of_bare']['training']:.2f}**"])
-    return lines
+    return _beside_bare("atari-speed-saerl", training="`saerl`")
 
 
 def brax_rollouts() -> Lines:
