@@ -67,7 +67,10 @@ def named(tree, name):
         ({"env": Mixed}, {"activation": "relu", "layer_norm": True}),
         ({"env": partial(Doors, seen=(3, 4, 2)), "history": 2}, {}),
         ({"env": partial(Doors, 5)}, {"network": "gru", "hidden": [5, 4]}),
-        ({"env": "atari:Alien", "max_episode_frames": 2004}, {"network": "patch-cnn"}),
+        (
+            {"env": "atari:Alien", "max_episode_frames": 2004},
+            {"network": "patch-cnn", "normalise_observations": True},
+        ),
         pytest.param(
             {"env": "atari:Alien", "max_episode_frames": 2004}, {}, marks=pytest.mark.slow
         ),

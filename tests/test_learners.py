@@ -140,11 +140,13 @@ def test_epsilon_falls_and_random_actions_are_uniform():
 def test_the_saved_policy_computes_what_the_learners_network_does(shape):
     env = spaces(shape, Discrete(3), screen=shape[-1] == 84)
     settings = PolicySettings(hidden=(6, 5), activation="relu", layer_norm=True)
-    policy = Policy(replace(settings, network="patch-cnn" if env.screen else None), env)
+    if env.screen:
+        settings = replace(settings, network="patch-cnn", normalise_observations=True)
+    policy = Policy(settings, env)
     seen = jax.random.uniform(KEY, (4, *shape), maxval=255 if env.screen else 2)
     context, network = policy.blank_context(), Layers.like(policy, outputs=5)
     if context.moments:
-        context = context._replace(moments=Moments(1.0, jnp.ones(3), jnp.full(3, 4.0)))
+        context = context._replace(moments=Moments(1.0, seen[0], jnp.full(shape, seen.var())))
 
     @jax.jit
     def both():
