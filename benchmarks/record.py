@@ -31,16 +31,16 @@ from jaxsaerl.settings.fields import short_count
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
+_LENGTH = {"episode_frames": "Episode frames"}
+_SHARE = {"population_share": "Population's share of the frames"}
 # Each table's columns beyond the score: their keys and headings.
 TABLES = {
-    "pe-saerl-atari": {"first": "First generation", "episode_frames": "Episode frames"},
-    "other-atari": {"episode_frames": "Episode frames"},
+    "pe-saerl-atari": {"first": "First generation"} | _LENGTH,
+    "other-atari": _LENGTH,
     "learners": {},
-    "saerl-peers": {"population_share": "Population's share of the frames"},
-    "saerl-peers-paper": {
-        "episode_frames": "Episode frames",
-        "population_share": "Population's share of the frames",
-    },
+    "saerl-peers": _SHARE,
+    "saerl-peers-paper": _LENGTH | _SHARE,
+    "atari-learner": _LENGTH | _SHARE,
     "saerl-ablation": {},
     "other-tasks": {},
     "savings": {},
