@@ -48,7 +48,7 @@ class Specialists(NamedTuple):
 
     def at(self, code: jax.Array) -> Params:
         """The weights for `network` of the policy with this code. It does not explore."""
-        (kernel, bias, _), *rest = self.layers
+        (kernel, bias, *_), *rest = self.layers
         own, of_code = jnp.split(kernel, [self.observation_size])
         first = folded.Layer(own, bias + jnp.dot(code, of_code, precision="highest"))
         names = [*(f"hidden_{index}" for index in range(len(rest))), "mean"]
