@@ -38,8 +38,6 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
             "random_frames": 8000,
             "learning_rate": 3e-4,
             "n_step": 8,
-            # Most of a screen never changes, and would drown what does.
-            "normalise_observations": True,
         },
     },
     # The critic as a surrogate.
