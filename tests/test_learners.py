@@ -136,12 +136,15 @@ def test_epsilon_falls_and_random_actions_are_uniform():
     np.testing.assert_allclose(shares, [0.05, 0.05, 0.85, 0.05], atol=0.01)
 
 
-@pytest.mark.parametrize("shape", [(3,), (6, 5, 2), (4, 84, 84)])
-def test_the_saved_policy_computes_what_the_learners_network_does(shape):
+@pytest.mark.parametrize(
+    ("shape", "normalise"),
+    [((3,), None), ((6, 5, 2), None), ((4, 84, 84), None), ((4, 84, 84), True)],
+)
+def test_the_saved_policy_computes_what_the_learners_network_does(shape, normalise):
     env = spaces(shape, Discrete(3), screen=shape[-1] == 84)
     settings = PolicySettings(hidden=(6, 5), activation="relu", layer_norm=True)
     if env.screen:
-        settings = replace(settings, network="patch-cnn", normalise_observations=True)
+        settings = replace(settings, network="patch-cnn", normalise_observations=normalise)
     policy = Policy(settings, env)
     seen = jax.random.uniform(KEY, (4, *shape), maxval=255 if env.screen else 2)
     context, network = policy.blank_context(), Layers.like(policy, outputs=5)
