@@ -68,15 +68,11 @@ def named(tree, name):
         ({"env": partial(Doors, seen=(3, 4, 2)), "history": 2}, {}),
         ({"env": partial(Doors, 5)}, {"network": "gru", "hidden": [5, 4]}),
         ({"env": "atari:Alien", "max_episode_frames": 2004}, {"network": "patch-cnn"}),
-        (
-            {"env": "atari:Alien", "max_episode_frames": 2004},
-            {"network": "patch-cnn", "normalise_observations": True},
-        ),
         pytest.param(
             {"env": "atari:Alien", "max_episode_frames": 2004}, {}, marks=pytest.mark.slow
         ),
     ],
-    ids=["mlp", "dict", "small-cnn", "gru", "patch-cnn", "normalised-screens", "nature-cnn"],
+    ids=["mlp", "dict", "small-cnn", "gru", "patch-cnn", "nature-cnn"],
 )
 def test_onnxruntime_gives_the_loaded_policys_actions(world, network, tmp_path):
     with closing(load(EnvSettings(**own.adopt(world)))) as env:

@@ -10,7 +10,6 @@ from toys import spaces
 import jaxsaerl
 from jaxsaerl.envs.actions import Discrete
 from jaxsaerl.evolution.footprint import fit_in_memory
-from jaxsaerl.learner.experience import standardised
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.perturbed import LowRank
 from jaxsaerl.policies.policy import Context, Policy
@@ -64,7 +63,6 @@ def test_low_rank_noise_has_its_rank_a_variance_of_one_and_exact_mirrors():
         (spaces((3,), Discrete(2)), {"compress_observations": True}),
         (spaces((6, 6, 2), Discrete(2)), {"virtual_batch_norm": True}),
         (SCREEN, {"hidden": 8, "virtual_batch_norm": False}),
-        (SCREEN, {"hidden": 8, "network": "patch-cnn", "normalise_observations": True}),
     ],
 )
 def test_a_low_rank_member_acts_as_its_formed_weights_would(env, settings):
@@ -72,7 +70,7 @@ def test_a_low_rank_member_acts_as_its_formed_weights_would(env, settings):
     low, (member,) = noise.LowRankNoise(policy.shapes, rank=2), noise.members(KEY, 1, False)
     seen = np.random.default_rng(0).integers(0, 9, (128, *env.observation_shape))
     seen, blank = seen.astype(env.observation_dtype), policy.blank_context()
-    moments = blank.moments and Moments(jnp.ones(()), seen[0] / 2, jnp.full(seen[0].shape, 4.0))
+    moments = blank.moments and Moments(jnp.ones(()), jnp.ones(3), jnp.full(3, 4.0))
     context, actor = (
         Context(moments, None if blank.reference is None else seen),
         LowRank(policy, low, 0.1),
@@ -82,7 +80,7 @@ def test_a_low_rank_member_acts_as_its_formed_weights_would(env, settings):
     def both(centre):
         weights = actor.prepare(member, (context, centre)), actor.share((context, centre))
         variables = policy.variables(centre + 0.1 * low.combine(member[None], jnp.ones(1)), context)
-        inputs = standardised(policy, context, seen[:3])
+        inputs = moments.standardise(policy.view(seen[:3])) if moments else seen[:3]
         return actor.forward(weights, seen[:3]), policy.network.apply(variables, inputs)
 
     np.testing.assert_allclose(*both(policy.initial(KEY, 0.1)), rtol=2e-3, atol=2e-4)

@@ -136,20 +136,16 @@ def test_epsilon_falls_and_random_actions_are_uniform():
     np.testing.assert_allclose(shares, [0.05, 0.05, 0.85, 0.05], atol=0.01)
 
 
-@pytest.mark.parametrize(
-    ("shape", "normalise"),
-    [((3,), None), ((6, 5, 2), None), ((4, 84, 84), None), ((4, 84, 84), True)],
-)
-def test_the_saved_policy_computes_what_the_learners_network_does(shape, normalise):
+@pytest.mark.parametrize("shape", [(3,), (6, 5, 2), (4, 84, 84)])
+def test_the_saved_policy_computes_what_the_learners_network_does(shape):
     env = spaces(shape, Discrete(3), screen=shape[-1] == 84)
     settings = PolicySettings(hidden=(6, 5), activation="relu", layer_norm=True)
-    if env.screen:
-        settings = replace(settings, network="patch-cnn", normalise_observations=normalise)
-    policy = Policy(settings, env)
+    policy = Policy(replace(settings, network="patch-cnn" if env.screen else None), env)
     seen = jax.random.uniform(KEY, (4, *shape), maxval=255 if env.screen else 2)
+    seen = seen.astype(jnp.uint8) if env.screen else seen
     context, network = policy.blank_context(), Layers.like(policy, outputs=5)
     if context.moments:
-        context = context._replace(moments=Moments(1.0, seen[0], jnp.full(shape, seen.var())))
+        context = context._replace(moments=Moments(1.0, jnp.ones(3), jnp.full(3, 4.0)))
 
     @jax.jit
     def both():

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +13,7 @@ from jaxsaerl import InputError
 from jaxsaerl.envs.actions import Box, Discrete
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.cpu import winograd
-from jaxsaerl.policies.normaliser import Moments, merge, pooled_with
+from jaxsaerl.policies.normaliser import Moments, merge
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.settings.environment import PolicySettings
 
@@ -66,7 +64,7 @@ def test_the_network_follows_the_environment(env, expected):
         (VECTORS, {"network": "nature-cnn"}, "Use mlp"),
         (MINATAR, {"network": "nature-cnn"}, "Use small-cnn"),
         (ATARI, {"network": "mlp"}, "Use nature-cnn"),
-        (MINATAR, {"normalise_observations": True}, "--virtual-batch-norm"),
+        (ATARI, {"normalise_observations": True}, "--virtual-batch-norm"),
     ],
 )
 def test_a_network_that_does_not_fit_is_refused(env, settings, fix):
@@ -91,31 +89,6 @@ def test_folded_weights_compute_the_flax_network(env, alone, norm):
 
     fast, plain = both(context)
     assert_allclose(fast, plain, atol=2e-4 * np.abs(plain).max())
-
-
-@pytest.mark.parametrize(("alone", "norm"), [(True, False), (False, True)])
-def test_a_normalised_screen_loses_its_mean_and_has_one_scale(alone, norm):
-    settings = PolicySettings(network="patch-cnn", virtual_batch_norm=norm)
-    plain, policy = (
-        Policy(settings, ATARI),
-        Policy(replace(settings, normalise_observations=True), ATARI),
-    )
-    policy.alone, raw = alone, observations(ATARI, 128) // 8 + observations(ATARI, 1, seed=1) // 2
-    centred = raw - raw.mean(axis=0)
-    by_hand = 255 * centred / centred.std()  # The plain network divides by 255.
-    moments = pooled_with(policy.blank_context().moments, raw)
-
-    @jax.jit
-    def both(raw, by_hand):
-        vector = policy.initial(KEY, 0)
-        fast = policy.forward(
-            policy.prepare(vector, Context(moments, raw if norm else None)), raw[:3]
-        )
-        variables = plain.variables(vector, Context(None, by_hand if norm else None))
-        return fast, plain.network.apply(variables, by_hand[:3])
-
-    fast, wanted = both(raw, by_hand)
-    assert_allclose(fast, wanted, atol=2e-4 * np.abs(wanted).max())
 
 
 def test_virtual_batch_norm_standardises_the_reference_batch():

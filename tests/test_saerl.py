@@ -279,13 +279,6 @@ def test_the_first_releases_command_continues_its_own_run(tmp_path):
     [
         {"env": "brax:inverted_pendulum", "population": 1024, "frames": 30_000},
         {"env": "atari:Pong", "max_episode_frames": 80, "replay_size": 1024, "probes": 32},
-        {
-            "env": "atari:Pong",
-            "normalise_observations": True,
-            "max_episode_frames": 80,
-            "replay_size": 1024,
-            "probes": 32,
-        },
         {"env": "mujoco:Hopper-v4", "history": 2},
     ],
     ids=lambda settings: settings["env"],

@@ -14,9 +14,9 @@ _LAYER_NORM_EPSILON = 1e-6  # Flax's.
 
 def _standardised(graph: Graph, policy: Policy, context: Context, x: str) -> str:
     x = graph("Asinh", x) if policy.settings.compress_observations else x
-    if (moments := policy.scaling(context)) is None:
+    if context.moments is None:
         return x
-    return graph("Div", graph("Sub", x, moments.mean), moments.scale)
+    return graph("Div", graph("Sub", x, context.moments.mean), context.moments.scale)
 
 
 def _dense(graph: Graph, x: str, layer: Mapping[str, Any]) -> str:
@@ -29,7 +29,7 @@ def feed_forward(graph: Graph, policy: Policy, vector: jax.Array, context: Conte
     if network.convolutions and not network.screen:  # ONNX wants channels first.
         x = graph("Transpose", x, perm=[0, 3, 1, 2])
     layers = folded.fold(network, policy.variables(vector, context), None)
-    for index, (kernel, bias, layer_norm, _) in enumerate(layers):
+    for index, (kernel, bias, layer_norm) in enumerate(layers):
         x, kernel = graph(activation, x) if index else x, policy.rounded(kernel)
         if index < len(network.convolutions):
             strides = [network.convolutions[index].stride] * 2

@@ -52,7 +52,7 @@ class Critic:
         outputs = 1 + env.actions.size * isinstance(env.actions, Discrete)
         hidden = tuple(shape.critic_hidden or ())
         network = Layers(convolutions, hidden, outputs, env.screen, shape.critic_norm)
-        bound = 10.0 if policy.settings.normalise_observations and not env.screen else None
+        bound = 10.0 if policy.settings.normalise_observations else None
         return cls(env, network, 1 + shape.twin_critics, settings.target_rate, bound)
 
     @property

@@ -48,8 +48,8 @@ class Experience(NamedTuple):
 
 def standardised(policy: Policy, context: Context, observations: jax.Array) -> jax.Array:
     """Raw observations as the policy's first layer sees them."""
-    seen, moments = policy.view(observations), policy.scaling(context)
-    return seen if moments is None else moments.standardise(seen)
+    seen = policy.view(observations)
+    return seen if context.moments is None else context.moments.standardise(seen)
 
 
 def batch_multiple(envs: int, settings: CriticSettings) -> int:

@@ -31,7 +31,7 @@ class Specialists(NamedTuple):
         env = Environment.of_spaces(saved.description["conditioned"])
         policy = Policy(PolicySettings.pick(saved.description), env)
         vector, context = policy.load(saved)
-        layers = policy.layers(vector, context)
+        layers = folded.fold(policy.network, policy.variables(vector, context), context.moments)
         goals = GoalSpace(*(saved.arrays[f"goals/{name}"] for name in GoalSpace._fields))
         return cls(
             layers, goals, env.spaces() | {"observations": [len(layers[0].kernel) - goals.size]}
@@ -48,7 +48,7 @@ class Specialists(NamedTuple):
 
     def at(self, code: jax.Array) -> Params:
         """The weights for `network` of the policy with this code. It does not explore."""
-        (kernel, bias, *_), *rest = self.layers
+        (kernel, bias, _), *rest = self.layers
         own, of_code = jnp.split(kernel, [self.observation_size])
         first = folded.Layer(own, bias + jnp.dot(code, of_code, precision="highest"))
         names = [*(f"hidden_{index}" for index in range(len(rest))), "mean"]

@@ -21,8 +21,6 @@ class Layer(NamedTuple):
     bias: jax.Array
     layer_norm: dict[str, jax.Array] | None = None
     """It depends on the input, so it cannot be folded."""
-    centre: jax.Array | None = None
-    """The mean screen, to subtract first. It differs between the places that share a bias."""
 
 
 def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None) -> list[Layer]:
@@ -30,7 +28,7 @@ def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None
     layers = []
     for index in range(len(network.convolutions) + len(network.hidden) + 1):
         params = variables["params"][f"layer{index}"]
-        kernel, bias, centre = params["kernel"], params.get("bias"), None
+        kernel, bias = params["kernel"], params.get("bias")
         if network.virtual_batch_norm:
             norm, stats = (variables[c][f"norm{index}"] for c in ("params", "batch_stats"))
             gain = norm["scale"] * jax.lax.rsqrt(stats["var"] + NORM_EPSILON)
@@ -38,12 +36,10 @@ def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None
             bias = norm["bias"] - gain * stats["mean"]
         if index == 0 and network.screen:
             kernel = kernel * SCREEN_SCALE
-        if index == 0 and moments is not None and network.screen:
-            kernel, centre = kernel / moments.scale.reshape(()), moments.mean
-        elif index == 0 and moments is not None:
+        if index == 0 and moments is not None:
             kernel = kernel / moments.scale.reshape(-1, 1)
             bias = bias - jnp.dot(moments.mean.ravel(), kernel, precision="highest")
-        layers.append(Layer(kernel, bias, variables["params"].get(f"layer_norm{index}"), centre))
+        layers.append(Layer(kernel, bias, variables["params"].get(f"layer_norm{index}")))
     return layers
 
 
@@ -103,9 +99,8 @@ def forward(
     """Raw observations [n, ...] to outputs [n, outputs]."""
     x = observations.astype(jnp.float32)
     if network.screen:
-        centre = layers[0].centre
-        x = (x if centre is None else x - centre[None]).transpose(0, 2, 3, 1)
-    for index, (kernel, bias, layer_norm, _) in enumerate(layers):
+        x = x.transpose(0, 2, 3, 1)
+    for index, (kernel, bias, layer_norm) in enumerate(layers):
         x = network.activation(x) if index else x
         if index < len(network.convolutions):
             x = convolve(x, kernel, network.convolutions[index].stride)

@@ -103,7 +103,7 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
     names: tuple[NetworkName, ...] = ("nature-cnn", "small-cnn", "mlp")
     default = next(name for name in names if _fits(name, env))
     kind, norm, hidden = settings.network or default, settings.virtual_batch_norm, settings.hidden
-    own, normalise = is_own(kind), settings.normalise_observations
+    own = is_own(kind)
     flat = default == "mlp" if own else kind in ("mlp", "gru")
     for conflict, message in (
         (
@@ -112,9 +112,8 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
             f"Use {default}.",
         ),
         (
-            normalise and not flat and (own or not env.screen),
-            "--normalise-observations is for vectors, and for the built-in networks on Atari. "
-            + ("Leave it out." if own else f"With {kind}, use --virtual-batch-norm."),
+            settings.normalise_observations and not flat,
+            f"--normalise-observations is for the mlp, not {kind}. Use --virtual-batch-norm.",
         ),
         (
             own and (norm or hidden or settings.activation or settings.layer_norm),
@@ -144,7 +143,7 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
         activation=None if own else settings.activation or ("tanh" if flat else "relu"),
         layer_norm=bool(settings.layer_norm),
         virtual_batch_norm=kind == "nature-cnn" if norm is None else norm,
-        normalise_observations=flat if normalise is None else normalise,
+        normalise_observations=flat and settings.normalise_observations is not False,
         compress_observations=flat and settings.compress_observations,
         sample_actions=bool(settings.sample_actions),
     )

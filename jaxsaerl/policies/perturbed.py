@@ -84,12 +84,13 @@ class LowRank:
         params, network = self.policy.split(context[1]), self.policy.network
         count = len(network.convolutions) + len(network.hidden) + 1
         kernels = [self.policy.rounded(params[f"layer{i}/kernel"]) for i in range(count)]
-        return _Shared(kernels, self.policy.scaling(context[0]))
+        return _Shared(kernels, context[0].moments)
 
     def _inputs(self, shared: _Shared, observations: jax.Array) -> jax.Array:
         x = self.policy.view(observations).astype(jnp.float32)
-        x = x if shared.moments is None else shared.moments.standardise(x)
-        return x.transpose(0, 2, 3, 1) * SCREEN_SCALE if self.policy.env.screen else x
+        if self.policy.env.screen:
+            return x.transpose(0, 2, 3, 1) * SCREEN_SCALE
+        return x if shared.moments is None else shared.moments.standardise(x)
 
     def _product(self, index: int, kernel: jax.Array, layer: _Layer, x: jax.Array) -> jax.Array:
         network = self.policy.network

@@ -15,7 +15,7 @@ from jaxsaerl.envs.actions import Discrete, masked
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.cpu import lone
-from jaxsaerl.policies.network import ACTIVATIONS, SCREEN_SCALE, Network, resolve
+from jaxsaerl.policies.network import ACTIVATIONS, Network, resolve
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn
@@ -113,19 +113,6 @@ class Policy:
             return observations
         return (np if isinstance(observations, np.ndarray) else jnp).arcsinh(observations)
 
-    def scaling(self, context: Context) -> Moments | None:
-        """The moments that standardise what `view` gives.
-
-        A screen's pixels share one variance, because a convolution reads all with the same weights.
-        It allows for the network's own `SCREEN_SCALE`.
-        """
-        moments = context.moments
-        if moments is None or not self.env.screen:
-            return moments
-        return moments._replace(
-            variance=jnp.full((1, 1, 1), moments.variance.mean() * SCREEN_SCALE**2)
-        )
-
     def split(self, vector: Any) -> dict[str, Any]:
         return split(vector, self.shapes)
 
@@ -137,7 +124,7 @@ class Policy:
     def variables(self, vector: jax.Array, context: Context) -> dict[str, Any]:
         """The Flax variables of `network`, with its statistics over the reference batch."""
         variables = {"params": traverse_util.unflatten_dict(self.split(vector), sep="/")}
-        moments, reference = self.scaling(context), context.reference
+        moments, reference = context
         if reference is None:
             return variables
         reference = self.view(reference)
@@ -146,14 +133,11 @@ class Policy:
         _, stats = self.network.apply(variables, reference, True, mutable=["batch_stats"])
         return {**variables, **stats}
 
-    def layers(self, vector: jax.Array, context: Context) -> list[folded.Layer]:
-        return folded.fold(self.network, self.variables(vector, context), self.scaling(context))
-
     def share(self, context: Context) -> None:
         """Members have no weights in common."""
 
     def prepare(self, member: jax.Array, context: Context) -> Any:
-        layers = self.layers(member, context)
+        layers = folded.fold(self.network, self.variables(member, context), context.moments)
         if self.alone:
             return lone.arrange(self.network, layers, self.env.observation_shape[1])
         return [layer._replace(kernel=self.rounded(layer.kernel)) for layer in layers]
@@ -163,7 +147,8 @@ class Policy:
 
     def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:
         """The network's outputs [n, actions], in a form that can be differentiated."""
-        return folded.forward(self.network, self.layers(vector, context), self.view(observations))
+        layers = folded.fold(self.network, self.variables(vector, context), context.moments)
+        return folded.forward(self.network, layers, self.view(observations))
 
     def preferences(
         self, vector: jax.Array, context: Context, observations: jax.Array

@@ -101,8 +101,7 @@ class PolicySettings(Settings):
     virtual_batch_norm: bool | None = None
     """Normalise each layer over 128 states from random play. On by default for nature-cnn."""
     normalise_observations: bool | None = None
-    """Standardise observations by all that training has seen. For mlp, where it is the default, and
-    for Atari."""
+    """Standardise observations by all that training has seen. For mlp, where it is the default."""
     compress_observations: bool = False
     """Pass observations through arcsinh first, so that a few huge ones cannot flatten the rest.
     For mlp. saerl turns it on."""
