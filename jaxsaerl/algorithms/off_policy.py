@@ -107,7 +107,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def _progress(self, rounds: jax.Array) -> jax.Array:
         return jnp.minimum(rounds * (self._round_frames / self.settings["schedule_frames"]), 1)
 
-    @compilation.method(compilation.ONE_CORE)
+    @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def _act(
         self, seed: Any, rounds: Any, actor: networks.Params, context: Context, t: Any, seen: Any
     ) -> tuple[jax.Array, None]:
@@ -123,7 +123,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
 
         return loops.if_any(early, at_random, actions), None
 
-    @compilation.method(compilation.ONE_CORE, donate_argnums=0)
+    @compilation.method(compilation.ONE_CORE_WITH_BARRIERS, donate_argnums=0)
     def _update(
         self, learner: Weights, experience: Experience, rounds: jax.Array, seed: Any
     ) -> tuple[Weights, jax.Array, Metrics]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.lax import bitcast_convert_type, optimization_barrier
 
 from jaxsaerl.learner.batch_norm import Statistics, batch_norm
 from jaxsaerl.policies.folded import patches
@@ -14,6 +15,16 @@ from jaxsaerl.policies.policy import Policy
 
 Params = Mapping[str, Any]
 """As Flax nests them."""
+
+
+def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
+    """`patches`, which moves a screen's four bytes a pixel as one word. On a CPU the barriers
+    halve the first layer's time, since XLA would fuse these steps into one slow loop."""
+    if x.dtype != jnp.uint8 or x.shape[-1] != 4:
+        return patches(x, size, stride)
+    words = optimization_barrier(bitcast_convert_type(x, jnp.uint32))
+    tiles = optimization_barrier(patches(words[..., None], size, stride))
+    return bitcast_convert_type(tiles, jnp.uint8).reshape(*tiles.shape[:-1], -1)
 
 
 class Layers(nn.Module):
@@ -47,7 +58,7 @@ class Layers(nn.Module):
         """Outputs [n, outputs], and what batch normalisation used: `statistics`, or the batch's."""
         x, used = inputs.transpose(0, 2, 3, 1) if self.screen else inputs, []
         for index, (features, size, stride) in enumerate(self.convolutions):
-            x = patches(x, size, stride).astype(jnp.float32)
+            x = _patches(x, size, stride).astype(jnp.float32)
             x = x * SCREEN_SCALE if self.screen and not index else x
             rows = nn.Dense(features)(x.reshape(-1, x.shape[-1]))  # A matrix is a tenth faster.
             x = self.activation(rows).reshape(*x.shape[:-1], features)

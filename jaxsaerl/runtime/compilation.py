@@ -19,13 +19,17 @@ ONE_CORE = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     CPU_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+# XLA would drop each `optimization_barrier` before it fuses loops.
+ONE_CORE_WITH_BARRIERS = ONE_CORE | {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"
+}
 _CACHE_BYTES = 2**31
 
 
 @cache
 def _is_known(option: str, value: Any) -> bool:
     try:
-        jax.jit(lambda x: x, compiler_options={option: value}).lower(0).compile()
+        jax.jit(jax.lax.optimization_barrier, compiler_options={option: value}).lower(0).compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True
