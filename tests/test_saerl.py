@@ -75,6 +75,8 @@ def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with
     assert validation.frames_until_next(4000, 4, 4, left=50_000, stored=False) == 32_000
     assert validation.frames_until_next(4000, 4, 4, left=50_000, least=40_000) == 40_000
     assert validation.frames_until_next(4000, 4, 4, left=30_000, least=40_000) == 26_000
+    assert [validation.gap_alone(1000, 3000, atari) for atari in (False, True)] == [500, 500]
+    assert [validation.gap_alone(3000, 1000, atari) for atari in (False, True)] == [1500, 250]
 
 
 def share_after(curve, elite, unit=1.0, shift=0.0, margin=0, **limits):

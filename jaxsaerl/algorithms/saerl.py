@@ -107,8 +107,8 @@ class Saerl(Algorithm[SaerlState]):
             ledger = allocation.compared(ledger, mean, state.elite.mean, evolved)
         left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
         stored = self._validation.transitions
-        # With no population to compare it with, a validation only renews the policy to report.
-        least = 0 if share or stored else float(ledger.learner_frames) / 2
+        alone = validation.gap_alone(float(ledger.learner_frames), float(left), self.env.screen)
+        least = 0 if share or stored else alone
         gap = validation.frames_until_next(
             frames, rounds, len(state.elite.returns), float(left), stored, least
         )

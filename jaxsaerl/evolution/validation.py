@@ -65,6 +65,12 @@ def challenge(
     return Best(rival, returns), float(returns.mean())
 
 
+def gap_alone(learner_frames: float, left: float, atari: bool) -> float:
+    """With no population to compare it with, a validation only renews the policy to report, so few
+    will do. But on Atari greedy scores swing widely, so an early policy could stay by luck."""
+    return min(learner_frames / 2, left / 4 if atari else math.inf)
+
+
 def frames_until_next(
     spent: float,
     rounds_played: int,
