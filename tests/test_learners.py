@@ -261,6 +261,21 @@ def test_resolved_settings_are_what_a_config_gives_back(algorithm):
     assert settings == saved == prepare(algorithm, saved).settings
 
 
+@pytest.mark.parametrize(
+    ("learner", "env", "n_step"),
+    [
+        ("sac", "Pendulum-v1", None),
+        ("dqn", "CartPole-v1", 3),
+        ("dqn", "Breakout-MinAtar", 3),
+        ("dqn", "atari:Pong", 20),
+    ],
+)
+def test_a_learner_has_the_same_defaults_alone_and_in_saerl(learner, env, n_step):
+    alone, inside = (prepare(x, {"env": env, "frames": "1M"}).settings for x in (learner, "saerl"))
+    assert alone["n_step"] == n_step
+    assert {name for name in alone if alone[name] != inside[name]} == {"validation_episodes"}
+
+
 def test_released_option_names_still_work(tmp_path):
     command = "train dqn --env CartPole-v1 --frames 1 --hidden 4 --games 2 --lookahead 7 --out"
     assert main([*command.split(), str(tmp_path)]) == 0

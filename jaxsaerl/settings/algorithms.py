@@ -106,7 +106,7 @@ ALGORITHMS = {
         "dqn:Dqn",
         "the learner alone, for discrete actions: a dueling Q-network",
         (learner.OffPolicySettings, learner.QLearnerSettings, learner.CriticSettings),
-        {"n_step": 3},
+        {"n_step": None},
         "learner",
     ),
     "ppo": Entry(

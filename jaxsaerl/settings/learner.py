@@ -31,14 +31,9 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
         "vector": _DQN
         | {"hidden": [128, 128], "num_envs": 4, "critic_updates": 0.5, "random_frames": 1000},
         "image": _DQN | {"hidden": [64]},
+        # With so few updates, long returns are what carries a reward back to its cause.
         "atari": _DQN
-        | {
-            "num_envs": 8,
-            "batch_size": 32,
-            "random_frames": 8000,
-            "learning_rate": 3e-4,
-            "n_step": 8,
-        },
+        | {"batch_size": 32, "random_frames": 8000, "learning_rate": 3e-4, "n_step": 20},
     },
     # The critic as a surrogate.
     "pe-saerl": {
@@ -64,7 +59,7 @@ class CriticSettings(Settings):
     """Of future rewards."""
     n_step: Annotated[int, Range(1, 100)] | None = 5
     """Real rewards in a target before the critic's own estimate. Also --lookahead. By default sac
-    takes 1, and 3 while its replay buffer holds a termination."""
+    takes 1, and 3 while its replay buffer holds a termination. dqn takes 3, and 20 on Atari."""
     target_rate: Annotated[float, Range(1e-6, 1)] = 0.02
     """The share of its gap that a target network closes at each update."""
     replay_size: Annotated[int, Range(1024, 2**30)] | None = None
