@@ -112,7 +112,8 @@ def add(name: str, places: list[Path]) -> None:
         columns = [*_KEY, "frames", "test_return", *TABLES[name]]
         writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
-        for _, row in sorted(by_key.items()):
+        for key in sorted(by_key, key=lambda key: (*key[:2], int(key[2] or 0))):
+            row = by_key[key]
             writer.writerow({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
 
 
