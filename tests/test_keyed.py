@@ -10,6 +10,7 @@ from toys import spaces
 import jaxsaerl
 from jaxsaerl.envs.actions import Discrete
 from jaxsaerl.evolution.footprint import fit_in_memory
+from jaxsaerl.learner.experience import standardised
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.perturbed import LowRank
 from jaxsaerl.policies.policy import Context, Policy
@@ -80,7 +81,7 @@ def test_a_low_rank_member_acts_as_its_formed_weights_would(env, settings):
     def both(centre):
         weights = actor.prepare(member, (context, centre)), actor.share((context, centre))
         variables = policy.variables(centre + 0.1 * low.combine(member[None], jnp.ones(1)), context)
-        inputs = moments.standardise(policy.view(seen[:3])) if moments else seen[:3]
+        inputs = standardised(policy, context, seen[:3])
         return actor.forward(weights, seen[:3]), policy.network.apply(variables, inputs)
 
     np.testing.assert_allclose(*both(policy.initial(KEY, 0.1)), rtol=2e-3, atol=2e-4)

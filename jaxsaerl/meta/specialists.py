@@ -31,7 +31,7 @@ class Specialists(NamedTuple):
         env = Environment.of_spaces(saved.description["conditioned"])
         policy = Policy(PolicySettings.pick(saved.description), env)
         vector, context = policy.load(saved)
-        layers = folded.fold(policy.network, policy.variables(vector, context), context.moments)
+        layers = policy.layers(vector, context)
         goals = GoalSpace(*(saved.arrays[f"goals/{name}"] for name in GoalSpace._fields))
         return cls(
             layers, goals, env.spaces() | {"observations": [len(layers[0].kernel) - goals.size]}

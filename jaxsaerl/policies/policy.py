@@ -133,11 +133,14 @@ class Policy:
         _, stats = self.network.apply(variables, reference, True, mutable=["batch_stats"])
         return {**variables, **stats}
 
+    def layers(self, vector: jax.Array, context: Context) -> list[folded.Layer]:
+        return folded.fold(self.network, self.variables(vector, context), context.moments)
+
     def share(self, context: Context) -> None:
         """Members have no weights in common."""
 
     def prepare(self, member: jax.Array, context: Context) -> Any:
-        layers = folded.fold(self.network, self.variables(member, context), context.moments)
+        layers = self.layers(member, context)
         if self.alone:
             return lone.arrange(self.network, layers, self.env.observation_shape[1])
         return [layer._replace(kernel=self.rounded(layer.kernel)) for layer in layers]
@@ -147,8 +150,7 @@ class Policy:
 
     def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:
         """The network's outputs [n, actions], in a form that can be differentiated."""
-        layers = folded.fold(self.network, self.variables(vector, context), context.moments)
-        return folded.forward(self.network, layers, self.view(observations))
+        return folded.forward(self.network, self.layers(vector, context), self.view(observations))
 
     def preferences(
         self, vector: jax.Array, context: Context, observations: jax.Array
