@@ -16,6 +16,7 @@ from toys import compiled_walk, spaces
 
 import jaxsaerl
 from jaxsaerl.algorithms.off_policy import OffPolicy
+from jaxsaerl.algorithms.saerl import Saerl
 from jaxsaerl.embedding.head import HeadEmbedding
 from jaxsaerl.envs.actions import Box
 from jaxsaerl.evolution import allocation, validation
@@ -130,6 +131,59 @@ def test_one_good_validation_protects_a_stalled_learner_only_if_it_is_the_elite(
     for value in [100, 40, 40]:
         ledger = allocation.after_validation(ledger, 0, value, behind)
     assert allocation.population_share(ledger, Best(None, np.full((4, 1), 100))) == share
+
+
+@pytest.mark.parametrize(
+    ("validations", "share"),
+    [
+        ([40], 0),
+        ([40] * 4, 0),
+        ([40] * 5, MOST_SHARE / 2),  # 2.5 times the frames of the second, the first that counts.
+        ([40] * 6, MOST_SHARE),
+        ([1000, 40, 60, 90, 140, 210], 0),
+        ([40, 40, 54, 54, 54, 54], 0),
+        # After three times the frames, a clear rise is 40 * log2(3) / 3 = 21.1.
+        ([40, 40, 45, 50, 55, 61], MOST_SHARE),
+        ([40, 40, 45, 50, 55, 62], 0),
+        ([40, 40, 40, 40, np.nan, np.nan], MOST_SHARE),
+    ],
+)
+@pytest.mark.parametrize(("unit", "shift"), [(1, 0), (1e-3, -7)])
+def test_a_learner_loses_frames_unless_validations_clearly_rise(validations, share, unit, shift):
+    ledger = allocation.after_learning(Ledger().changed(), 1, 20, shift)
+    for value in validations:
+        ledger = allocation.after_validation(ledger, 10_000, unit * value + shift, True)
+    assert allocation.plateau_share(ledger) == pytest.approx(share, abs=1e-3)
+    assert allocation.plateau_share(allocation.after_generation(ledger, 61_000)) == 0
+
+
+@pytest.mark.parametrize(("env", "share"), [("CartPole-v1", 0.1), ("Pendulum-v1", 0.6)])
+def test_only_a_continuous_learner_is_judged_by_its_plateau(env, share, tmp_path, monkeypatch):
+    monkeypatch.setattr(allocation, "population_share", lambda *_: 0.1)
+    monkeypatch.setattr(allocation, "plateau_share", lambda _: 0.6)
+    settings = {"frames": 1, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    jaxsaerl.train("saerl", env=env, **settings, out=tmp_path)
+    assert metrics(tmp_path)[0]["population_share"] == share
+
+
+@pytest.mark.parametrize("inject", [True, False])
+def test_members_inherit_the_actors_last_layer_only_by_injection(inject, tmp_path, monkeypatch):
+    """The actor is made to walk forward so firmly that no mutation of it turns back."""
+    real = Saerl._actor
+
+    def forward(self, learning):
+        actor = real(self, learning)
+        named = self.policy.split(actor.vector) | {"layer1/bias": jnp.full(1, 1e3)}
+        return actor._replace(vector=self.policy.join(named))
+
+    monkeypatch.setattr(Saerl, "_actor", forward)
+    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: compiled_walk(max_steps=5))
+    settings = {"env": "Pendulum-v1", "frames": 400, "hidden": [8], "random_frames": 300}
+    settings |= {"population": 12, "population_share": 1, "test_episodes": 1}
+    jaxsaerl.train("saerl", **settings, inject_actor=inject, out=tmp_path)
+    first = next(line for line in metrics(tmp_path) if line["turn"] == "population")
+    assert (min(first["returns"]) == 3) == inject
+    assert 0 not in first["returns"]  # Which a last layer of zeros would get.
 
 
 @given(st.floats(0.05, 0.95), st.integers(100, 9000))

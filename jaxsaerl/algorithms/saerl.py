@@ -63,11 +63,7 @@ class Saerl(Algorithm[SaerlState]):
     validates = True
 
     def step(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
-        share = self.settings["population_share"]
-        if share is None:
-            share = allocation.population_share(
-                state.ledger, state.elite, self._patience, self._least_share
-            )
+        share = self._share(state)
         # Random play comes first, and earns the population nothing.
         begun = float(state.ledger.learner_frames) >= max(self.settings["random_frames"], 1)
         evolves = hosts.agreed(begun and share > 0 and float(state.ledger.credit) >= 0)
@@ -79,6 +75,14 @@ class Saerl(Algorithm[SaerlState]):
                 state, metrics = self._validate_actor(state, inputs, metrics, share)
         ledger = allocation.settled(state.ledger, share * begun, metrics["frames"], evolves)
         return state._replace(ledger=ledger), _UNMEASURED | metrics | self._standing(state, share)
+
+    def _share(self, state: SaerlState) -> float:
+        if self.settings["population_share"] is not None:
+            return self.settings["population_share"]
+        ledger = state.ledger
+        share = allocation.population_share(ledger, state.elite, self._patience, self._least_share)
+        continuous = isinstance(self.env.actions, Box)
+        return max(share, allocation.plateau_share(ledger)) if continuous else share
 
     def _learn(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         learning, metrics = self.learning.step_from_host(state.learning, inputs.collector)
@@ -126,7 +130,8 @@ class Saerl(Algorithm[SaerlState]):
         begins = state.ledger.population_frames == 0
         # The actor is injected only while it holds the elite's place.
         if begins or (self.settings["inject_actor"] and not state.evolved):
-            population = self.population.around(inputs.key(_INJECT), state.elite.holder, experience)
+            start = self.population.apart if self._starts_apart else self.population.around
+            population = start(inputs.key(_INJECT), state.elite.holder, experience)
         trust = float(state.record.trust) if self.settings["trust"] else 1.0
         candidates = 1 + math.ceil(trust * (self.settings["candidates"] - 1))
         first = np.bool_(begins and not self.settings["start_from"])
@@ -144,8 +149,8 @@ class Saerl(Algorithm[SaerlState]):
         new = best or first  # The first member is the best parent, which has had its chance.
         if new and not fitness[best] <= state.elite.mean - state.elite.spread:
             state, _, spent, _ = self._challenge(state, inputs, rival, store)
-            evolved = state.evolved or (best and state.elite.holder is rival)
-            state = state._replace(evolved=np.bool_(evolved))
+            won = (best or self._starts_apart) and state.elite.holder is rival
+            state = state._replace(evolved=np.bool_(state.evolved or won))
             frames += spent
         correlation = self._correlation(members.scores, np.nan_to_num(fitness, nan=-np.inf))
         state = state._replace(
@@ -254,6 +259,8 @@ class Saerl(Algorithm[SaerlState]):
         self._patience = explores * settings["schedule_frames"]
         # A population that restarts from the actor would lose all it finds to a rising learner.
         self._least_share = 0 if settings["inject_actor"] else allocation.LEAST_SHARE
+        # Under an argmax, mutations are scaled to the actor's outputs, so they outweigh those.
+        self._starts_apart = continuous and not (settings["inject_actor"] or settings["start_from"])
         self._correlation = jax.jit(rank_correlation)
 
     def init(self, collector: Collector) -> SaerlState:

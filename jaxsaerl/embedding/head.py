@@ -68,6 +68,13 @@ class HeadEmbedding:
         matrix = jnp.zeros((self._features + 1, self.code_shape[0]))
         return HeadSpace(jnp.zeros(self.policy.size), matrix)
 
+    def without_head(self, vector: jax.Array) -> jax.Array:
+        """`vector` with a last layer of zeros."""
+        named = self.policy.split(vector)
+        for name in (f"{self._layer}/kernel", f"{self._layer}/bias"):
+            named[name] = jnp.zeros_like(named[name])
+        return self.policy.join(named)
+
     def features(self, vector: jax.Array, inputs: jax.Array) -> jax.Array:
         """What the last layer reads [n, features], for standardised observations."""
         count, layer = self._features, self._layer

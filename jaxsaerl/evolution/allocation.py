@@ -21,6 +21,9 @@ _CLEAR_LEAD, _NO_GAIN, _GOOD_GAIN = 0.2, 0.15, 0.6
 # An Atari run has too few episodes to tell a small gain from noise. So there the learner's gains
 # count only beyond this share of random play's score, and `compared` overrules them.
 ATARI_MARGIN = 0.5
+# A clear rise adds this to the gain over random play, and as much for each further doubling of the
+# frames that it took. With none in two to three times the frames, the learner is on a plateau.
+_CLEAR_RISE, _PLATEAU = 1 / 3, (2, 3)
 _EPISODES_A_LEVEL = 8
 _ROUNDING = 1e-6
 
@@ -43,6 +46,10 @@ class Ledger(NamedTuple):
     """Frames that the population is due. Its turn comes when this is not negative."""
     far_behind: Any = 0
     """1 if the actor's last validation had less than half of the elite's gain over random play."""
+    risen_to: Any = math.nan
+    """The last validation that was a clear rise."""
+    risen_at: Any = math.inf
+    """The learner's frames by then."""
 
     def changed(self, **values: float) -> "Ledger":
         """Always rounded as a checkpoint rounds, so that resuming is exact."""
@@ -76,7 +83,13 @@ def after_validation(ledger: Ledger, frames: int, mean_return: float, behind: bo
     actor = np.fmax(old.actor, mean_return)
     if behind and mean_return < old.actor:
         actor = (old.actor + mean_return) / 2
-    return old.changed(learner_frames=old.learner_frames + frames, actor=actor)
+    total = old.learner_frames + frames
+    doublings = math.log2(max(total / old.risen_at, 2))
+    clear = old.risen_to + _CLEAR_RISE * doublings * abs(old.risen_to - old.first)
+    # The first validation is left out: an actor that hardly moves yet can be paid for standing.
+    if not (math.isnan(old.actor + mean_return) or mean_return <= clear):
+        old = old._replace(risen_to=mean_return, risen_at=total)
+    return old.changed(learner_frames=total, actor=actor)
 
 
 def compared(ledger: Ledger, mean_return: float, elite_return: float, behind: bool) -> Ledger:
@@ -110,3 +123,15 @@ def population_share(
         return MOST_SHARE
     gain = expected_gain / distance if now.learner_frames >= patience else math.inf
     return float(np.interp(gain, (_NO_GAIN, _GOOD_GAIN), (STALLED_SHARE, least)))
+
+
+def plateau_share(ledger: Ledger) -> float:
+    """The least for a population beside `sac`, whose training returns also rise as its noise
+    fades, or when it copies the elite for an episode. Its validations tell those from learning.
+
+    A population that has had as many frames as the learner must earn more by its returns.
+    """
+    now = ledger.plain()
+    if now.population_frames >= now.learner_frames:
+        return 0
+    return float(np.interp(now.learner_frames / now.risen_at, _PLATEAU, (0, MOST_SHARE)))

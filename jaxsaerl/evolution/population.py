@@ -60,6 +60,16 @@ class Population:
         return PopulationState(space, anchor.moments, self.blank().parents)
 
     @compilation.method()
+    def apart(self, key: jax.Array, lender: Entrant, experience: Experience) -> PopulationState:
+        """Random last layers on `lender`'s hidden ones. Its own last layer would pull every member
+        towards its local optimum."""
+        probe_key, key = jax.random.split(key)
+        anchor = lender._replace(vector=self.embedding.without_head(lender.vector))
+        state = self.around(probe_key, anchor, experience)
+        # Not 0: on a body that is paid for standing still, that would lead a rising learner.
+        return state._replace(parents=jax.random.normal(key, state.parents.shape))
+
+    @compilation.method()
     def ask(
         self,
         key: jax.Array,
