@@ -51,6 +51,16 @@ def test_a_code_adds_a_linear_policy_of_size_one_and_changes_only_the_last_layer
     np.testing.assert_allclose(added([0, 0, 0, 1]), 0.2, atol=1e-5)
 
 
+def test_a_policy_without_its_head_keeps_its_features_and_puts_out_zeros():
+    settings = PolicySettings(hidden=(8,), activation="relu", normalise_observations=False)
+    policy = Policy(settings, spaces((3,), Box((-1.0,), (1.0,))))
+    embedding, vector = HeadEmbedding(policy, 32, 512), policy.initial(jax.random.key(0), 1)
+    inputs, bare = jnp.eye(3), embedding.without_head(vector)
+    assert policy.outputs(vector, policy.blank_context(), inputs).all()
+    assert not policy.outputs(bare, policy.blank_context(), inputs).any()
+    np.testing.assert_array_equal(*(embedding.features(x, inputs) for x in (vector, bare)))
+
+
 def test_survivors_are_the_best_and_ties_and_failures_are_ordered():
     fitness = jnp.array([5, 1, jnp.nan, 5, 2, jnp.inf])
     assert elitist.survivors(jnp.arange(6), fitness).tolist() == [3, 0]
@@ -142,6 +152,7 @@ def test_one_good_validation_protects_a_stalled_learner_only_if_it_is_the_elite(
         ([40] * 6, MOST_SHARE),
         ([1000, 40, 60, 90, 140, 210], 0),
         ([40, 40, 54, 54, 54, 54], 0),
+        ([-40] * 6, MOST_SHARE),
         # After three times the frames, a clear rise is 40 * log2(3) / 3 = 21.1.
         ([40, 40, 45, 50, 55, 61], MOST_SHARE),
         ([40, 40, 45, 50, 55, 62], 0),
@@ -157,17 +168,20 @@ def test_a_learner_loses_frames_unless_validations_clearly_rise(validations, sha
     assert allocation.plateau_share(allocation.after_generation(ledger, 61_000)) == 0
 
 
-@pytest.mark.parametrize(("env", "share"), [("CartPole-v1", 0.1), ("Pendulum-v1", 0.6)])
-def test_only_a_continuous_learner_is_judged_by_its_plateau(env, share, tmp_path, monkeypatch):
-    monkeypatch.setattr(allocation, "population_share", lambda *_: 0.1)
+@pytest.mark.parametrize(
+    ("env", "by_returns", "share"),
+    [("CartPole-v1", 0.1, 0.1), ("Pendulum-v1", 0.1, 0.6), ("Pendulum-v1", 0.7, 0.7)],
+)
+def test_only_sacs_plateau_raises_the_share(env, by_returns, share, tmp_path, monkeypatch):
+    monkeypatch.setattr(allocation, "population_share", lambda *_: by_returns)
     monkeypatch.setattr(allocation, "plateau_share", lambda _: 0.6)
     settings = {"frames": 1, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
     jaxsaerl.train("saerl", env=env, **settings, out=tmp_path)
     assert metrics(tmp_path)[0]["population_share"] == share
 
 
-@pytest.mark.parametrize("inject", [True, False])
-def test_members_inherit_the_actors_last_layer_only_by_injection(inject, tmp_path, monkeypatch):
+@pytest.mark.parametrize("way", [None, "inject_actor", "start_from"])
+def test_members_inherit_a_last_layer_only_if_asked_to(way, tmp_path, monkeypatch):
     """The actor is made to walk forward so firmly that no mutation of it turns back."""
     real = Saerl._actor
 
@@ -180,9 +194,12 @@ def test_members_inherit_the_actors_last_layer_only_by_injection(inject, tmp_pat
     monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: compiled_walk(max_steps=5))
     settings = {"env": "Pendulum-v1", "frames": 400, "hidden": [8], "random_frames": 300}
     settings |= {"population": 12, "population_share": 1, "test_episodes": 1}
-    jaxsaerl.train("saerl", **settings, inject_actor=inject, out=tmp_path)
-    first = next(line for line in metrics(tmp_path) if line["turn"] == "population")
-    assert (min(first["returns"]) == 3) == inject
+    if way == "start_from":
+        jaxsaerl.train("saerl", **settings | {"frames": 1}, out=tmp_path / "source")
+    asked = {"inject_actor": True, "start_from": tmp_path / "source"}
+    jaxsaerl.train("saerl", **settings, **({way: asked[way]} if way else {}), out=tmp_path / "run")
+    first = next(line for line in metrics(tmp_path / "run") if line["turn"] == "population")
+    assert (min(first["returns"]) == 3) == bool(way)
     assert 0 not in first["returns"]  # Which a last layer of zeros would get.
 
 

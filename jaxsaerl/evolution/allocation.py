@@ -127,9 +127,9 @@ def population_share(
 
 def plateau_share(ledger: Ledger) -> float:
     """The least for a population beside `sac`, whose training returns also rise as its noise
-    fades, or when it copies the elite for an episode. Its validations tell those from learning.
+    fades, or by one lucky episode. So this goes by its validations.
 
-    A population that has had as many frames as the learner must earn more by its returns.
+    A slow rise looks like a plateau too, so this never gives the population most of a run's frames.
     """
     now = ledger.plain()
     if now.population_frames >= now.learner_frames:
