@@ -22,7 +22,7 @@ class PopulationSettings(Settings):
     """Fix the population's share of the frames. By default it follows the returns."""
     inject_actor: bool | None = None
     """Restart the population from the learner's actor whenever that is the elite. On by default for
-    pictures, whose features must be learnt. On vectors it leads into the learner's local optima."""
+    pictures, whose features must be learnt. On vectors it has shown no gain."""
     share_replay: bool = True
     """Put the population's steps into the learner's replay buffer."""
     code_size: int = 32
