@@ -1,0 +1,116 @@
+"""Who gets `saerl`'s frames: the learner or the population."""
+
+import numpy as np
+import pytest
+from folders import metrics
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxsaerl
+from jaxsaerl.evolution import allocation
+from jaxsaerl.evolution.allocation import LEAST_SHARE, MOST_SHARE, STALLED_SHARE, Ledger
+from jaxsaerl.evolution.validation import Best
+
+
+def share_after(curve, elite, unit=1.0, shift=0.0, margin=0, **limits):
+    ledger = Ledger().changed()
+    for value in curve:
+        ledger = allocation.after_learning(ledger, 2000, 20, unit * value + shift, margin)
+    ledger = allocation.after_validation(ledger, 0, unit * curve[-1] + shift, True)
+    best = Best(None, np.full((4, 1), unit * elite + shift))
+    return allocation.population_share(ledger, best, **limits)
+
+
+@given(st.sampled_from([1e-6, 1, 1e6]), st.integers(-5, 5))
+def test_frames_go_by_where_the_learner_is_heading_in_any_unit_of_reward(unit, shift):
+    rising, flat = np.linspace(0, 400, 10), [0, 20, *[40] * 30]
+    share = lambda *known: share_after(*known, unit, 100 * shift * unit)  # noqa: E731
+    assert share(rising, 1000) == LEAST_SHARE  # It will pass a policy that only stands.
+    assert share(rising / 10, 1000) == MOST_SHARE
+    assert share(flat, 40) == STALLED_SHARE and share([0] * 9, 0) == MOST_SHARE
+
+
+def test_a_population_with_no_least_share_waits_only_while_the_learner_rises():
+    assert share_after(np.linspace(0, 400, 10), 400, least=0) == 0
+    assert share_after([0, 20, *[40] * 30], 40, least=0) == STALLED_SHARE
+    assert share_after([0] * 9, 0, least=0) == MOST_SHARE
+
+
+def test_on_atari_a_learner_rises_only_beyond_a_margin_over_random_play():
+    def share(first, last, margin=allocation.ATARI_MARGIN):
+        return share_after(np.linspace(first, last, 10), last, margin=margin, least=0)
+
+    assert share(26, 35) == STALLED_SHARE and share(26, 35, margin=0) == 0
+    assert share(26, 60) == share(-20, -18) == 0
+
+
+def test_on_atari_a_validation_far_behind_the_population_overrules_rising_training_returns():
+    ledger, elite = Ledger().changed(), Best(None, np.full((4, 1), 60))
+    for value in np.linspace(20, 50, 10):
+        ledger = allocation.after_learning(ledger, 2000, 20, value)
+    ledger = allocation.after_validation(ledger, 0, 30, True)
+    # Halfway from random play to the elite is 40.
+    for score, behind, share in [(39, True, MOST_SHARE), (41, True, 0), (39, False, 0)]:
+        ledger = allocation.compared(ledger, score, 60, behind)
+        assert allocation.population_share(ledger, elite, least=0) == share
+
+
+@pytest.mark.parametrize(("behind", "share"), [(True, MOST_SHARE), (False, STALLED_SHARE)])
+def test_one_good_validation_protects_a_stalled_learner_only_if_it_is_the_elite(behind, share):
+    ledger = Ledger().changed()
+    for value in [0, 20, *[40] * 30]:
+        ledger = allocation.after_learning(ledger, 2000, 20, value)
+    for value in [100, 40, 40]:
+        ledger = allocation.after_validation(ledger, 0, value, behind)
+    assert allocation.population_share(ledger, Best(None, np.full((4, 1), 100))) == share
+
+
+@pytest.mark.parametrize(
+    ("validations", "share"),
+    [
+        ([40], 0),
+        ([40] * 4, 0),
+        ([40] * 5, MOST_SHARE / 2),  # 2.5 times the frames of the second, the first that counts.
+        ([40] * 6, MOST_SHARE),
+        ([1000, 40, 60, 90, 140, 210], 0),
+        ([40, 40, 54, 54, 54, 54], 0),
+        ([-40] * 6, MOST_SHARE),
+        # After three times the frames, a clear rise is 40 * log2(3) / 3 = 21.1.
+        ([40, 40, 45, 50, 55, 61], MOST_SHARE),
+        ([40, 40, 45, 50, 55, 62], 0),
+        ([40, 40, 40, 40, np.nan, np.nan], MOST_SHARE),
+    ],
+)
+@pytest.mark.parametrize(("unit", "shift"), [(1, 0), (1e-3, -7)])
+def test_a_learner_loses_frames_unless_validations_clearly_rise(validations, share, unit, shift):
+    ledger = allocation.after_learning(Ledger().changed(), 1, 20, shift)
+    for value in validations:
+        ledger = allocation.after_validation(ledger, 10_000, unit * value + shift, True)
+    assert allocation.plateau_share(ledger) == pytest.approx(share, abs=1e-3)
+    assert allocation.plateau_share(allocation.after_generation(ledger, 61_000)) == 0
+
+
+@pytest.mark.parametrize(
+    ("env", "by_returns", "share"),
+    [("CartPole-v1", 0.1, 0.1), ("Pendulum-v1", 0.1, 0.6), ("Pendulum-v1", 0.7, 0.7)],
+)
+def test_only_sacs_plateau_raises_the_share(env, by_returns, share, tmp_path, monkeypatch):
+    monkeypatch.setattr(allocation, "population_share", lambda *_: by_returns)
+    monkeypatch.setattr(allocation, "plateau_share", lambda _: 0.6)
+    settings = {"frames": 1, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    jaxsaerl.train("saerl", env=env, **settings, out=tmp_path)
+    assert metrics(tmp_path)[0]["population_share"] == share
+
+
+@given(st.floats(0.05, 0.95), st.integers(100, 9000))
+def test_turns_keep_to_the_share(share, cost):
+    ledger = Ledger().changed()
+    for _ in range(500):
+        if evolves := ledger.credit >= 0:
+            ledger = allocation.after_generation(ledger, cost)
+        else:
+            ledger = allocation.after_learning(ledger, 2000, 0, np.nan)
+        ledger = allocation.settled(ledger, share, cost if evolves else 2000, evolves)
+    due = share * float(ledger.population_frames + ledger.learner_frames)
+    # Neither side is ever more than one of its turns ahead.
+    assert -share * 2000 - 1 <= ledger.population_frames - due <= (1 - share) * cost + 1
