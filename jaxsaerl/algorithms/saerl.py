@@ -81,8 +81,7 @@ class Saerl(Algorithm[SaerlState]):
             return self.settings["population_share"]
         ledger = state.ledger
         share = allocation.population_share(ledger, state.elite, self._patience, self._least_share)
-        continuous = isinstance(self.env.actions, Box)
-        return max(share, allocation.plateau_share(ledger)) if continuous else share
+        return max(share, allocation.plateau_share(ledger)) if self._continuous else share
 
     def _learn(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         learning, metrics = self.learning.step_from_host(state.learning, inputs.collector)
@@ -245,7 +244,7 @@ class Saerl(Algorithm[SaerlState]):
             kept_steps=kept_steps(env),
         )
         episodes = validation.round_shape(settings["validation_episodes"])[1]
-        continuous = isinstance(env.actions, Box)
+        continuous = self._continuous = isinstance(env.actions, Box)
         # Greedy episodes from the same starts repeat each other, and `dqn` learns worse with them.
         self._validation = replace(
             self._members,
