@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsaerl
+from jaxsaerl.algorithms.saerl import Saerl
 from jaxsaerl.evolution import allocation
 from jaxsaerl.evolution.allocation import LEAST_SHARE, MOST_SHARE, STALLED_SHARE, Ledger
 from jaxsaerl.evolution.validation import Best
@@ -100,6 +101,21 @@ def test_only_sacs_plateau_raises_the_share(env, by_returns, share, tmp_path, mo
     settings = {"frames": 1, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
     jaxsaerl.train("saerl", env=env, **settings, out=tmp_path)
     assert metrics(tmp_path)[0]["population_share"] == share
+
+
+def test_after_a_clear_rise_sac_is_not_validated_until_its_frames_double(tmp_path, monkeypatch):
+    scores = iter([1e3, 1e4, 1e4, 1e4, 1e4, 1e4, 1e4])
+
+    def challenge(self, state, *_):
+        return state, next(scores), 100, 4
+
+    monkeypatch.setattr(Saerl, "_challenge", challenge)
+    settings = {"frames": 4000, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    settings |= {"random_frames": 100, "critic_updates": 0.01, "critic_hidden": [4]}
+    jaxsaerl.train("saerl", env="Pendulum-v1", population_share=0, **settings, out=tmp_path)
+    validated = [x["learner_frames"] for x in metrics(tmp_path) if x["scout_return"] is not None]
+    # Turns have 400 frames. The second validation rises at 1,000, and the third does not.
+    assert validated[:4] == [500, 1000, 2300, 2800]
 
 
 @given(st.floats(0.05, 0.95), st.integers(100, 9000))

@@ -17,7 +17,7 @@ from jaxsaerl.algorithms.off_policy import OffPolicy
 from jaxsaerl.algorithms.saerl import Saerl
 from jaxsaerl.embedding.head import HeadEmbedding
 from jaxsaerl.envs.actions import Box
-from jaxsaerl.evolution import validation
+from jaxsaerl.evolution import allocation, validation
 from jaxsaerl.evolution.validation import Best
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.blind import ConstantActor
@@ -29,6 +29,7 @@ from jaxsaerl.settings import algorithms
 from jaxsaerl.settings.environment import PolicySettings
 
 HERE = Path(__file__).parent
+SHORT = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
 
 
 def test_a_code_adds_a_linear_policy_of_size_one_and_changes_only_the_last_layer():
@@ -85,6 +86,7 @@ def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with
     assert validation.frames_until_next(4000, 4, 4, left=30_000, least=40_000) == 26_000
     assert [validation.gap_alone(1000, 3000, atari) for atari in (False, True)] == [500, 500]
     assert [validation.gap_alone(3000, 1000, atari) for atari in (False, True)] == [1500, 250]
+    assert [validation.gap_after_a_rise(x, 100) for x in (1000, 3000)] == [1000, 1200]
 
 
 @pytest.mark.parametrize("way", [None, "inject_actor", "start_from"])
@@ -126,28 +128,47 @@ def test_episodes_share_the_learners_replay_in_proportion_to_their_steps():
     assert np.mean(rewards > 0) == pytest.approx(100 / 400, abs=0.03)
 
 
-@pytest.mark.parametrize(("env", "stored"), [("CartPole-v1", False), ("Pendulum-v1", True)])
-def test_only_continuous_validation_episodes_are_stored(env, stored, tmp_path, monkeypatch):
-    added = []
-    monkeypatch.setattr(OffPolicy, "with_episodes", lambda _, state, x: added.append(x) or state)
-    settings = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
-    jaxsaerl.train("saerl", env=env, population_share=0, **settings, out=tmp_path)
+@pytest.fixture
+def stored(monkeypatch):
+    """The returns of the members that each call put into the replay buffer."""
+    added, real = [], OffPolicy.with_episodes
+
+    def with_episodes(self, state, played, kept):
+        after = real(self, state, played, kept)
+        # An episode takes a row for each step, and one for its last observation.
+        rows = after.experience.store.end[-1] - state.experience.store.end[-1]
+        assert rows == (played.steps[kept] + 1).sum()
+        added.append(played.returns[kept].mean(axis=1).tolist())
+        return after
+
+    monkeypatch.setattr(OffPolicy, "with_episodes", with_episodes)
+    return added
+
+
+@pytest.mark.parametrize(("env", "wanted"), [("CartPole-v1", False), ("Pendulum-v1", True)])
+def test_only_continuous_validation_episodes_are_stored(env, wanted, stored, tmp_path):
+    jaxsaerl.train("saerl", env=env, population_share=0, **SHORT, out=tmp_path)
     assert np.isfinite(metrics(tmp_path)[-1]["validation_return"])
-    assert bool(added) == stored
+    assert bool(stored) == wanted
 
 
 @pytest.mark.parametrize("shared", [True, False])
-def test_the_populations_episodes_are_stored_only_if_replay_is_shared(
-    shared, tmp_path, monkeypatch
-):
-    added = []
-    monkeypatch.setattr(OffPolicy, "with_episodes", lambda _, state, x: added.append(x) or state)
-    settings = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
-    settings |= {"env": "Pendulum-v1", "population_share": 1, "share_replay": shared}
+def test_dqn_gets_all_of_the_populations_episodes_if_replay_is_shared(shared, stored, tmp_path):
+    settings = SHORT | {"env": "CartPole-v1", "population_share": 1, "share_replay": shared}
     jaxsaerl.train("saerl", **settings, random_frames=300, out=tmp_path)
-    assert all(line["scout_return"] is None for line in metrics(tmp_path))
-    # Six members play together, and the best is validated alone.
-    assert {len(x.returns) for x in added} == ({6, 1} if shared else set())
+    played = [line["returns"] for line in metrics(tmp_path) if line["turn"] == "population"]
+    assert played and stored == played * shared
+
+
+def test_sac_gets_only_the_episodes_that_beat_its_own(stored, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: compiled_walk(max_steps=10))
+    real = allocation.after_learning
+    monkeypatch.setattr(allocation, "after_learning", lambda *x: real(*x).changed(level=0.5))
+    settings = SHORT | {"env": "Pendulum-v1", "population": 12, "population_share": 1}
+    jaxsaerl.train("saerl", **settings, random_frames=300, out=tmp_path)
+    first = next(line for line in metrics(tmp_path) if line["turn"] == "population")
+    better = [x for x in first["returns"] if x > 0.5]
+    assert 0 < len(better) < 12 and stored[0] == better
 
 
 def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for
 from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
@@ -86,10 +87,10 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         return self._program(state, own.seed)
 
     def with_episodes(
-        self, state: OffPolicyState[Weights], played: Episodes
+        self, state: OffPolicyState[Weights], played: Episodes, kept: np.ndarray
     ) -> OffPolicyState[Weights]:
-        """With another player's episodes in the replay buffer."""
-        return state._replace(experience=self._add_episodes(state.experience, played))
+        """With the episodes of the `kept` members of another player in the replay buffer."""
+        return state._replace(experience=self._add_episodes(state.experience, played, kept))
 
     def rehearsed(
         self, state: OffPolicyState[Weights], seed: Any, frames: int
@@ -153,11 +154,11 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         return learner, rounds + 1, metrics
 
     @compilation.method()
-    def _add_episodes(self, experience: Experience, played: Episodes) -> Experience:
-        steps, finite = played.transitions, jnp.isfinite(played.returns).all(axis=1)
+    def _add_episodes(self, experience: Experience, played: Episodes, kept: Any) -> Experience:
+        steps, kept = played.transitions, kept & jnp.isfinite(played.returns).all(axis=1)
         assert steps
-        store = self.replay.add_episodes(experience.store, steps, finite)
-        return experience._replace(store=store).counting(steps, steps.live & finite[:, None, None])
+        store = self.replay.add_episodes(experience.store, steps, kept)
+        return experience._replace(store=store).counting(steps, steps.live & kept[:, None, None])
 
     @compilation.method(compilation.ONE_CORE, donate_argnums=0)
     def _remember(self, experience: Experience, played: Steps) -> Experience:

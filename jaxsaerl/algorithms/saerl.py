@@ -109,9 +109,11 @@ class Saerl(Algorithm[SaerlState]):
         if self.env.screen:
             ledger = allocation.compared(ledger, mean, state.elite.mean, evolved)
         left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
-        stored = self._validation.transitions
-        alone = validation.gap_alone(float(ledger.learner_frames), float(left), self.env.screen)
-        least = 0 if share or stored else alone
+        stored, own = self._validation.transitions, float(ledger.learner_frames)
+        if self._continuous:
+            least = validation.gap_after_a_rise(own, frames) * (ledger.risen_at == own)
+        else:
+            least = 0 if share else validation.gap_alone(own, float(left), self.env.screen)
         gap = validation.frames_until_next(
             frames, rounds, len(state.elite.returns), float(left), stored, least
         )
@@ -137,9 +139,9 @@ class Saerl(Algorithm[SaerlState]):
         members = self.population.ask(
             inputs.key(_ASK), population, learner, experience, candidates, first
         )
-        store = self.settings["share_replay"]
+        floor = self._floor(state.ledger)
         state, returns, each = self._play(
-            state, inputs, self._members, members.vectors, population.moments, inputs.step, store
+            state, inputs, self._members, members.vectors, population.moments, inputs.step, floor
         )
         fitness, frames = returns.mean(axis=1), int(each.sum())
         state = state._replace(population=self.population.tell(population, members.codes, fitness))
@@ -147,7 +149,7 @@ class Saerl(Algorithm[SaerlState]):
         rival = Entrant(members.vectors[best], population.moments)
         new = best or first  # The first member is the best parent, which has had its chance.
         if new and not fitness[best] <= state.elite.mean - state.elite.spread:
-            state, _, spent, _ = self._challenge(state, inputs, rival, store)
+            state, _, spent, _ = self._challenge(state, inputs, rival, floor)
             won = (best or self._starts_apart) and state.elite.holder is rival
             state = state._replace(evolved=np.bool_(state.evolved or won))
             frames += spent
@@ -170,8 +172,15 @@ class Saerl(Algorithm[SaerlState]):
             "surrogate_correlation": correlation,
         }
 
+    def _floor(self, ledger: Ledger) -> float:
+        """The return that a member must beat for its steps to be stored. Worse play than its own
+        has shown no gain for `sac`."""
+        if not self.settings["share_replay"]:
+            return math.inf
+        return float(np.fmax(ledger.level, -math.inf)) if self._continuous else -math.inf
+
     def _challenge(
-        self, state: SaerlState, inputs: Inputs, rival: Entrant, store: bool = True
+        self, state: SaerlState, inputs: Inputs, rival: Entrant, floor: float = -math.inf
     ) -> tuple[SaerlState, float, int, int]:
         """The state after `rival`'s validation, and its mean return, frames and rounds."""
         spent = []
@@ -179,7 +188,7 @@ class Saerl(Algorithm[SaerlState]):
         def play_round(index: int) -> np.ndarray:
             nonlocal state
             state, returns, frames = self._play(
-                state, inputs, self._validation, rival.vector[None], rival.moments, index, store
+                state, inputs, self._validation, rival.vector[None], rival.moments, index, floor
             )
             spent.append(int(frames[0]))
             return returns[0]
@@ -195,13 +204,15 @@ class Saerl(Algorithm[SaerlState]):
         vectors: jax.Array,
         moments: Any,
         round_: int,
-        store: bool,
+        floor: float,
     ) -> tuple[SaerlState, np.ndarray, np.ndarray]:
-        """Gives the returns of whole episodes and members' frames, and may `store` the steps."""
+        """Gives the returns of whole episodes and members' frames. Stores those above `floor`."""
         played = inputs.collector.episodes(request, vectors, Context(moments, None), round_)
         played = jax.device_get(played)
-        if store and request.transitions:
-            state = state._replace(learning=self.learning.with_episodes(state.learning, played))
+        kept = played.returns.mean(axis=1) > floor
+        if request.transitions and kept.any():
+            learning = self.learning.with_episodes(state.learning, played, kept)
+            state = state._replace(learning=learning)
         return state, played.returns, played.steps.sum(1, np.int64) * self.env.frames_per_step
 
     def _actor(self, learning: OffPolicyState) -> Entrant:

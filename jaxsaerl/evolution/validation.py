@@ -15,7 +15,7 @@ from jaxsaerl.evolution.elite import Entrant
 _MOST_ROUNDS = 4
 # Training's frames between two validations, for each frame of the first. It is longer where the
 # learner cannot learn from them.
-_GAP, _GAP_UNSTORED = 4, 8
+_GAP, _GAP_UNSTORED, _GAP_AFTER_A_RISE = 4, 8, 12
 
 
 class Best(NamedTuple):
@@ -69,6 +69,12 @@ def gap_alone(learner_frames: float, left: float, atari: bool) -> float:
     """With no population to compare it with, a validation only renews the policy to report, so few
     will do. But on Atari greedy scores swing widely, so an early policy could stay by luck."""
     return min(learner_frames / 2, left / 4 if atari else math.inf)
+
+
+def gap_after_a_rise(learner_frames: float, spent: float) -> float:
+    """Greedy episodes teach `sac` less than its own, which costs most while it rises. And a plateau
+    is judged only once its frames have doubled."""
+    return min(learner_frames, _GAP_AFTER_A_RISE * spent)
 
 
 def frames_until_next(

@@ -24,7 +24,8 @@ class PopulationSettings(Settings):
     """Restart the population from the learner's actor whenever that is the elite. On by default for
     pictures, whose features must be learnt. On vectors it has shown no gain."""
     share_replay: bool = True
-    """Put the population's steps into the learner's replay buffer."""
+    """Put the population's steps into the learner's replay buffer. With continuous actions, only
+    those of members that beat the learner's training returns."""
     code_size: int = 32
     """The most directions in which a member's last layer can differ from the others'."""
     probes: int = 512
