@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsaerl
-from jaxsaerl.algorithms.saerl import Saerl
+from jaxsaerl.algorithms.saerl import Due, Saerl
 from jaxsaerl.evolution import allocation
 from jaxsaerl.evolution.allocation import LEAST_SHARE, MOST_SHARE, STALLED_SHARE, Ledger
 from jaxsaerl.evolution.validation import Best
@@ -103,8 +103,14 @@ def test_only_sacs_plateau_raises_the_share(env, by_returns, share, tmp_path, mo
     assert metrics(tmp_path)[0]["population_share"] == share
 
 
-def test_after_a_clear_rise_sac_is_not_validated_until_its_frames_double(tmp_path, monkeypatch):
-    scores = iter([1e3, 1e4, 1e4, 1e4, 1e4, 1e4, 1e4])
+# Turns have 400 or 100 frames. The second validation is the first rise, and the third is none.
+@pytest.mark.parametrize(
+    ("schedule", "wanted"), [(4000, [500, 1000, 2300, 2800]), (600, [300, 600, 1100, 1600])]
+)
+def test_a_rise_puts_off_sacs_next_validation_within_the_schedule(
+    schedule, wanted, tmp_path, monkeypatch
+):
+    scores = iter([1e3, *[1e4] * 9])
 
     def challenge(self, state, *_):
         return state, next(scores), 100, 4
@@ -112,10 +118,34 @@ def test_after_a_clear_rise_sac_is_not_validated_until_its_frames_double(tmp_pat
     monkeypatch.setattr(Saerl, "_challenge", challenge)
     settings = {"frames": 4000, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
     settings |= {"random_frames": 100, "critic_updates": 0.01, "critic_hidden": [4]}
+    settings |= {"schedule_frames": schedule}
     jaxsaerl.train("saerl", env="Pendulum-v1", population_share=0, **settings, out=tmp_path)
     validated = [x["learner_frames"] for x in metrics(tmp_path) if x["scout_return"] is not None]
-    # Turns have 400 frames. The second validation rises at 1,000, and the third does not.
-    assert validated[:4] == [500, 1000, 2300, 2800]
+    assert validated[:4] == wanted
+
+
+@pytest.mark.parametrize(
+    ("env", "frames", "turn"),
+    [("Pendulum-v1", 2000, "learner"), ("MountainCar-v0", 2200, "population")],
+)
+def test_the_populations_turns_do_not_put_off_the_last_validation(
+    env, frames, turn, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jaxsaerl.evolution.validation.frames_until_next", lambda *_: 1e6)
+    settings = {"frames": frames, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    settings |= {"random_frames": 50, "critic_updates": 0.01, "validation_episodes": 4}
+    jaxsaerl.train("saerl", env=env, population_share=0.5, **settings, out=tmp_path)
+    log = metrics(tmp_path)
+    first, last = (x for x in log if x["scout_return"] is not None)
+    # A validation has 40 frames.
+    assert log[log.index(last) - 1]["frames"] < frames - 40 <= last["frames"] - 10
+    assert last["population_frames"] > first["population_frames"] and last["turn"] == turn
+
+
+def test_an_actor_that_has_had_no_turn_is_not_validated_again():
+    due = Due(previous=500, following=900, last=2000)
+    asked = [(500, 1600), (600, 1300), (600, 1400), (900, 0)]
+    assert [due.reached(Ledger(*x)) for x in asked] == [False, False, True, True]
 
 
 @given(st.floats(0.05, 0.95), st.integers(100, 9000))

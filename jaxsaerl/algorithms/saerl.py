@@ -45,6 +45,22 @@ _UNMEASURED = dict.fromkeys(
 ) | {"scout_adopted": False, "failed_members": 0}
 
 
+class Due(NamedTuple):
+    """When the learner's actor challenges the elite, in float32 frames."""
+
+    previous: Any
+    """The learner's frames at its latest validation."""
+    following: Any
+    """And at its next."""
+    last: Any
+    """The frames of both sides at the run's last, which the population's turns must not put off."""
+
+    def reached(self, ledger: Ledger) -> bool:
+        own = ledger.learner_frames
+        ending = own + ledger.population_frames >= self.last
+        return bool(own >= self.following or (ending and own > self.previous))
+
+
 class SaerlState(NamedTuple):
     learning: OffPolicyState
     population: PopulationState
@@ -52,8 +68,7 @@ class SaerlState(NamedTuple):
     evolved: Any
     """Whether the elite came from the population."""
     ledger: Ledger
-    next_validation: Any
-    """The learner's frames at which its actor challenges the elite."""
+    due: Due
     record: Record
     """Of the critic's rankings."""
 
@@ -67,12 +82,9 @@ class Saerl(Algorithm[SaerlState]):
         # Random play comes first, and earns the population nothing.
         begun = float(state.ledger.learner_frames) >= max(self.settings["random_frames"], 1)
         evolves = hosts.agreed(begun and share > 0 and float(state.ledger.credit) >= 0)
-        if evolves:
-            state, metrics = self._generation(state, inputs)
-        else:
-            state, metrics = self._learn(state, inputs)
-            if state.ledger.learner_frames >= state.next_validation:
-                state, metrics = self._validate_actor(state, inputs, metrics, share)
+        state, metrics = (self._generation if evolves else self._learn)(state, inputs)
+        if state.due.reached(state.ledger):
+            state, metrics = self._validate_actor(state, inputs, metrics, share)
         ledger = allocation.settled(state.ledger, share * begun, metrics["frames"], evolves)
         return state._replace(ledger=ledger), _UNMEASURED | metrics | self._standing(state, share)
 
@@ -108,23 +120,25 @@ class Saerl(Algorithm[SaerlState]):
         ledger = allocation.after_validation(state.ledger, frames + spent, mean, evolved)
         if self.env.screen:
             ledger = allocation.compared(ledger, mean, state.elite.mean, evolved)
-        left = self.settings["schedule_frames"] - ledger.learner_frames - ledger.population_frames
-        stored, own = self._validation.transitions, float(ledger.learner_frames)
-        if self._continuous:
-            least = validation.gap_after_a_rise(own, frames) * (ledger.risen_at == own)
-        else:
-            least = 0 if share else validation.gap_alone(own, float(left), self.env.screen)
-        gap = validation.frames_until_next(
-            frames, rounds, len(state.elite.returns), float(left), stored, least
-        )
-        state = state._replace(
-            learning=learning,
-            evolved=np.bool_(evolved),
-            ledger=ledger,
-            next_validation=np.float32(ledger.learner_frames + gap),
-        )
+        due = self._due(ledger, frames, rounds, len(state.elite.returns), share)
+        state = state._replace(learning=learning, evolved=np.bool_(evolved), ledger=ledger, due=due)
         frames += spent + metrics["frames"]
         return state, metrics | {"frames": frames, "scout_return": mean, "scout_adopted": won}
+
+    def _due(self, ledger: Ledger, frames: int, played: int, rounds: int, share: float) -> Due:
+        """After a validation of `frames`, in which the actor `played` some of the `rounds`."""
+        own = float(ledger.learner_frames)
+        both = own + float(ledger.population_frames)
+        left, stored = self.settings["schedule_frames"] - both, self._validation.transitions
+        if self._continuous:
+            # Beyond the schedule no last validation cuts the wait short.
+            waits = ledger.risen_at == own and left > 0
+            least = validation.gap_after_a_rise(own, frames) if waits else 0
+        else:
+            least = 0 if share else validation.gap_alone(own, left, self.env.screen)
+        gap = validation.frames_until_next(frames, played, rounds, left, stored, least)
+        last = validation.frames_until_last(frames, played, rounds, left)
+        return Due(*map(np.float32, (own, own + gap, both + last)))
 
     def _generation(self, state: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
         (learner, experience, *_), population = state.learning, state.population
@@ -283,7 +297,8 @@ class Saerl(Algorithm[SaerlState]):
 
     def _beginning(self, learning: OffPolicyState, first_validation: int) -> SaerlState:
         elite = Best.none_yet(self._actor(learning), self.settings["validation_episodes"])
-        population, due = self.population.blank(), np.float32(first_validation)
+        population = self.population.blank()
+        due = Due(*map(np.float32, (0, first_validation, math.inf)))
         return SaerlState(
             learning, population, elite, np.False_, Ledger().changed(), due, Record.new()
         )

@@ -85,9 +85,14 @@ def frames_until_next(
     stored: bool = True,
     least: float = 0,
 ) -> float:
-    """After a validation that `spent` frames. One is placed so as to end with the schedule, of
-    which `left` frames remain, and no other comes sooner than `least`."""
+    """After a validation that `spent` frames. None comes sooner than `least`, but for the last."""
     whole = spent * rounds / rounds_played
     gap = (_GAP if stored else _GAP_UNSTORED) * max(spent, whole / 2)
-    gap = max(gap, least)
-    return min(gap, left - whole) if left > 2 * whole else gap
+    return min(max(gap, least), frames_until_last(spent, rounds_played, rounds, left))
+
+
+def frames_until_last(spent: float, rounds_played: int, rounds: int, left: float) -> float:
+    """The last validation is placed so as to end with the schedule, of which `left` frames remain.
+    With too few, the one just made was the last."""
+    whole = spent * rounds / rounds_played
+    return left - whole if left > 2 * whole else math.inf
