@@ -42,6 +42,8 @@ TABLES = {
     "saerl-peers-paper": _LENGTH | _SHARE,
     "atari-learner": _LENGTH | _SHARE,
     "saerl-ablation": {},
+    "saerl-rules": {},
+    "saerl-replay": {},
     "other-tasks": {},
     "savings": {},
     "surrogates": {},
@@ -147,6 +149,8 @@ def peers() -> list[shares.Task]:
 _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "saerl-peers": lambda: shares.table(peers()),
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
+    "saerl-rules": lambda: shares.ablation(read("saerl-rules"), read("saerl-peers")),
+    "saerl-replay": lambda: shares.ablation(read("saerl-replay"), []),
     "savings": lambda: shares.savings(read("savings")),
     "surrogates": lambda: shares.ranked(read("surrogates")),
     "strategies": lambda: shares.strategies(read("strategies")),

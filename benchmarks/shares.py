@@ -94,8 +94,9 @@ def ablation(variants: list[dict[str, Any]], peers: list[dict[str, Any]]) -> lis
     returns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in [*defaults, *sorted(variants, key=itemgetter("algorithm"))]:
         returns[row["algorithm"]][row["env"]].append(float(row["test_return"]))
-    envs = [env for env in TASKS if env in returns["The defaults"]]
-    return [["", *(TASKS[env] for env in envs)]] + [
+    varied = {env for env, _ in played}
+    envs = [env for env in TASKS if env in varied] + sorted(varied - set(TASKS))
+    return [["", *(TASKS.get(env, f"`{env}`") for env in envs)]] + [
         [name, *(_spread(np.array(own[env])) if own[env] else "" for env in envs)]
         for name, own in returns.items()
     ]

@@ -49,6 +49,24 @@ def test_an_ablation_stands_beside_the_defaults_with_the_same_seeds():
         ["The defaults", "30.0 (20.0 to 40.0)"],
         ["No learner", "11.0 (10.0 to 12.0)"],
     ]
+    elsewhere = [rows("No learner", 7)[0] | {"env": "atari:Pong"}]
+    assert import_module("shares").ablation(elsewhere, peers) == [
+        ["", "`atari:Pong`"],
+        ["No learner", "7.00 (7.00 to 7.00)"],
+    ]
+
+
+@pytest.mark.parametrize("name", ["plateau", "start", "wait"])
+def test_saerl_consults_each_rule_that_its_ablation_removes(name, tmp_path):
+    rules = import_module("saerl_rules")
+    listed = rules.run(name, tmp_path, dry_run=True)["runs"]
+    assert [x["label"] for x in listed] == [rules.RULES[name].label] * 3
+    settings = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    settings |= {"random_frames": 50, "critic_updates": 0.01, "critic_hidden": [4]}
+    with rules.RULES[name].removed as replacement:
+        jaxsaerl.train("saerl", env="Pendulum-v1", **settings, out=tmp_path / "run")
+    # Setting an attribute is one call.
+    assert replacement.call_count > (name == "start")
 
 
 def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval():
