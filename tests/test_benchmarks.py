@@ -61,7 +61,7 @@ def test_saerl_consults_each_rule_that_its_ablation_removes(name, tmp_path):
     rules = import_module("saerl_rules")
     listed = rules.run(name, tmp_path, dry_run=True)["runs"]
     assert [x["label"] for x in listed] == [rules.RULES[name].label] * 3
-    settings = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    settings = {"frames": 2000, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
     settings |= {"random_frames": 50, "critic_updates": 0.01, "critic_hidden": [4]}
     with rules.RULES[name].removed as replacement:
         jaxsaerl.train("saerl", env="Pendulum-v1", **settings, out=tmp_path / "run")
