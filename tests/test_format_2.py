@@ -1,0 +1,90 @@
+"""Runs that dc4bbe7 saved must open for ever. Never write tests/saved_runs/2-* again.
+
+2-results.json holds what that release got from them: a test's returns, and the test return after
+resuming to a larger budget.
+"""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from folders import contents, metrics
+
+import jaxsaerl
+
+SAVED = Path(__file__).parent / "saved_runs"
+RELEASED = json.loads((SAVED / "2-results.json").read_text())
+META_TESTS = {"goal-search": {}, "esnps": {"method": "esnps"}}
+WITH_REPLAY = ["saerl", "saerl-pixels", "sac", "dqn", "pe-saerl", "goal-search"]
+
+
+def copy_of(name, place):
+    return shutil.copytree(SAVED / f"2-{name}", place)
+
+
+def newest(folder):
+    return max(folder.glob("checkpoints/*.npz"))
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_run_gives_the_returns_that_it_gave_then(name, tmp_path):
+    run = copy_of(name, tmp_path / "run")
+    untouched = contents(run)
+    if name in META_TESTS:
+        found = jaxsaerl.meta_test(run, test_tasks=2, **META_TESTS[name])
+    else:
+        found = jaxsaerl.evaluate(run, episodes=8)
+    assert found["returns"] == pytest.approx(RELEASED[name]["returns"], rel=0.02, abs=0.05)
+    assert contents(run) == untouched
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_run_keeps_its_log_and_what_it_had_learnt_when_it_goes_on(name, tmp_path):
+    run, budget = copy_of(name, tmp_path / "run"), dict(RELEASED[name]["resumed"])
+    before, then = metrics(run), budget.pop("test_return")
+    with np.load(newest(run)) as saved:
+        counts = {key: saved[key] for key in saved if "optimiser" in key and key.endswith("count")}
+    resumed = jaxsaerl.resume(run, **budget)
+    assert metrics(run)[: len(before)] == before and len(metrics(run)) > len(before)
+    # Untrained, Pendulum has -1200, CartPole 20, Breakout 0.5 and navigation -40.
+    assert resumed["finished"] and resumed["test_return"] > then - abs(then) / 2
+    with np.load(newest(run)) as after:
+        assert all(after[key] > count for key, count in counts.items())
+
+
+def weights_after_more_steps(run, spoiled=None):
+    """With the checkpoint's arrays whose keys hold `spoiled` made ten times as large."""
+    with np.load(path := newest(run)) as saved:
+        arrays, header = dict(saved), saved["header.json"]
+    del arrays["header.json"]
+    np.savez(path, **{k: 10 * v if spoiled and spoiled in k else v for k, v in arrays.items()})
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("header.json", header)
+    jaxsaerl.resume(run, frames=json.loads((run / "summary.json").read_text())["frames"] + 3000)
+    with np.load(newest(run)) as after:
+        return np.concatenate([after[key].ravel() for key in sorted(after) if "params" in key])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*WITH_REPLAY, "ppo"])
+def test_a_run_goes_on_with_its_own_optimiser_and_replay(name, tmp_path):
+    usual = weights_after_more_steps(copy_of(name, tmp_path / "usual"))
+    for number, part in enumerate(["/nu/", *["rows/observations"] * (name in WITH_REPLAY)]):
+        spoiled = weights_after_more_steps(copy_of(name, tmp_path / str(number)), part)
+        assert not np.array_equal(usual, spoiled), part
+
+
+def test_a_study_is_reported_and_its_runs_go_on(tmp_path):
+    study = copy_of("study", tmp_path / "study")
+    report = jaxsaerl.report(study / "study-small.json")
+    assert report["runs"] == 4 and not report["warnings"]
+    table = Path(report["folder"], "tables/runs.csv").read_text()
+    for run in sorted(study.glob("*/*/seed1")):
+        summary, before = json.loads((run / "summary.json").read_text()), metrics(run)
+        assert f"{summary['test_return']:.12g}" in table
+        assert jaxsaerl.evaluate(run, episodes=4)["mean"] == pytest.approx(summary["test_return"])
+        assert jaxsaerl.resume(run, frames=summary["frames"] + 1)["finished"]
+        assert metrics(run)[:-1] == before
