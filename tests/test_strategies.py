@@ -11,7 +11,7 @@ import pytest
 from evosax.algorithms import algorithms
 from searches import build, nearness, search
 
-from jaxsaerl import InputError
+from jaxsaerl import InputError, Optimiser
 from jaxsaerl.algorithms.pe_saerl import Outcome
 from jaxsaerl.settings.embedding import DecodingName, EmbeddingName
 from jaxsaerl.settings.environment import PolicySettings
@@ -133,3 +133,28 @@ def test_resolved_settings_resolve_to_themselves_as_resuming_needs():
         assert Parts.pick(flatten(*first)).resolved(network, 1000) == first
         accepted += 1
     assert accepted > 300
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "ncs", "surrogate": "fuzzy", "candidates": 3},
+        {"algorithm": "pe-saerl", "surrogate": "gaussian-process", "candidates": 3},
+    ],
+)
+def test_the_unit_of_the_returns_changes_no_choice(settings):
+    optimiser = Optimiser(start=jnp.zeros(3), step_size=0.5, **settings)
+
+    def run(scale, offset):
+        def generation(state, key):
+            points, state = optimiser.ask(key, state)
+            # Multiples of 1/64 survive the offset's rounding.
+            values = jnp.round(-64 * jnp.sum((points - 3) ** 2, axis=1)) / 64
+            return optimiser.tell(key, state, scale * values + offset)[0], points
+
+        keys = jax.random.split(jax.random.key(0), 15)
+        return jax.lax.scan(generation, optimiser.init(keys[0]), keys)[1]
+
+    usual, *others = jax.vmap(run)(jnp.array([1, 1e-6, 1e6, 1]), jnp.array([0, 0, 0, 1000.0]))
+    for points in others:
+        np.testing.assert_allclose(points, usual, atol=1e-4)

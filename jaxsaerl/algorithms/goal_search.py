@@ -16,12 +16,12 @@ from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.envs.tasks.goal_space import GoalSpace
 from jaxsaerl.meta import specialists
 from jaxsaerl.meta.adapted import draw_tasks
+from jaxsaerl.meta.goal_search import usual_episodes
 from jaxsaerl.meta.goal_tester import on_tasks
 from jaxsaerl.meta.players import Players
 from jaxsaerl.meta.sampler import Stream
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.rollout.base import Collector
-from jaxsaerl.settings.meta import AdaptSettings
 
 CHECK_TASKS = 10
 
@@ -38,7 +38,8 @@ class GoalSearch(Sac):
         """The return after adapting to held-out tasks, and with their goals known."""
         key, own = jax.random.key(collector.seed), specialists.Specialists.unpack(self.saved(state))
         tasks = draw_tasks(self._family, key, Stream.CHECK, CHECK_TASKS)
-        _, (fresh,), _, oracle = on_tasks(self._players, own, *tasks, AdaptSettings.episodes, False)
+        episodes = usual_episodes(own.goals.size)
+        _, (fresh,), _, oracle = on_tasks(self._players, own, *tasks, episodes, False)
         return {
             "test_return": float(mean_of_known(fresh.returns)),
             "test_oracle_return": float(mean_of_known(oracle.returns)),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics
-from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.tasks.family import TaskFamily, slices, uniform
 from jaxsaerl.meta import assemble, saved
@@ -106,6 +106,11 @@ class Maml(Algorithm[MetaState]):
         trained, updates, summaries = jax.tree.map(lambda *x: np.concatenate(x), *parts)
         state = MetaState(_put(models, chosen, trained), state.iterations.at[chosen].add(1))
         metrics = _metrics(trained, updates, summaries)
+        if np.isnan(metrics["return_before"]):
+            raise RunError(
+                f"every episode of {self.family.name} blew up: an observation or a reward was not "
+                f"finite, or beyond {self.family.blows_up_at:g}. Check its `step` and `reward`."
+            )
         if len(self.regions) > 1:
             returns = mean_of_known(summaries[-1].returns.reshape(len(chosen), -1), axis=1)
             metrics |= {"models": chosen, "model_returns": returns}

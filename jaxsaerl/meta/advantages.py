@@ -64,8 +64,8 @@ def linear_baseline(
 def gae(rewards: jax.Array, values: jax.Array, discount: float, trace: float) -> jax.Array:
     """Generalised advantage estimates [H] of one episode, with λ = `trace`.
 
-    `rewards` and `values` [H] are zero after the end. The horizon is an end too, since the
-    baseline knows the time.
+    After the end, `values` [H] are the discounted sums of `rewards` [H], such as zeros. The
+    horizon is an end too, since the baseline knows the time.
     """
     chex.assert_equal_shape([rewards, values])
     errors = rewards + discount * jnp.append(values[1:], 0) - values
@@ -75,7 +75,9 @@ def gae(rewards: jax.Array, values: jax.Array, discount: float, trace: float) ->
 def standardise(values: jax.Array, live: jax.Array) -> jax.Array:
     """Give the live `values` mean 0 and variance 1, and make the rest 0."""
     centred = jnp.where(live, values - _live_mean(values, live), 0)
-    return centred / (jnp.sqrt(_live_mean(centred**2, live)) + 1e-8)
+    largest = jnp.abs(centred).max()
+    centred /= jnp.where(largest > 0, largest, 1)  # So that no square overflows or vanishes.
+    return centred / jnp.sqrt(jnp.where(largest > 0, _live_mean(centred**2, live), 1))
 
 
 def task_samples(
@@ -90,9 +92,13 @@ def task_samples(
     """Baseline, GAE and standardisation for one task, whose arrays all start [R, H]."""
     # `where`, not a product: a dead step may hold NaN, which would also reach the gradient.
     observations, actions = (jnp.where(live[..., None], x, 0) for x in (observations, actions))
-    rewards = jnp.where(live, rewards, 0)
+    # A cubic in t cannot fit the return of a large offset, so it goes first. Steps after the end
+    # lose it too, which makes this a baseline: ending early keeps its true worth.
+    first = rewards.ravel()[live.argmax()]
+    offset = jnp.where(live.any(), first + _live_mean(rewards - first, live), 0)
+    rewards = jnp.where(live, rewards, 0) - offset
     returns = jax.vmap(discounted_sums, (0, None))(rewards, discount)
-    values = linear_baseline(observations, returns, live)
+    values = jnp.where(live, linear_baseline(observations, returns, live), returns)
     advantages = jax.vmap(gae, (0, 0, None, None))(rewards, values, discount, trace)
     fields = (observations, actions, standardise(advantages, live), live)
     return Samples(*(jax.lax.collapse(x, 0, 2) for x in fields))

@@ -29,6 +29,11 @@ class Found(NamedTuple):
     """[episodes, tasks]: of each episode that was spent."""
 
 
+def usual_episodes(size: int) -> int:
+    """About as many as find each of `size` numbers as well as ten episodes find two."""
+    return min(max(5 * size * (size - 1), 10), 1000)
+
+
 def first_codes(count: int, size: int) -> np.ndarray:
     """Spread evenly, with the middle first."""
     if size > 1:  # Sobol's first point is a corner, and its second the middle.

@@ -71,19 +71,20 @@ class GoalTester:
         self.tasks, self.rollouts = tasks, how.rollouts or ROLLOUTS
         self._family = family
         self._specialists, self._count, self._key = specialists, count, jax.random.key(how.seed)
+        self._episodes = how.episodes or goal_search.usual_episodes(specialists.goals.size)
         self._players = Players(self._family, self.rollouts)
 
     def test(self, how: AdaptSettings) -> dict[str, Any]:
         keys, goals = draw_tasks(self._family, self._key, Stream.TEST, self._count)
         codes, fresh, frames, oracle = on_tasks(
-            self._players, self._specialists, keys, goals, how.episodes
+            self._players, self._specialists, keys, goals, self._episodes
         )
         return fresh_returns(fresh) | {
-            "steps": how.episodes,
+            "steps": self._episodes,
             "gradient_steps": 0,
             "frames": float(frames.mean()),
-            "episodes": how.episodes,
-            "step_episodes": list(range(how.episodes + 1)),
+            "episodes": self._episodes,
+            "step_episodes": list(range(self._episodes + 1)),
             "oracle_return": mean_of_known(oracle.returns),
             "goals": np.asarray(goals),
             "codes": codes,
@@ -93,15 +94,15 @@ class GoalTester:
         keys, like = draw_tasks(self._family, self._key, Stream.TEST, 1)
         goals = np.asarray(checked_goal(goal, like[0]))[None]
         with self._players.on(self._specialists, goals, keys) as play:
-            return self._adapted(play, keys, how)
+            return self._adapted(play, keys)
 
-    def adapt_to(self, env: EnvSettings, how: AdaptSettings) -> AdaptedPolicy:
+    def adapt_to(self, env: EnvSettings, horizon: int) -> AdaptedPolicy:
         keys = self._key[None]
-        with on_environments(self._specialists, [env], keys, self.rollouts) as play:
-            return self._adapted(play, keys, how)
+        with on_environments(self._specialists, [env], keys, self.rollouts, horizon) as play:
+            return self._adapted(play, keys)
 
-    def _adapted(self, play: Play, keys: jax.Array, how: AdaptSettings) -> AdaptedPolicy:
-        own, count = self._specialists, how.episodes
+    def _adapted(self, play: Play, keys: jax.Array) -> AdaptedPolicy:
+        own, count = self._specialists, self._episodes
         codes, fresh, frames = searched(play, keys, own.goals.size, count, every=True)
         returns = [float(summary.returns[0]) for summary in fresh]
         params, spent = own.at(jnp.asarray(codes[0])), int(frames[0])

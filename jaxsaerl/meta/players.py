@@ -1,7 +1,8 @@
 """Plays a specialist on each of several tasks. The search is told nothing but the returns."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,8 +45,8 @@ class Players:
             from jaxsaerl.envs.gymnasium_tasks import as_given
 
             made = (Own.of(family.name, partial(simulator.make, as_given(x))) for x in goals)
-            envs = [EnvSettings(env=x, max_episode_frames=family.horizon, workers=1) for x in made]
-            with on_environments(specialists, envs, keys, self._rollouts) as play:
+            envs = [EnvSettings(env=x, workers=1) for x in made]
+            with on_environments(specialists, envs, keys, self._rollouts, family.horizon) as play:
                 yield play
             return
 
@@ -66,11 +67,17 @@ class Players:
 
 @contextmanager
 def on_environments(
-    specialists: Specialists, envs: Sequence[EnvSettings], keys: jax.Array, rollouts: int
+    specialists: Specialists,
+    envs: Sequence[EnvSettings],
+    keys: jax.Array,
+    rollouts: int,
+    horizon: int,
 ) -> Iterator[Play]:
     with ExitStack() as stack:
         pairs = zip(envs, keys, strict=True)
-        each = [stack.enter_context(_on_environment(specialists, *x, rollouts)) for x in pairs]
+        each = [
+            stack.enter_context(_on_environment(specialists, *x, rollouts, horizon)) for x in pairs
+        ]
 
         def play(codes: np.ndarray, fresh: bool) -> Summary:
             summaries = [own(code, fresh) for own, code in zip(each, codes, strict=True)]
@@ -79,15 +86,28 @@ def on_environments(
         yield play
 
 
+def _cut_at(horizon: int, settings: EnvSettings) -> Environment:
+    """The environment, whose episodes end at the family's horizon or at its own earlier limit."""
+    with suppress(InputError):  # It may have no limit. Any other fault is met again below.
+        env = load(settings)
+        if env.max_steps < horizon:
+            return env
+        env.close()
+    return load(replace(settings, max_episode_frames=horizon))
+
+
 @contextmanager
 def _on_environment(
-    specialists: Specialists, settings: EnvSettings, key: jax.Array, rollouts: int
+    specialists: Specialists, settings: EnvSettings, key: jax.Array, rollouts: int, horizon: int
 ) -> Iterator[Callable[[np.ndarray, bool], Summary]]:
     def saved(code: Any) -> Any:
         return as_plain_policy(specialists.network, specialists.at(code), specialists.spaces)
 
     seed = int(jax.random.bits(key))
-    with closing(load(settings)) as env, closing(make_collector(env, seed)) as collector:
+    with (
+        closing(_cut_at(horizon, settings)) as env,
+        closing(make_collector(env, seed)) as collector,
+    ):
         wanted = Environment.of_spaces(specialists.spaces)
         if (env.observation_shape, env.actions) != (wanted.observation_shape, wanted.actions):
             raise InputError(

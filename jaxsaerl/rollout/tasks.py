@@ -14,9 +14,6 @@ from jaxsaerl.rollout.base import Transition
 from jaxsaerl.runtime import hardware, hosts
 from jaxsaerl.runtime.compilation import jit
 
-# A simulation can diverge for many steps before it overflows.
-_LARGEST_SANE_VALUE = 1e6
-
 
 class Summary(NamedTuple):
     """Scalars about one task's rollouts. Means leave out episodes that blew up (NaN if all did)."""
@@ -46,9 +43,9 @@ def _score(family: TaskFamily, goal: jax.Array, played: _Episodes) -> tuple[Tran
     ends |= played.stopped
     running = jnp.cumsum(ends, axis=1) == ends
     sane = (
-        jnp.all(jnp.abs(played.observations) < _LARGEST_SANE_VALUE, axis=-1)
+        jnp.all(jnp.abs(played.observations) < family.blows_up_at, axis=-1)
         & jnp.all(jnp.isfinite(played.actions), axis=-1)
-        & (jnp.abs(rewards) < _LARGEST_SANE_VALUE)
+        & (jnp.abs(rewards) < family.blows_up_at)
     )
     # The whole episode goes: cutting it short would pay for blowing up where rewards are negative.
     finite = jnp.all(sane | ~running, axis=1)

@@ -100,6 +100,8 @@ def adapt(
         raise InputError(
             "only a goal-search run adapts to an --env. Give a --goal, or train with goal-search."
         )
+    if env is not None and (how.physics or how.pipeline):
+        raise InputError("an --env brings its own physics. Leave out --physics and --pipeline.")
     played = None if env is None else EnvSettings(**own.adopt({"env": env})).canonical()
 
     from jaxsaerl.runtime import hardware
@@ -108,7 +110,7 @@ def adapt(
         if goal is not None:
             return open_tester(folder, tasks, how, 1).adapt(goal, how)
         tester: Any = open_tester(folder, tasks, how, 1, with_family=False)
-        return tester.adapt_to(played, how)
+        return tester.adapt_to(played, RunFolder(folder).read_config()["protocol"]["horizon"])
 
 
 def open_tester(

@@ -21,6 +21,8 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
         ant = str(settings.get("tasks")) in ("ant-velocity", "ant-direction")
         coarse = ant and settings.get("pipeline") in ("generalized", "mjx")
         settings = {"substeps": 2 if coarse else None} | settings
+        if settings.get("inner_steps") == 0:  # It was taken, and did nothing.
+            settings["first_order"] = False
     elif saved["format_version"] < 2:
         settings = _implied_by_format_1(settings) | with_current_names(settings)
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.settings.environment import Pipeline
-from jaxsaerl.settings.fields import Range, Seed, Settings, check, flag, refuse_unknown
+from jaxsaerl.settings.fields import Range, Seed, Settings, check, flag, names, refuse_unknown
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.run import RunSettings
 
@@ -99,14 +99,14 @@ class TaskSettings(Settings):
         physics = (self.physics or "brax") if has_body else None
         if name == WEAK_LEG and physics != "brax":
             raise InputError(f"{name} runs on Brax. Leave out --physics.")
+        for setting in ("physics", "velocity_scale", "hide_position"):
+            if getattr(self, setting) and not has_body:
+                raise InputError(f"{flag(setting)} is for the cheetah and the ant. Leave it out.")
         for setting in ("pipeline", "substeps"):
             if getattr(self, setting) and physics != "brax":
                 raise InputError(
                     f"{flag(setting)} is for the cheetah and the ant on Brax. Leave it out."
                 )
-        for setting in ("velocity_scale", "hide_position"):
-            if getattr(self, setting) and not has_body:
-                raise InputError(f"{flag(setting)} is for the cheetah and the ant. Leave it out.")
         pipeline = (self.pipeline or "generalized") if physics == "brax" else None
         scale = (self.velocity_scale or 0.1) if has_body else None
         own = replace(self, tasks=name, physics=physics, pipeline=pipeline, velocity_scale=scale)
@@ -200,8 +200,10 @@ def checked(
     refuse_unknown(values, *GROUPS)
     run, tasks = RunSettings.pick(values), TaskSettings.pick(values).resolve()
     maml, parts = MamlSettings.pick(values), PartitionSettings.pick(values)
-    if algorithm == "maml" and parts != PartitionSettings():
+    if algorithm == "maml" and any(values.get(x) is not None for x in names(PartitionSettings)):
         raise InputError("maml trains no specialists. Use esnps for --depth and --warm-start.")
+    if maml.first_order and not maml.inner_steps:
+        raise InputError("--first-order is about the inner steps, and there are 0. Leave it out.")
     by_family = ("meta_batch", "rollouts", "inner_rate", "max_kl", "initial_std")
     maml = replace(maml, **{x: getattr(maml, x) or getattr(tasks.defaults, x) for x in by_family})
     return run, tasks, maml, parts.resolve(maml.iterations, pretrained=maml.start_from is not None)
@@ -209,6 +211,7 @@ def checked(
 
 # The methods that read each setting. The others refuse it, so that none is silently ignored.
 _BY_GRADIENTS = get_args(Method)[:-1]
+_ADAPT_ONCE = ("maml", "esnps-simple", "best-specialist")
 _READERS = {
     "alpha": ("esnps", "esnps-simple"),
     "delta": ("esnps", "esnps-simple"),
@@ -227,8 +230,9 @@ class AdaptSettings(Settings):
     method: Method = "maml"
     """best-specialist (no injection) and maml-long (ESNPS's number of steps) are controls. A
     goal-search run has only its own."""
-    episodes: Annotated[int, Range(1, 1000)] = 10
-    """goal-search: the episodes that it may spend on each task."""
+    episodes: Annotated[int, Range(1, 1000)] | None = None
+    """goal-search: the episodes that it may spend on each task. By default 10, and 5·d·(d − 1) for
+    goals of d > 2 numbers."""
     steps: int = 4
     """Gradient steps in each adaptation: the paper's k."""
     rollouts: int | None = None
@@ -252,16 +256,23 @@ class AdaptSettings(Settings):
     seed: Seed = 0
     """Draws the held-out tasks and their rollouts. No seed gives the tasks of any training."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """These settings, unless `values` names one that their method would not read."""
+        how, given = super().pick(values), {k for k, v in values.items() if v is not None}
         for name, methods in _READERS.items():
-            if self.method not in methods and getattr(self, name) != getattr(AdaptSettings, name):
+            if name in given and how.method not in methods:
                 raise InputError(
-                    f"--method {self.method} does not use {flag(name)}. "
+                    f"--method {how.method} does not use {flag(name)}. "
                     f"Leave it out, or use --method {methods[0]}."
                 )
-        if self.alpha is not None and self.delta != AdaptSettings.delta:
+        if {"alpha", "delta"} <= given:
             raise InputError("--alpha fixes the scale that --delta would find. Give one of them.")
+        if "later_rate" in given and how.steps == 1 and how.method in _ADAPT_ONCE:
+            raise InputError(
+                f"--method {how.method} with --steps 1 has no later step. Leave out --later-rate."
+            )
+        return how
 
 
 @dataclass(frozen=True, kw_only=True)

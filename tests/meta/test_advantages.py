@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -83,3 +84,24 @@ def test_advantages_are_standardised_over_live_steps():
 def test_a_task_with_no_live_step_has_zero_advantages():
     *arrays, live = episodes(4)
     assert_array_equal(prepare(*arrays, np.zeros_like(live)).advantages, 0)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset"), [(1e-12, 0), (1e-6, 0), (1e6, 0), (1e17, 0), (1, 1000)]
+)
+def test_the_rewards_unit_changes_no_advantage(scale, offset):
+    observations, actions, rewards, live = episodes(5, horizon=200)
+    live[:] = True
+    usual = prepare(observations, actions, rewards, live).advantages
+    other = prepare(observations, actions, scale * rewards + offset, live).advantages
+    assert_allclose(other, usual, atol=1e-3)
+
+
+@pytest.mark.parametrize("trace", [1.0, 0.9])
+@pytest.mark.parametrize("reward", [1.0, -1.0])
+def test_an_offset_still_counts_where_episodes_end_early(reward, trace):
+    live, blank = np.arange(20) < np.array([[20], [5]]), np.zeros((2, 20, 1))
+    rewards = np.full((2, 20), reward)
+    samples = advantages.task_samples(blank, blank, rewards, live, discount=0.99, trace=trace)
+    lasting, ending = samples.advantages.reshape(2, 20)[:, :5].mean(axis=1)
+    assert reward * (lasting - ending) > 1

@@ -2,7 +2,10 @@
 
 import json
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,6 +95,18 @@ def test_the_search_spends_its_episodes_and_nears_each_hidden_goal(size, episode
     np.testing.assert_allclose(distances[1:], np.minimum.accumulate(-found.returns), atol=1e-6)
 
 
+def test_the_default_episodes_find_goals_of_four_numbers_whatever_the_rewards_unit():
+    goals = np.random.default_rng(0).uniform(-1, 1, (10, 4))
+    keys, episodes = jax.random.split(jax.random.key(0), 10), goal_search.usual_episodes(4)
+    for scale, offset in ((1e-6, 0), (1e6, 0), (1, 1000)):
+
+        def play(codes, scale=scale, offset=offset):
+            return offset - scale * np.linalg.norm(codes - goals, axis=1)
+
+        found = goal_search.search(play, keys, 4, episodes).codes[-1]
+        assert np.sqrt(np.mean((found - goals) ** 2)) < 0.1  # With 10 episodes it is over 0.2.
+
+
 @pytest.fixture(scope="module")
 def cruise(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cruise")
@@ -163,8 +178,23 @@ def test_a_gymnasium_factory_is_a_family_and_any_environment_is_a_task(tmp_path)
     )
     with pytest.raises(jaxsaerl.InputError, match="the spaces of its family"):
         jaxsaerl.adapt(tmp_path, env="Pendulum-v1")
+    with pytest.raises(jaxsaerl.InputError, match="brings its own physics"):
+        jaxsaerl.adapt(tmp_path, env="puzzles:Wind(2.7)", physics="mujoco")
     with pytest.raises(jaxsaerl.InputError, match="with goal-search"):
         jaxsaerl.meta_train("maml", winds, 1, out=tmp_path / "maml")
+
+
+def test_an_environment_is_cut_at_the_familys_horizon_or_at_its_own_earlier_limit(tmp_path):
+    def pendulum(gravity, limit=200):
+        return gymnasium.make("Pendulum-v1", g=gravity, max_episode_steps=limit)
+
+    planets = jaxsaerl.TaskFamily.from_gymnasium("planets", pendulum, goals=(2.0, 15.0), horizon=20)
+    # One worker for each held-out task would take most of the time.
+    with mock.patch("jaxsaerl.algorithms.goal_search.CHECK_TASKS", 1):
+        jaxsaerl.meta_train("goal-search", planets, frames=40, **SMALL, out=tmp_path)
+    for limit, steps in ((200, 20), (7, 7)):
+        policy = jaxsaerl.adapt(tmp_path, env=partial(pendulum, 4.0, limit), episodes=1)
+        assert policy.frames == steps
 
 
 def test_maml_returns_the_best_policy_that_it_saw_and_its_cost_in_episodes(

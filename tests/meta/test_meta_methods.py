@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from folders import metrics
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
@@ -125,3 +126,16 @@ def test_adapt_gives_a_policy_that_walks_to_the_goal(navigation_run):
     assert policy.gradient_steps == 4 and policy.returns[-1] > policy.returns[0]
     sampled = policy(np.zeros((50, 2)), jax.random.key(0))
     assert sampled.std(0).min() > 0.1 and np.abs(sampled).max() == 1
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e7, 0), (1, 1000)])
+def test_the_rewards_unit_changes_nothing_that_esnps_learns(
+    dial, small, dial_run, scale, offset, tmp_path
+):
+    family = replace(dial, reward=lambda *step: scale * dial.reward(*step) + offset)
+    jaxsaerl.meta_train("esnps", family, 2, out=tmp_path, depth=1, **small)
+    usual, other = (metrics(run)[1]["return_mean"] for run in (dial_run, tmp_path))
+    assert (other - 4 * offset) / scale == pytest.approx(usual, abs=0.05)
+    how = {"method": "esnps", "steps": 2}
+    usual, other = (jaxsaerl.adapt(dial_run, 0.5, tasks=x, **how) for x in (dial, family))
+    assert_allclose(other([1.0]), usual([1.0]), atol=0.01)

@@ -146,13 +146,19 @@ def test_starting_from_a_run_builds_one_driver_and_resuming_needs_no_source(
     assert jaxsaerl.meta_train("maml", dial, 1, **settings)["finished"]
 
 
-def test_when_everything_blows_up_the_log_says_so_and_the_policy_stays(dial, small):
+def test_a_family_whose_every_episode_blows_up_is_an_error(dial, small, tmp_path):
     family = replace(dial, reward=lambda goal, outcome, action: jnp.nan * goal)
+    with pytest.raises(jaxsaerl.RunError, match="every episode of dial blew up"):
+        jaxsaerl.meta_train("maml", family, 1, out=tmp_path, **small)
+
+
+def test_when_all_rewards_tie_the_log_says_so_and_the_policy_stays(dial, small):
+    family = replace(dial, reward=lambda goal, outcome, action: goal)
     warm = {"iterations": 3, "depth": 2, "warm_start": 1, "chunk": 4}
     driver = prepare("esnps", small | warm | {"tasks": family}).driver
     start = driver.init()
     state, (record,) = driver.advance(start, 0, Limit(1, 1))
-    assert (record.metrics["blown_up"], record.metrics["failed_line_searches"]) == (2 * 4 * 16, 1)
+    assert record.metrics["failed_line_searches"] == 1
     jax.tree.map(assert_array_equal, state.models, start.models)
     # With no learning to blur it, the last level is seen to be a copy of its parents.
     state, _ = driver.advance(start, 2, Limit(1, 1))

@@ -123,6 +123,9 @@ class TaskFamily:
     """(key, region) to one goal."""
     split: Callable[[Region], tuple[Region, Region]] = halve
     """A region to its two parts, for the specialists of ESNPS."""
+    blows_up_at: float = 1e18
+    """The size of an observation or a reward that shows a diverged simulation. The default is
+    about where float32 can no longer hold a square, so it assumes no unit."""
 
     @classmethod
     def from_gymnasium(

@@ -16,6 +16,8 @@ HORIZON = FamilyDefaults().horizon
 POSITION_NOISE = 0.01  # standard deviations at a reset
 VELOCITY_NOISE = 0.1
 _WEAKENING = 0.8
+# In metres and seconds. A body can diverge for many steps before it overflows.
+_DIVERGED = 1e6
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,8 @@ def _fallen(body: Body, goal: jax.Array, outcome: Outcome) -> jax.Array | bool:
 def locomotion(name: str, body: Body, simulator: Simulator | PooledSimulator) -> TaskFamily:
     """The family `name`, which ends in `velocity` or `direction`."""
     reward = velocity_reward if name.endswith("velocity") else direction_reward
-    goals = (0.0, body.top_goal)
-    return TaskFamily(
-        name, simulator, HORIZON, goals, partial(reward, body), partial(_fallen, body)
-    )
+    goals, pay, ends = (0.0, body.top_goal), partial(reward, body), partial(_fallen, body)
+    return TaskFamily(name, simulator, HORIZON, goals, pay, ends, blows_up_at=_DIVERGED)
 
 
 def weak_leg(name: str, body: Body, simulator: Simulator) -> TaskFamily:
@@ -121,6 +121,5 @@ def weak_leg(name: str, body: Body, simulator: Simulator) -> TaskFamily:
     def reward(task: jax.Array, outcome: Outcome, action: jax.Array) -> jax.Array:
         return outcome["velocity"] - _costs(body, outcome, action)
 
-    return TaskFamily(
-        name, replace(simulator, reset=reset, step=step), HORIZON, (-1.0, 1.0), reward
-    )
+    weakened = replace(simulator, reset=reset, step=step)
+    return TaskFamily(name, weakened, HORIZON, (-1.0, 1.0), reward, blows_up_at=_DIVERGED)
