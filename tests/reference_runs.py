@@ -17,7 +17,7 @@ import jaxsaerl
 RECORDED = Path(__file__).with_suffix(".json")
 _SMALL = {"hidden": [8], "max_episode_frames": 25, "test_episodes": 2}
 _PENDULUM, _HOPPER = {"env": "Pendulum-v1", **_SMALL}, {"env": "mujoco:Hopper-v4", **_SMALL}
-_GRADIENT = {"frames": 2000, "games": 4, "segment": 32}
+_GRADIENT = {"frames": 2000, "num_envs": 4, "segment": 32}
 _NAVIGATION = {
     "tasks": "navigation",
     "iterations": 2,
@@ -31,7 +31,7 @@ RUNS = {
     "ncs": ("ncs", _HOPPER | {"frames": 1500}),
     "ces": ("ces", _PENDULUM | {"frames": 1600, "population": 16}),
     "saerl": ("pe-saerl", _PENDULUM | {"frames": 600, "critic_updates": 0.1, "twin_critics": True}),
-    "saerl-discrete": ("pe-saerl", _SMALL | {"env": "CartPole-v1", "frames": 300, "lookahead": 3}),
+    "saerl-discrete": ("pe-saerl", _SMALL | {"env": "CartPole-v1", "frames": 300, "n_step": 3}),
     "ppo": ("ppo", _PENDULUM | _GRADIENT | {"epochs": 2, "minibatches": 2}),
     "ppo-pooled": ("ppo", _HOPPER | _GRADIENT | {"epochs": 2, "minibatches": 2}),
     "a3c": ("a3c", _SMALL | _GRADIENT | {"env": "CartPole-v1"}),

@@ -29,7 +29,7 @@ PATIENCE = 600
 COMMANDS = {
     "compiled": "train ces --env Pendulum-v1 --population 7 --hidden 4 --max-episode-frames 20 "
     "--test-episodes 2 --frames 700",
-    "pooled": "train saerl --env mujoco:Hopper-v4 --search snes --population 7 --hidden 4 "
+    "pooled": "train pe-saerl --env mujoco:Hopper-v4 --search snes --population 7 --hidden 4 "
     "--surrogate gaussian-process --candidates 2 --max-episode-frames 10 --test-episodes 2 "
     "--frames 280",
     "maml": "meta-train esnps --tasks navigation --depth 1 --meta-batch 5 --rollouts 4 --hidden 4 "

@@ -76,7 +76,7 @@ def test_the_reference_has_every_public_name_and_option():
     assert "load_policy(path, *, network=None)" in page
     manual = "".join(path.read_text() for path in PAGES[:1] + PAGES[2:])
     options = re.findall(r"`(--[a-z][\w-]*)", manual)
-    assert not {name for name in options if name not in page} - {"--scout-rate", "--games"}
+    assert not {name for name in options if name not in page}
 
 
 def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch):

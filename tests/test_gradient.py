@@ -127,7 +127,7 @@ def test_cartpole_is_solved_and_a_stop_changes_nothing(algorithm, tmp_path):
     [
         {"algorithm": "a3c", "env": "mujoco:Hopper-v4", "frames": 3000},
         {"algorithm": "ppo", "env": "atari:Pong", "frames": 8192, "max_episode_frames": 200}
-        | {"network": "patch-cnn", "hidden": 8, "epochs": 1, "games": 2, "segment": 512},
+        | {"network": "patch-cnn", "hidden": 8, "epochs": 1, "num_envs": 2, "segment": 512},
     ],
     ids=lambda settings: settings["env"],
 )

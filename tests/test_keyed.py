@@ -121,7 +121,7 @@ def test_798_atari_offspring_need_no_more_memory_than_those_in_play(monkeypatch)
     "settings",
     [
         {"algorithm": "ces", "population": 32, "chunk": 5},
-        {"algorithm": "saerl", "surrogate": "none", "rank": 1, "population": 32},
+        {"algorithm": "pe-saerl", "surrogate": "none", "rank": 1, "population": 32},
     ],
     ids=["ces", "low-rank"],
 )

@@ -15,7 +15,6 @@ from scipy import stats
 from toys import spaces
 
 import jaxsaerl
-from jaxsaerl.cli.main import main
 from jaxsaerl.envs.actions import Box, Discrete
 from jaxsaerl.learner import losses, networks
 from jaxsaerl.learner.actor_critic import squashed_gaussian
@@ -239,7 +238,11 @@ def test_seeds_that_learn_together_agree_with_each_alone(tmp_path, monkeypatch):
         ("dqn", {"num_envs": 10_000}, "needs a --replay-size of 160,000"),
         ("dqn", {"replay_size": 2**30, "env": "atari:Pong"}, "lower --replay-size"),
         ("dqn", {"twin_critics": True}, "is for saerl.*sac, not dqn"),
-        ("dqn", {"n_step": 2, "lookahead": 2}, "another name for --n-step"),
+        ("saerl", {"search": "snes"}, "--search is for pe-saerl, .*not saerl"),
+        ("saerl", {"network": "gru"}, "by evolution"),
+        ("saerl", {"network": nn.Dense(2)}, "needs a built-in one"),
+        ("saerl", {"critic_hidden": [8]}, "nothing in this run reads --critic-hidden"),
+        ("saerl", {"env": "Pendulum-v1", "final_epsilon": 0.1}, "reads --final-epsilon"),
     ],
 )
 def test_what_a_learner_cannot_do_is_refused_before_any_writing(
@@ -274,10 +277,3 @@ def test_a_learner_has_the_same_defaults_alone_and_in_saerl(learner, env, n_step
     alone, inside = (prepare(x, {"env": env, "frames": "1M"}).settings for x in (learner, "saerl"))
     assert alone["n_step"] == n_step
     assert {name for name in alone if alone[name] != inside[name]} == {"validation_episodes"}
-
-
-def test_released_option_names_still_work(tmp_path):
-    command = "train dqn --env CartPole-v1 --frames 1 --hidden 4 --games 2 --lookahead 7 --out"
-    assert main([*command.split(), str(tmp_path)]) == 0
-    settings = json.loads((tmp_path / "config.json").read_text())["settings"]
-    assert (settings["num_envs"], settings["n_step"]) == (2, 7)

@@ -53,7 +53,8 @@ def share_right(policy):
 )
 def test_only_memory_solves_a_task_that_needs_it(memory, solved, tmp_path):
     frames = 20_000 if "network" in memory else 3000
-    run = jaxsaerl.train("saerl", env=Cue, frames=frames, workers=1, **memory, out=tmp_path)
+    algorithm = "pe-saerl" if "network" in memory else "saerl"
+    run = jaxsaerl.train(algorithm, env=Cue, frames=frames, workers=1, **memory, out=tmp_path)
     right = share_right(jaxsaerl.load_policy(tmp_path))
     assert run["test_return"] == right == 1 if solved else right < 0.65
 
@@ -78,7 +79,7 @@ def test_a_compiled_gru_remembers_as_the_loaded_policy_does(tmp_path):
     [
         ("dqn", {"network": "gru"}, "Use pe-saerl, ncs or ces, or --history"),
         ("ppo", {"network": "gru"}, "by evolution"),
-        ("saerl", {"network": "gru", "surrogate": "critic"}, "by evolution"),
+        ("pe-saerl", {"network": "gru", "surrogate": "critic"}, "by evolution"),
         ("ces", {"network": "gru", "rank": 1}, "by evolution"),
         ("ncs", {"network": "gru", "hidden": []}, "width for its memory"),
         ("saerl", {"env": "atari:Pong", "history": 2}, "already holds four frames"),

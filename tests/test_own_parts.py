@@ -27,13 +27,13 @@ PARTS += ["--embedding", "own_parts:Head", "--surrogate", "own_parts:Counting"]
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     parts = {"network": Linear(), "embedding": Head(), "surrogate": Counting()}
-    jaxsaerl.train("saerl", env=gymnax.make("CartPole-v1"), **parts, **SMALL, out=folder)
+    jaxsaerl.train("pe-saerl", env=gymnax.make("CartPole-v1"), **parts, **SMALL, out=folder)
     return folder
 
 
 def test_a_surrogate_is_shown_every_step_and_the_parts_states_are_saved(run, tmp_path):
     parts = {"network": Linear(), "embedding": "none", "surrogate": Counting()}
-    frames = jaxsaerl.train("saerl", env="CartPole-v1", **parts, **SMALL, out=tmp_path)["frames"]
+    frames = jaxsaerl.train("pe-saerl", env="CartPole-v1", **parts, **SMALL, out=tmp_path)["frames"]
     bare, embedded = (np.load(max(x.glob("checkpoints/*.npz"))) for x in (tmp_path, run))
     assert bare["saerl/surrogate"] == frames
     assert embedded["saerl/surrogate/embedding"].any()
@@ -42,7 +42,8 @@ def test_a_surrogate_is_shown_every_step_and_the_parts_states_are_saved(run, tmp
 def test_named_parts_train_resume_and_evaluate_as_the_objects_do(run, tmp_path, capsys):
     options = [f"--{name}={value}" for name, value in SMALL.items()]
     assert (
-        main(["train", "saerl", *PARTS, *options, "--max-seconds=1e-6", f"--out={tmp_path}"]) == 0
+        main(["train", "pe-saerl", *PARTS, *options, "--max-seconds=1e-6", f"--out={tmp_path}"])
+        == 0
     )
     assert main(["resume", str(tmp_path), *PARTS[:-2]]) == 2
     assert "is your own code" in capsys.readouterr().err
@@ -93,7 +94,7 @@ def test_opening_a_run_never_imports_what_it_names(run, setting, name, tmp_path,
 )
 def test_a_part_that_does_not_fit_is_refused_before_training(parts, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
-        jaxsaerl.train("saerl", env="CartPole-v1", **parts, **SMALL, out=tmp_path / "run")
+        jaxsaerl.train("pe-saerl", env="CartPole-v1", **parts, **SMALL, out=tmp_path / "run")
     assert not list(tmp_path.iterdir())
 
 
@@ -145,7 +146,7 @@ def test_evaluate_takes_another_protocol(tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("saerl", {"archive_size": 32}),
+        ("pe-saerl", {"archive_size": 32}),
         ("pe-fcps-ncs", {"code_size": 2, "phase": 5, "code_bound": 1}),
     ],
 )
@@ -167,7 +168,7 @@ def test_the_optimiser_climbs_a_pytree_under_scan(algorithm, settings):
 
 def test_the_optimiser_refuses_parts_that_need_episodes():
     with pytest.raises(InputError, match="need policies that play"):
-        jaxsaerl.Optimiser("saerl", jnp.zeros(3), surrogate="critic")
+        jaxsaerl.Optimiser("pe-saerl", jnp.zeros(3), surrogate="critic")
 
 
 def test_two_files_of_one_name_stay_apart_and_an_instance_is_copied(tmp_path, caplog):

@@ -1,7 +1,6 @@
 """`saerl`'s parts and its whole, and validation for every algorithm."""
 
 import json
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +24,6 @@ from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout.base import Request, Stream, stream_key
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.search import elitist
-from jaxsaerl.settings import algorithms
 from jaxsaerl.settings.environment import PolicySettings
 
 HERE = Path(__file__).parent
@@ -233,33 +231,6 @@ def test_validation_is_counted_and_keeps_a_policy_that_later_steps_spoil(tmp_pat
     assert lines[0]["frames"] == 8 * 5 + 5
 
 
-@pytest.mark.parametrize(
-    ("given", "runs"),
-    [
-        ({"population": 16, "critic_updates": 0.1, "twin_critics": True}, "saerl"),
-        ({"learning_rate": 3e-4, "num_envs": 4}, "saerl"),
-        ({"learning_rate": 0.05}, "pe-saerl"),
-        ({"search": "snes"}, "pe-saerl"),
-        ({"surrogate": "none"}, "pe-saerl"),
-        ({"follow_gradient": False}, "pe-saerl"),
-        ({"virtual_batch_norm": True}, "pe-saerl"),
-    ],
-)
-def test_a_released_option_that_only_the_framework_has_selects_it(given, runs):
-    values = algorithms.checked("saerl", {"env": "CartPole-v1", "frames": 1} | given)
-    assert algorithms.name_of("saerl", values) == runs
-    assert values == algorithms.checked(runs, {"env": "CartPole-v1", "frames": 1} | given)
-
-
-def test_the_first_releases_command_continues_its_own_run(tmp_path):
-    folder = shutil.copytree(HERE / "saved_runs/1-critic", tmp_path / "run")
-    saved, before = json.loads((folder / "config.json").read_text())["settings"], metrics(folder)
-    command = {name: saved[name] for name in ("env", "hidden", "replay_size", "seed", "probes")}
-    frames = before[-1]["frames"] + 1
-    run = jaxsaerl.train("saerl", **command, frames=frames, out=folder, resume_if_exists=True)
-    assert metrics(folder)[:-1] == before and run["test_return"] > 80
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
@@ -278,3 +249,12 @@ def test_both_take_turns_and_resume_exactly_on_each_simulator(settings, tmp_path
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
     sizes = {line["turn"]: len(line["returns"]) for line in metrics(tmp_path / "whole")}
     assert sizes == {"learner": 1, "population": settings.get("population", 6)}
+
+
+def test_the_learning_rate_is_the_learners(tmp_path):
+    losses = []
+    for rate in (1e-6, 1e-2):
+        settings = SHORT | {"learning_rate": rate, "population_share": 0}
+        jaxsaerl.train("saerl", env="CartPole-v1", **settings, out=tmp_path / str(rate))
+        losses.append(metrics(tmp_path / str(rate))[-1]["critic_loss"])
+    assert losses[0] != losses[1]

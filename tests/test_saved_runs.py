@@ -15,7 +15,6 @@ from jaxsaerl.base import files
 from jaxsaerl.base.storage import INLINE, from_arrays, stored_as, to_arrays
 from jaxsaerl.runs import checkpoint, job, migrate
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings import algorithms
 from jaxsaerl.settings.meta import TaskSettings
 
 SAVED = Path(__file__).parent / "saved_runs"
@@ -92,7 +91,7 @@ def test_an_ant_of_format_1_keeps_the_steps_of_its_physics(tasks, pipeline, subs
 
 
 @pytest.mark.parametrize("copy", ["evolution"], indirect=True)
-def test_the_first_command_continues_a_run_whose_defaults_have_changed_since(copy):
+def test_a_run_whose_defaults_have_changed_since_is_resumed_and_not_repeated(copy):
     config = json.loads((copy / "config.json").read_text())
     config["settings"] |= {
         "episodes": 2,
@@ -101,7 +100,9 @@ def test_the_first_command_continues_a_run_whose_defaults_have_changed_since(cop
     files.write_json(copy / "config.json", config)
     command = {"env": "CartPole-v1", "frames": 70_000, "hidden": [4], "out": copy}
     command |= {name: config["settings"][name] for name in ("code_size", "archive_size", "seed")}
-    assert jaxsaerl.train("pe-fcps-ncs", **command, resume_if_exists=True)["frames"] >= 70_000
+    with pytest.raises(jaxsaerl.InputError, match="use `jaxsaerl resume`"):
+        jaxsaerl.train("pe-fcps-ncs", **command, resume_if_exists=True)
+    assert jaxsaerl.resume(copy, frames=70_000)["frames"] >= 70_000
     last = metrics(copy)[-1]
     assert last["member_frames"] == [2 * mean for mean in last["returns"]]
 
@@ -111,25 +112,17 @@ def test_a_meta_run_keeps_its_own_values_of_the_defaults_that_follow_the_family(
     config = json.loads((copy / "config.json").read_text())
     config["settings"] |= {"max_kl": 0.02, "initial_std": 0.7}  # As if they were the defaults.
     files.write_json(copy / "config.json", config)
-    command = {"hidden": [4], "depth": 1, "out": copy, "resume_if_exists": True}
-    assert jaxsaerl.meta_train("esnps", "navigation", 3, **command)["steps"] == 3
+    assert jaxsaerl.resume(copy, iterations=3)["steps"] == 3
     kept = RunFolder(copy).read_config()["settings"]
     assert (kept["meta_batch"], kept["rollouts"], kept["max_kl"]) == (2, 2, 0.02)
-
-
-@pytest.mark.parametrize("option", [{}, {"twin_critics": True}, {"code_size": 32}, {"probes": 512}])
-def test_a_released_saerl_command_keeps_an_option_that_is_now_a_default(option):
-    command = {"env": "gymnax:Pendulum-v1", "frames": 20, **option}
-    saved = algorithms.checked("pe-saerl", command)
-    assert algorithms.continuing("saerl", algorithms.checked("saerl", command), saved) == saved
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_migrated_run_has_every_setting_that_a_new_one_resolves(name):
     """Or a report would tell its seeds from those that were added since."""
     released = json.loads((SAVED / f"1-{name}/config.json").read_text())
-    new = job.prepare(released["algorithm"], released["settings"]).settings
-    assert migrate.config(released)["settings"] == new | {"channels_first": False}
+    migrated = migrate.config(released)
+    assert migrated["settings"] == job.prepare(migrated["algorithm"], migrated["settings"]).settings
 
 
 def test_an_atari_run_of_format_1_keeps_its_own_protocol():

@@ -4,12 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jaxsaerl
 from jaxsaerl import InputError
-from jaxsaerl.settings import algorithms, unread
 from jaxsaerl.settings.catalogue import ENVIRONMENTS, parse_env
-from jaxsaerl.settings.environment import EnvSettings, PolicySettings
-from jaxsaerl.settings.fields import flatten, parse_count
-from jaxsaerl.settings.parts import Parts
+from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.fields import parse_count
 from jaxsaerl.settings.run import BudgetSettings
 from jaxsaerl.settings.search import SearchSettings
 
@@ -119,16 +118,15 @@ def test_settings_that_do_not_fit_the_environment(settings, cause):
     [
         ("ncs", {"candidates": 9, "epoch": 3, "learning_rate": 1}, "--candidates, --learning-rate"),
         (
-            "saerl",
-            {"lookahead": 2, "probes": 8, "refresh": 2, "threads": 1},
+            "pe-saerl",
+            {"n_step": 2, "probes": 8, "refresh": 2, "threads": 1},
             "--refresh, --threads",
         ),
-        ("saerl", {"surrogate": "none", "embedding": "autoencoder"}, "--embedding"),
+        ("pe-saerl", {"surrogate": "none", "embedding": "autoencoder"}, "--embedding"),
         ("pe-fcps-ncs", {"code_size": 3, "phase": 2, "neighbours": 1, "optimism": 0}, "--optimism"),
     ],
 )
-def test_an_option_that_nothing_reads_is_named(algorithm, given, ignored, caplog):
-    values = algorithms.checked(algorithm, {"env": "CartPole-v1", "frames": 1, **given})
-    parts = Parts.pick(values).resolved(PolicySettings(network="mlp"), 100)
-    unread.warn(values | flatten(*parts), given)
-    assert caplog.messages == [f"Nothing in this run reads {ignored}."]
+def test_an_option_that_nothing_reads_is_refused(algorithm, given, ignored, tmp_path):
+    with pytest.raises(InputError, match=f"nothing in this run reads {ignored}\\. "):
+        jaxsaerl.train(algorithm, env="CartPole-v1", frames=1, **given, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -22,9 +22,10 @@ from jaxsaerl.settings.search import SearchSettings
 from jaxsaerl.settings.surrogate import SurrogateSettings
 
 _GROUPS = (SearchSettings, EmbeddingSettings, SurrogateSettings)
-_PRESETS = {name: entry.preset for name, entry in ALGORITHMS.items() if entry.kind == "evolution"}
-_PRESETS["saerl"] = _PRESETS["pe-saerl"]
-# What those two mean where there are no episodes for a critic to learn from.
+_PRESETS = {
+    name: entry.preset for name, entry in ALGORITHMS.items() if SearchSettings in entry.parts
+}
+# What pe-saerl means where there are no episodes for a critic to learn from.
 _WITHOUT_EPISODES = {"surrogate": "gaussian-process"}
 
 
@@ -43,8 +44,7 @@ class Optimiser:
     Its methods are pure, and work under `jit`, `scan` and `vmap`.
 
     Args:
-        algorithm: "pe-saerl" or "saerl" (here both Open-ES with a Gaussian process),
-            "pe-fcps-ncs", "ncs" or "ces".
+        algorithm: "pe-saerl" (here Open-ES with a Gaussian process), "pe-fcps-ncs", "ncs" or "ces".
         start: The first solution: an array, or a pytree of them.
         generations: The length of NCS's schedule. By default it never runs down.
         **settings: The options of `jaxsaerl train` for the search, the embedding and the surrogate.

@@ -248,6 +248,7 @@ class Saerl(Algorithm[SaerlState]):
         discrete = not isinstance(env.actions, Box)
         pictures = len(env.observation_shape) == 3
         standard = standard_population(settings, discrete, pictures, env.screen, env.max_steps)
+        standard |= {"critic_hidden": None} if discrete else {}  # Which says that `dqn` learns.
         return _learning_for(env).resolve({**settings, **standard}, env)
 
     def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxsaerl.base.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARTIAL = ".partial"
 _HEADER = "header.json"
 _STRICT = json.JSONEncoder(allow_nan=False)

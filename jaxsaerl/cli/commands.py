@@ -12,7 +12,7 @@ from jaxsaerl.cli.options import Parser
 from jaxsaerl.runs.job import FREE
 from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.environment import EnvSettings
-from jaxsaerl.settings.fields import RENAMED, flag, names, short_score
+from jaxsaerl.settings.fields import names, short_score
 from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings
 from jaxsaerl.settings.own import OWN_SETTINGS
 from jaxsaerl.settings.run import EliteSettings, RunSettings
@@ -50,8 +50,6 @@ def train(arguments: Sequence[str]) -> None:
     own = ALGORITHMS.get(arguments[0]) if {"-h", "--help"} & {*arguments} else None
     groups = (group for entry in ([own] if own else ALGORITHMS.values()) for group in entry.groups)
     parser.add_settings((*dict.fromkeys(groups), LaunchSettings), preset=own.preset if own else {})
-    for name in RENAMED:
-        parser.add_argument(flag(name), help=argparse.SUPPRESS)
     values = parser.read(arguments)
     print_summary(jaxsaerl.train(**values))
 

@@ -23,13 +23,6 @@ _PACKAGES = ("jax", "jaxlib", "numpy", "flax", "optax", "evosax", "envpool", "gy
 BUDGETS = ("frames", "iterations")
 # These change no result, so a repeated command may change them.
 FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout", "stop_at")
-# These are resolved once: from the first budget, the first machine, or that release's defaults.
-CARRIED = (
-    *("schedule_frames", "base_iterations", "chunk", "episodes", "initial_range", "step_size"),
-    *("learning_rate", "validation_episodes", "stall_frames", "channels_first", "wrappers"),
-    *("max_episode_frames", "envs_a_batch", "random_frames", "action_masks", "substeps"),
-    *("meta_batch", "rollouts", "max_kl", "initial_std"),
-)
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
 _logger = logging.getLogger("jaxsaerl")
 

@@ -12,12 +12,13 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own, unread
-from jaxsaerl.settings.algorithms import continuing
 from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
 from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
 
 Callback = Callable[[dict[str, Any]], Any]
 Place = str | os.PathLike[str]
+# These follow from the first budget and the first machine.
+_SET_ONCE = ("schedule_frames", "base_iterations", "chunk")
 _logger = logging.getLogger("jaxsaerl")
 
 
@@ -127,12 +128,11 @@ def _train(
 ) -> list[dict[str, Any]]:
     saved = {seed: _saved_config(folder, algorithm, resume) for seed, folder in folders.items()}
     before: Any = next((config["settings"] for config in saved.values() if config), {})
-    settings = continuing(algorithm, settings, before)
-    carried = {k: before[k] for k in job.CARRIED if k in before and settings.get(k) is None}
-    with closing(_prepare(algorithm, {**settings, **carried}, before.get("chunk"))) as made:
+    first = {k: before[k] for k in _SET_ONCE if k in before and settings.get(k) is None}
+    with closing(_prepare(algorithm, {**settings, **first}, before.get("chunk"))) as made:
         if not all(saved.values()):
             made.check_source()
-        unread.warn(made.settings, launch.given)
+        unread.refuse(made.settings, launch.given)
         seeds = []
         for seed, folder in folders.items():
             values, old = made.settings | {"seed": seed}, saved[seed]

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxsaerl.base.files import FORMAT_VERSION
-from jaxsaerl.settings.fields import with_current_names
 from jaxsaerl.settings.own import is_own
+
+_RENAMED_IN_2 = {"games": "num_envs", "lookahead": "n_step", "scout_rate": "actor_rate"}
 
 
 def config(saved: dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +25,10 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
         if settings.get("inner_steps") == 0:  # It was taken, and did nothing.
             settings["first_order"] = False
     elif saved["format_version"] < 2:
-        settings = _implied_by_format_1(settings) | with_current_names(settings)
+        renamed = {_RENAMED_IN_2.get(name, name): value for name, value in settings.items()}
+        settings = _implied_by_format_1(settings) | renamed
+    if saved["algorithm"] == "saerl" and "search" in settings:  # Format 3 gave it its own name.
+        saved = saved | {"algorithm": "pe-saerl"}
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
 
 

@@ -1,6 +1,5 @@
 """The public calls that begin a run. They check all that they can before JAX is imported."""
 
-import logging
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +15,6 @@ from jaxsaerl.settings.fields import check, flag, flatten
 # How a policy acts may change from one run to the next. The rest must fit its arrays.
 _NOT_INHERITED = ("sample_actions", "precision")
 _OF_A_BODY = ("hidden", "hide_position", "velocity_scale")
-_logger = logging.getLogger("jaxsaerl")
 
 
 def with_source(algorithm: str, given: dict[str, Any], out: Place | None = None) -> dict[str, Any]:
@@ -89,8 +87,6 @@ def train(
     _refuse_both(seeds, settings)
     given = with_source(algorithm, own.adopt({"env": env, "frames": frames, **settings}), out)
     values = algorithms.checked(algorithm, given)
-    if algorithm == "saerl" and (found := algorithms.options_of_the_framework(given)):
-        _logger.warning("With %s, saerl runs as pe-saerl, which has no learner.", flag(found[0]))
     return launch.start(algorithm, values, values["env"], out, seeds, resume_if_exists, how)
 
 

@@ -23,8 +23,8 @@ from jaxsaerl.settings.environment import EnvSettings
 _CORES_A_SEED = 6
 
 
-def class_of(algorithm: str, settings: Mapping[str, Any]) -> type[Algorithm]:
-    module, name = algorithms.ALGORITHMS[algorithms.name_of(algorithm, settings)].code.split(":")
+def class_of(algorithm: str) -> type[Algorithm]:
+    module, name = algorithms.ALGORITHMS[algorithm].code.split(":")
     return getattr(import_module(f"jaxsaerl.algorithms.{module}"), name)
 
 
@@ -52,7 +52,7 @@ def _seeds_at_once(algorithm: Algorithm) -> int:
 def prepare(name: str, settings: Mapping[str, Any]) -> Job:
     """Resolve every setting against the environment and the machine, and build the driver."""
     values = algorithms.checked(name, settings)
-    kind, env = class_of(name, values), load(EnvSettings.pick(values))
+    kind, env = class_of(name), load(EnvSettings.pick(values))
     algorithm = kind(kind.resolve(values, env), env)
     source = _source(values["start_from"], algorithm.policy) if values["start_from"] else None
     if source and kind.starting_from is Algorithm.starting_from:

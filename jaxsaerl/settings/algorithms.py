@@ -19,7 +19,6 @@ from jaxsaerl.settings.fields import (
     flatten,
     names,
     refuse_unknown,
-    with_current_names,
 )
 from jaxsaerl.settings.gradient import GradientSettings, PpoSettings
 from jaxsaerl.settings.own import is_own
@@ -129,46 +128,6 @@ def _is_recurrent(given: Mapping[str, Any]) -> bool:
     return str(given.get("network")).strip().lower() == "gru"
 
 
-def options_of_the_framework(given: Mapping[str, Any]) -> list[str]:
-    """Those of `given` with which `saerl` means `pe-saerl`, as it did in the first release."""
-    own, framework = ({*names(*ALGORITHMS[name].groups)} for name in ("saerl", "pe-saerl"))
-    if given.keys() & own - framework:
-        return []
-    # A learner can train none of these networks, and the rate was the search's.
-    beyond = {
-        "network": is_own(given.get("network")) or _is_recurrent(given),
-        "virtual_batch_norm": given.get("virtual_batch_norm"),
-        "sample_actions": given.get("sample_actions"),
-        "precision": given.get("precision", "float32") != "float32",
-        "learning_rate": True,
-    }
-    return [name for name in given if name in framework - own or beyond.get(name)]
-
-
-def name_of(algorithm: str, settings: Mapping[str, Any]) -> str:
-    """The line of the table that runs."""
-    if algorithm not in ALGORITHMS:
-        raise unknown("algorithm", algorithm, ALGORITHMS)
-    return "pe-saerl" if algorithm == "saerl" and options_of_the_framework(settings) else algorithm
-
-
-def continuing(
-    algorithm: str, settings: Mapping[str, Any], saved: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    """Checked `settings`, for a folder in which the same command began a run with `saved` ones.
-    The first release's `saerl` goes on as what it was."""
-    if algorithm != "saerl" or name_of(algorithm, saved) == name_of(algorithm, settings):
-        return settings
-    standard = defaults(algorithm)
-    # A value that is today's default was given, if the saved run has it too.
-    given = {
-        name: value
-        for name, value in settings.items()
-        if name not in standard or standard[name] != value or saved.get(name, ...) == value
-    }
-    return checked(algorithm, {"search": "open-es"} | given) if "search" in saved else settings
-
-
 @cache
 def defaults(algorithm: str) -> dict[str, Any]:
     """Of `checked`, for the settings that have one."""
@@ -178,8 +137,9 @@ def defaults(algorithm: str) -> dict[str, Any]:
 
 def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """All the settings of `train`: the preset's under the given ones, with a canonical `env`."""
-    given = with_current_names(given)
-    entry = ALGORITHMS[name_of(algorithm, given)]
+    if algorithm not in ALGORITHMS:
+        raise unknown("algorithm", algorithm, ALGORITHMS)
+    entry = ALGORITHMS[algorithm]
     for name in given.keys() - names(*entry.groups):
         if takers := [other for other, x in ALGORITHMS.items() if name in names(*x.groups)]:
             raise InputError(f"{flag(name)} is for {', '.join(takers)}, not {algorithm}.")

@@ -37,17 +37,6 @@ Count = Annotated[int, Range(0, 2**31 - 1)]
 Frames = Annotated[int, Range(1, 10**18)]
 
 
-# Released names of options, which keep working.
-RENAMED = {"games": "num_envs", "lookahead": "n_step", "scout_rate": "actor_rate"}
-
-
-def with_current_names(values: Mapping[str, Any]) -> dict[str, Any]:
-    for old, new in RENAMED.items():
-        if old in values and new in values:
-            raise InputError(f"{flag(old)} is another name for {flag(new)}. Give one of them.")
-    return {RENAMED.get(name, name): value for name, value in values.items()}
-
-
 def flag(name: str) -> str:
     """A setting's name as the command line spells it."""
     return "--" + name.replace("_", "-")

@@ -36,7 +36,7 @@ class GradientSettings(Settings):
     """PPO and A3C. Defaults follow the kind of environment: see docs/algorithms.md."""
 
     num_envs: int | None = None
-    """Environments in play at once. In A3C each has an actor-learner of its own. Also --games."""
+    """Environments in play at once. In A3C each has an actor-learner of its own."""
     segment: int | None = None
     """Steps of each environment between updates."""
     learning_rate: float | None = None

@@ -58,7 +58,7 @@ class CriticSettings(Settings):
     discount: Annotated[float, Range(0, 0.9999)] = 0.99
     """Of future rewards."""
     n_step: Annotated[int, Range(1, 100)] | None = 5
-    """Real rewards in a target before the critic's own estimate. Also --lookahead. By default sac
+    """Real rewards in a target before the critic's own estimate. By default sac
     takes 1, and 3 while its replay buffer holds a termination. dqn takes 3, and 20 on Atari."""
     target_rate: Annotated[float, Range(1e-6, 1)] = 0.02
     """The share of its gap that a target network closes at each update."""
@@ -86,7 +86,7 @@ class RlActorSettings(Settings):
     """Continuous actions: the deviation of the noise on a target's action, which smooths values."""
     actor_rate: float | None = None
     """Adam's rate for an RL actor that follows the gradient. By default 0.003 for an mlp, and less
-    for convolutions. Also --scout-rate."""
+    for convolutions."""
 
 
 @dataclass(frozen=True, kw_only=True)

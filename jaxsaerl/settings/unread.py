@@ -1,13 +1,10 @@
-"""Options that were given, and that nothing in this run reads.
+"""Options that were given, and that nothing in this run reads."""
 
-They get a warning and not an error, so that an ablation or a grid can still change one argument.
-"""
-
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxsaerl.settings.fields import flag, names, with_current_names
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.settings.fields import flag, names
 from jaxsaerl.settings.learner import (
     ActorCriticSettings,
     CriticNetworkSettings,
@@ -16,8 +13,6 @@ from jaxsaerl.settings.learner import (
 )
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
-
-_logger = logging.getLogger("jaxsaerl")
 
 
 def _unread_by_parts(parts: Parts) -> Iterable[str]:
@@ -62,11 +57,7 @@ def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
     return [name for name in given if name in ignored]
 
 
-def warn(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    asked = (
-        name
-        for name, value in with_current_names(given).items()
-        if value is not None and value is not False
-    )
+def refuse(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    asked = (name for name, value in given.items() if value is not None and value is not False)
     if found := unread(settings, asked):
-        _logger.warning("Nothing in this run reads %s.", ", ".join(map(flag, found)))
+        raise InputError(f"nothing in this run reads {', '.join(map(flag, found))}. Leave it out.")

@@ -13,7 +13,7 @@ from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.base.files import safe_name
 from jaxsaerl.runs.job import FREE
 from jaxsaerl.settings import algorithms, goal_search, meta, own
-from jaxsaerl.settings.fields import RENAMED, flatten, refuse_unknown
+from jaxsaerl.settings.fields import flatten, refuse_unknown
 from jaxsaerl.settings.launch import MOST_RUNS, parse_seeds
 from jaxsaerl.studies.document import Document, under
 
@@ -178,9 +178,7 @@ def _cell(
     else:
         values = algorithms.checked(algorithm, given)
         frames, tests = values["frames"], []
-        changed = _changed(values, algorithms.defaults(algorithms.name_of(algorithm, values)))
-        released = {new: old for old, new in RENAMED.items()}  # Folders keep their names.
-        changed = {released.get(name, name): value for name, value in changed.items()}
+        changed = _changed(values, algorithms.defaults(algorithm))
     task = values[variant.key]
     stem = PurePosixPath(safe_name(task), f"{algorithm}-{_digest(changed)}")
     return Cell(label, algorithm, task, given, variant.seeds, tests, frames, stem, source)

@@ -48,7 +48,7 @@ def try_cells(cells: Iterable[Cell]) -> None:
             values = algorithms.checked(cell.algorithm, with_source(cell.algorithm, cell.settings))
             if (env := EnvSettings.pick(values)) not in envs:
                 envs[env] = load(env)
-            class_of(cell.algorithm, values).resolve(values, envs[env])
+            class_of(cell.algorithm).resolve(values, envs[env])
 
 
 class Runner:
