@@ -145,6 +145,7 @@ def test_info_and_a_controller_reach_the_log_evaluate_and_the_report(tmp_path, c
     assert means["test_choices:highest"] == pytest.approx(best["mean"])
     assert means["Best constant action"] == means["test_choices:highest"] > means["Random play"]
     assert ["toll", "summed over the steps", "ncs", "2"] in [row[:4] for row in info]
+    assert ["success", "at the end", "test_choices:highest", "1"] in [row[:4] for row in info]
     assert baselines.measure(tmp_path, {"env": Doors})["constant"][2]["action"] == [2, 3]
     with pytest.raises(jaxsaerl.InputError, match=r"controller failed.*outside"):
         jaxsaerl.evaluate(tmp_path, env=Doors, episodes=2, controller=lambda seen: [9, 9])

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
@@ -153,3 +154,29 @@ def test_a_containers_limits_bound_memory_and_cores(limits, tmp_path, monkeypatc
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
     assert (memory.host_bytes(), memory.usable_cores()) == (1000, 1)
+
+
+def test_quiet_hides_all_progress_and_only_for_that_call(tmp_path, capsys, caplog, monkeypatch):
+    monkeypatch.setattr("jaxsaerl.runs.signals._NOTICE_SECONDS", 0.01)
+    small = {"frames": 1, "hidden": [], "test_episodes": 1, "max_episode_frames": 5}
+    jaxsaerl.train("ncs", env="CartPole-v1", out="run", quiet=True, **small)
+    (tmp_path / "s.toml").write_text(
+        'algorithms = "ncs"\nenvs = "CartPole-v1"\n[settings]\n'
+        + "\n".join(f"{name} = {value}" for name, value in small.items())
+    )
+    assert main(["study", "s.toml", "--quiet"]) == 0
+    out, err = capsys.readouterr()
+    assert "1 finished" in out and not err and not caplog.text
+    jaxsaerl.resume("run", frames=200)
+    assert "frames" in capsys.readouterr().err
+
+
+def test_evaluate_and_render_can_sample_a_policys_actions(tmp_path, capsys):
+    run = Path(__file__).parent / "saved_runs/2-ppo"
+    assert main(["evaluate", str(run), "--episodes", "6", "--sample-actions", "--json"]) == 0
+    sampled = json.loads(capsys.readouterr().out)["returns"]
+    assert sampled != jaxsaerl.evaluate(run, episodes=6)["returns"]
+    film = jaxsaerl.render(run, out="a.gif", episode=5, max_frames=2, sample_actions=True)
+    assert film["returns"] == sampled[5:]
+    with pytest.raises(jaxsaerl.InputError, match="needs discrete actions"):
+        jaxsaerl.evaluate(run.with_name("2-sac"), sample_actions=True)

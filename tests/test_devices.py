@@ -87,6 +87,25 @@ def test_one_device_four_devices_and_two_processes_agree(kind, start, tmp_path):
     assert not other.exists()
 
 
+ON_TWO_DEVICES = """
+import jax, jaxsaerl
+
+def look(line):
+    print(max(len(array.devices()) for array in jax.live_arrays()))
+
+for algorithm in ("ppo", "ces"):
+    more = {"population": 4} if algorithm == "ces" else {}
+    jaxsaerl.train(algorithm, env="CartPole-v1", frames=1, hidden=[], callback=look, **more)
+"""
+
+
+@slow
+def test_an_algorithm_for_one_device_keeps_its_state_off_the_others(tmp_path):
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-c", ON_TWO_DEVICES]
+    assert subprocess.check_output(command, cwd=tmp_path, env=variables).split() == [b"1", b"2"]
+
+
 @slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_process_is_killed_the_other_ends_and_the_run_resumes(victim, start, tmp_path):

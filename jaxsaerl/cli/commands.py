@@ -11,7 +11,7 @@ import jaxsaerl
 from jaxsaerl.cli.options import Parser
 from jaxsaerl.runs.job import FREE
 from jaxsaerl.settings.algorithms import ALGORITHMS
-from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import names, short_score
 from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings
 from jaxsaerl.settings.own import OWN_SETTINGS
@@ -81,6 +81,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     )
     parser.add_own_parts("network")
     parser.add_settings((EnvSettings, DeviceSettings), only=(*names(EnvSettings), "device"))
+    parser.add_settings((PolicySettings,), only={"sample_actions"})
     values = parser.read(arguments)
     as_json = values.pop("json", False)
     result = jaxsaerl.evaluate(**values)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jaxsaerl
 from jaxsaerl.cli.options import Parser
 from jaxsaerl.rendering.settings import FilmSettings
-from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import names
 from jaxsaerl.settings.launch import DeviceSettings
 from jaxsaerl.settings.meta import AdaptSettings
@@ -31,6 +31,7 @@ def render(arguments: Sequence[str]) -> None:
     parser.add_own_parts("network", "tasks")
     groups = (FilmSettings, EnvSettings, AdaptSettings, DeviceSettings)
     parser.add_settings(groups, only={*names(*groups)} - {"devices"})
+    parser.add_settings((PolicySettings,), only={"sample_actions"})
     values = parser.read(arguments)
     result = jaxsaerl.render(**values)
     scores = ["not finite" if value is None else f"{value:.2f}" for value in result["returns"]]

@@ -18,7 +18,7 @@ from jaxsaerl.settings.fields import flag, names, refuse_unknown
 from jaxsaerl.settings.launch import DeviceSettings
 from jaxsaerl.settings.meta import AdaptSettings
 
-_TRAIN_OPTIONS = {"network", *names(EnvSettings)}
+_TRAIN_OPTIONS = {"network", "sample_actions", *names(EnvSettings)}
 _META_OPTIONS = {"goal", "tasks", *names(AdaptSettings)}
 
 

@@ -1,9 +1,10 @@
 """Scores that need no learning: random play, and the best constant action."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ class Baseline(NamedTuple):
     source: str
     episode_frames: float | None
     """Their mean length. Format 1 did not record it."""
+    info: Mapping[str, float] = MappingProxyType({})
+    """As in a run's `Log`."""
 
 
 class Baselines(NamedTuple):

@@ -44,7 +44,7 @@ def compose(
             *adaptation(results),
             Heading("Scores at the end of meta-training" if results.is_meta else "Final scores"),
             *final_scores(results, baselines[results.env]),
-            *reported_numbers(results),
+            *reported_numbers(results, baselines[results.env]),
             *learning_curves(results, baselines[results.env], labels),
             *(block for block in details if not (brief and isinstance(block, Figure))),
         ]

@@ -28,5 +28,11 @@ def with_controllers(
         played = evaluate(run.entry.path, episodes=episodes, controller=controller, env=own)
         returns = [value for value in played["returns"] if value is not None]
         source = f"your controller, {len(returns)} episodes"
-        found[str(label)] = Baseline(mean(returns), source, float(np.mean(played["frames"])))
+        info = {
+            f"{name}/{kind}": value
+            for name, kinds in played["info"].items()
+            for kind, value in kinds.items()
+            if value is not None
+        }
+        found[str(label)] = Baseline(mean(returns), source, float(np.mean(played["frames"])), info)
     return baselines._replace(found=found)

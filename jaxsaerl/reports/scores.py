@@ -19,7 +19,7 @@ _KINDS = {"last": "at the end", "sum": "summed over the steps"}
 def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
     rows = [_row(label, runs, results.scores.get(label)) for label, runs in results.groups.items()]
     for name, baseline in baselines.found.items():
-        score, source, length = baseline
+        score, source, length, _ = baseline
         rows.append([name, score, None, None, 0, None, source, length])
     others = published(results.env)
     for method, value, frames, source in others:
@@ -41,13 +41,15 @@ def final_scores(results: Results, baselines: Baselines) -> Iterator[Block]:
     yield from filter(None, [baselines.note, PROTOCOL if others else ""])
 
 
-def reported_numbers(results: Results) -> Iterator[Block]:
-    """What the environment put in `info` during each run's last test."""
+def reported_numbers(results: Results, baselines: Baselines) -> Iterator[Block]:
+    """What the environment put in `info` during each run's last test, and for each controller."""
+    infos = [(label, [run.log.info for run in runs]) for label, runs in results.groups.items()]
+    infos += [(label, [baseline.info]) for label, baseline in baselines.found.items()]
     rows: list[list[Cell]] = []
-    for key in dict.fromkeys(key for run in results.runs for key in run.log.info):
+    for key in dict.fromkeys(key for _, seeds in infos for info in seeds for key in info):
         name, _, kind = key.rpartition("/")
-        for label, runs in results.groups.items():
-            if values := [run.log.info[key] for run in runs if key in run.log.info]:
+        for label, seeds in infos:
+            if values := [info[key] for info in seeds if key in info]:
                 rows.append([name, _KINDS.get(kind, kind), label, statistics.mean(values)])
     columns = [Column("Name"), Column("Taken"), Column("Method"), Column("Mean", number)]
     caption = f"Numbers in the info of {results.env}, over the last test's episodes and the seeds."

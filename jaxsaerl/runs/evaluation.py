@@ -24,12 +24,14 @@ if TYPE_CHECKING:
 
 def played_settings(folder: RunFolder, given: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings, with its own network again, and the environment that `given` asks for."""
-    known = [*names(EnvSettings), "network"]
+    known = [*names(EnvSettings), "network", "sample_actions"]
     for name in given.keys() - known:
         raise unknown("setting", name, known)
     given = own.adopt({name: value for name, value in given.items() if value is not None})
     saved = folder.read_train_config()["settings"]
     settings = own.supply(saved, {"network": given.pop("network", None)})
+    if "sample_actions" in given:
+        settings["sample_actions"] = check("sample_actions", bool, given.pop("sample_actions"))
     # A protocol belongs to its simulator, so another environment starts from its own defaults.
     same = "env" not in given or (own.is_own(given["env"]) and own.is_own(saved["env"]))
     if not same and not own.is_own(given["env"]):
@@ -52,7 +54,8 @@ def evaluate(
         controller: A function from one raw observation to an action, to play in its place. It is
             also given `action_mask` if it has a parameter of that name.
         **options: Another protocol, such as `sticky_actions=0.25` or `max_episode_frames=1000`;
-            another `env` with the same spaces; your own `env` or `network` again; `device`.
+            another `env` with the same spaces; your own `env` or `network` again;
+            `sample_actions`; `device`.
 
     Returns:
         Each episode's `returns` and `frames`, the count that `failed` (their return is None), and
@@ -63,6 +66,8 @@ def evaluate(
     devices = DeviceSettings(device=options.pop("device", None))
     settings = played_settings(run, options)
     function = None if controller is None else own.function("controller", controller)
+    if function and options.get("sample_actions"):
+        raise InputError("a controller chooses its own actions. Leave out --sample-actions.")
 
     from jaxsaerl.policies.controller import Controller
     from jaxsaerl.runs.saved import opened

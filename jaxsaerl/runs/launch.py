@@ -22,6 +22,11 @@ _SET_ONCE = ("schedule_frames", "base_iterations", "chunk")
 _logger = logging.getLogger("jaxsaerl")
 
 
+def _spreads(algorithm: str) -> bool:
+    """Whether it shares its work among devices and processes."""
+    return algorithm != "goal-search" and job.kind_of(algorithm) in ("evolution", "meta")
+
+
 class Launch(NamedTuple):
     """What one invocation adds to a run's settings."""
 
@@ -43,7 +48,7 @@ class Launch(NamedTuple):
         return cls(LaunchSettings(**options), callback, dict(given))
 
     def check(self, algorithm: str) -> None:
-        if algorithm != "goal-search" and job.kind_of(algorithm) in ("evolution", "meta"):
+        if _spreads(algorithm):
             return
         if self.settings.distributed or (self.settings.devices or 1) > 1:
             raise InputError(
@@ -60,9 +65,10 @@ class _Seed(NamedTuple):
 
 @contextmanager
 def machine(settings: LaunchSettings) -> Iterator[None]:
+    from jaxsaerl.runs.progress import silenced
     from jaxsaerl.runtime import compilation, hardware, hosts
 
-    with hosts.joined(settings), hardware.using(settings):
+    with hosts.joined(settings), hardware.using(settings), silenced(settings.quiet):
         compilation.enable_cache()
         yield
 
@@ -126,10 +132,15 @@ def _train(
     launch: Launch,
     failed: Callable[[list[int], Exception], None] | None = None,
 ) -> list[dict[str, Any]]:
+    from jaxsaerl.runtime import hardware
+
     saved = {seed: _saved_config(folder, algorithm, resume) for seed, folder in folders.items()}
     before: Any = next((config["settings"] for config in saved.values() if config), {})
     first = {k: before[k] for k in _SET_ONCE if k in before and settings.get(k) is None}
-    with closing(_prepare(algorithm, {**settings, **first}, before.get("chunk"))) as made:
+    with (
+        hardware.at_most(None if _spreads(algorithm) else 1),
+        closing(_prepare(algorithm, {**settings, **first}, before.get("chunk"))) as made,
+    ):
         if not all(saved.values()):
             made.check_source()
         unread.refuse(made.settings, launch.given)

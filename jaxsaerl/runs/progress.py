@@ -1,9 +1,10 @@
 """Progress on stderr: a bar on a terminal or in a notebook, plain lines in a log."""
 
+import logging
 import sys
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -23,6 +24,23 @@ _SHOWN = {
     "validation_return": "elite",
     "test_return": "test",
 }
+notices = logging.getLogger("jaxsaerl.progress")
+"""Says that long work goes on. While it is disabled, no progress of any kind is shown."""
+
+
+@contextmanager
+def silenced(quiet: bool) -> Iterator[None]:
+    before, notices.disabled = notices.disabled, notices.disabled or quiet
+    try:
+        yield
+    finally:
+        notices.disabled = before
+
+
+def announce(text: str) -> None:
+    if not notices.disabled:
+        with suppress(OSError):
+            print(text, file=sys.stderr, flush=True)
 
 
 class Progress:
@@ -34,8 +52,8 @@ class Progress:
     def __init__(self, unit: str, budget: int) -> None:
         self._unit, self._budget = unit, budget
         self._live: Live | None = None
-        self._notebook = "ipykernel" in sys.modules
-        if sys.stderr.isatty() and not self._notebook:
+        self._notebook = "ipykernel" in sys.modules and not notices.disabled
+        if sys.stderr.isatty() and not self._notebook and not notices.disabled:
             console = Console(stderr=True)
             self._live = Live(Text("compiling"), console=console, redirect_stdout=False)
         self._bar = self._notebook or self._live is not None
@@ -84,6 +102,6 @@ class Progress:
         elif self._notebook:
             print(f"\r{self._pending:<100}", end="", file=sys.stderr, flush=True)
         else:
-            print(self._pending, file=sys.stderr, flush=True)
+            announce(self._pending)
         self._pending = ""
         self._next_time = time.monotonic() + (_BAR_SECONDS if self._bar else _LOG_SECONDS)

@@ -50,6 +50,7 @@ def opened(folder: RunFolder, settings: Mapping[str, Any]) -> Iterator[Opened]:
     saved = folder.read_policy()
     compilation.enable_cache()
     with closing(load(EnvSettings.pick(settings))) as env:
-        described = {**saved.description, "network": settings["network"]}
+        played = {name: settings[name] for name in ("network", "sample_actions")}
+        described = {**saved.description, **played}
         policy = make_policy(PolicySettings.pick(described), env)
         yield Opened(settings, policy, *policy.load(saved))

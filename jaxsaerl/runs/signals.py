@@ -1,6 +1,5 @@
 """Work that SIGINT and SIGTERM can abandon at once, even in the middle of a compilation."""
 
-import logging
 import signal
 import threading
 import time
@@ -9,13 +8,14 @@ from concurrent.futures import Future, wait
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from jaxsaerl.runs import progress
+
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3.0
 _NOTICE_SECONDS = 30
 TESTING = "testing. A policy that stalls plays each episode to --max-episode-frames"
-_logger = logging.getLogger("jaxsaerl")
 
 
 class Signalled(BaseException):
@@ -64,7 +64,7 @@ class Watch:
             if wait([future], _POLL_SECONDS).done:
                 return future.result()
             if doing and time.monotonic() - started > notices * _NOTICE_SECONDS:
-                _logger.warning("After %g s, still %s.", notices * _NOTICE_SECONDS, doing)
+                progress.notices.warning("After %g s, still %s.", notices * _NOTICE_SECONDS, doing)
                 notices += 1
         raise Signalled
 

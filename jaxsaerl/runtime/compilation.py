@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property, partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -78,19 +77,19 @@ def enable_cache() -> None:
         folder = Path(home, "jaxsaerl", "xla")
         folder.mkdir(parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        _prune(folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        _prune(folder)
 
 
 def _prune(folder: Path) -> None:
     """Drop the oldest programs beyond the limit. JAX's own limit lists the folder at every
     write."""
-    entries = sorted(
-        ((path.stat(), path) for path in folder.iterdir()), key=lambda x: -x[0].st_mtime
-    )
-    for total, (_, path) in zip(accumulate(x[0].st_size for x in entries), entries, strict=True):
+    stats = {path: path.stat() for path in folder.rglob("*") if path.is_file()}
+    total = 0
+    for path in sorted(stats, key=lambda path: -stats[path].st_mtime):
+        total += stats[path].st_size
         if total > _CACHE_BYTES:
-            path.unlink()
+            path.unlink(missing_ok=True)
 
 
 @contextmanager

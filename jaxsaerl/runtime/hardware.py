@@ -88,6 +88,17 @@ def using(settings: DeviceSettings) -> Iterator[None]:
         jax.config.update("jax_default_device", default)
 
 
+@contextmanager
+def at_most(count: int | None) -> Iterator[None]:
+    """Run the block on the first so many of the devices in use, or on all."""
+    before = list(_chosen)
+    _chosen[:] = devices()[:count]
+    try:
+        yield
+    finally:
+        _chosen[:] = before
+
+
 def _everywhere() -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices()), (_AXIS,)), PartitionSpec())
 

@@ -30,6 +30,8 @@ class LocalSettings(DeviceSettings):
     enough to fill its cores with EnvPool's environments."""
     tensorboard: bool = False
     """Also log to tensorboard/ in the run's folder."""
+    quiet: bool = False
+    """Show no progress. Warnings and results still show."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,8 @@
 
 import os
 import re
-import sys
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import filelock
 
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.runs import launch
+from jaxsaerl.runs import launch, progress
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.fields import check, refuse_unknown
 from jaxsaerl.settings.launch import LocalSettings
@@ -72,8 +71,7 @@ def _run(out: Path, left: list[tuple[grid.Cell, list[int]]], how: launch.Launch)
 
     working = runner.Runner(out, how)
     for number, (cell, seeds) in enumerate(left, 1):
-        with suppress(OSError):
-            print(f"[{number}/{len(left)}] {cell.label} on {cell.task}", file=sys.stderr)
+        progress.announce(f"[{number}/{len(left)}] {cell.label} on {cell.task}")
         working.run(cell, seeds)
         jax.clear_caches()  # Or the programs of a long study would fill the memory.
     return working
@@ -131,7 +129,8 @@ def study(
         _write_manifest(
             manifest, about | {"note": table.get("note", ""), "report": reporting}, cells
         )
-        working = _run(folder, [(cells[index], seeds) for index, seeds in left.items()], how)
+        with progress.silenced(how.settings.quiet):
+            working = _run(folder, [(cells[index], seeds) for index, seeds in left.items()], how)
         result["failures"] = working.failures
         if part is None and any(runner.is_finished(folder, cells[i], seed) for i, seed in own):
             from jaxsaerl.reports.report import report
