@@ -21,11 +21,13 @@ from jaxsaerl.runtime.blocks import Limit
 
 def test_the_compilation_cache_drops_its_oldest_programs(tmp_path, monkeypatch):
     monkeypatch.setattr(compilation, "_CACHE_BYTES", 25)
-    for name, written in {"a": 3, "b": 1, "c": 4, "d": 2}.items():
+    (tmp_path / "sub").mkdir()
+    os.utime(tmp_path / "sub", (0, 0))
+    for name, written in {"a": 3, "b": 1, "sub/c": 4, "sub/d": 2}.items():
         (tmp_path / name).write_bytes(bytes(10))
         os.utime(tmp_path / name, (written, written))
     compilation._prune(tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "c", "sub"]
 
 
 def episodes_of_eight_seeds(limit):

@@ -3,7 +3,9 @@
 import codecs
 import json
 import re
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from folders import contents
@@ -158,17 +160,66 @@ def test_the_paper_scale_has_the_papers_protocols():
     assert {"ESNPS alpha=1.0", "PSNE sigma=0.005"} < {*at_paper_scale("esnps-figure3")[0]["tests"]}
 
 
-@pytest.mark.parametrize(
-    ("physics", "names"), [("brax", ["97ccf78c", "9ec6cff7"]), ("mujoco", ["dcaa4eb9", "1dd3d38d"])]
-)
-def test_an_ants_folders_keep_the_names_that_format_1_gave_them(physics, names, tmp_path):
-    (tmp_path / "s.toml").write_text(
-        f'algorithms = "maml"\ntasks = "ant-direction"\n[settings]\nphysics = "{physics}"\n'
-        "iterations = 1\nmax_kl = [0.01, 0.05]\nmeta_batch = 2\nrollouts = 2\nhidden = [4]\n"
-        "initial_std = 1.0"
+def test_a_flat_list_is_one_value_of_any_setting_that_is_a_list(tmp_path):
+    text = 'algorithms = "sac"\nenvs = "Pendulum-v1"\n[settings]\nframes = 1\ncritic_hidden = '
+    for value, wanted in {"[8, 4]": [[8, 4]], "[[8, 4], [2]]": [[8, 4], [2]]}.items():
+        runs = listed(text + value, tmp_path)
+        assert [run["settings"]["critic_hidden"] for run in runs] == wanted
+
+
+def test_a_setting_must_be_read_by_one_of_the_runs_that_are_given_it(tmp_path):
+    text = (
+        'envs = "CartPole-v1"\n[settings]\nframes = 1\n{}\n[[variants]]\nalgorithms = "ces"\n{}\n'
     )
-    runs = jaxsaerl.study("s.toml", dry_run=True)["runs"]
-    assert [run["folder"].split("/")[-2] for run in runs] == [f"maml-{name}" for name in names]
+    text += '[[variants]]\nalgorithms = "ncs"'
+    assert len(listed(text.format("epoch = 2", ""), tmp_path)) == 2
+    with pytest.raises(jaxsaerl.InputError, match=r"line 7, in variants\[1\]: no run .* --epoch"):
+        listed(text.format("", "settings = {epoch = 2}"), tmp_path)
+
+
+def test_runs_that_stop_at_different_returns_are_different_runs(tmp_path):
+    runs = listed(STUDY.replace("[4, 8]", "4\nstop_at = [10, 20]"), tmp_path)
+    assert len({run["folder"] for run in runs}) == 6
+
+
+@pytest.fixture
+def old_study(tmp_path):
+    """A study of an earlier release, and a function that lists its runs of ncs as they are now."""
+    folder = shutil.copytree(Path(__file__).parent / "saved_runs/2-study", tmp_path / "old")
+
+    def runs_of_ncs():
+        runs = jaxsaerl.study(folder / "small.toml", out=folder, dry_run=True)["runs"]
+        return [run for run in runs if run["algorithm"] == "ncs"]
+
+    return folder, runs_of_ncs
+
+
+def edit_configs(folder, part, **values):
+    """As if the runs had been trained when these were the defaults."""
+    for path in folder.glob("*/*/*/config.json"):
+        config = json.loads(path.read_text())
+        config[part] |= values
+        path.write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("then", [{"epoch": 7}, {"max_episode_frames": 200}, {"episodes": 5}])
+def test_old_runs_are_reused_only_while_their_defaults_hold(then, old_study):
+    folder, runs_of_ncs = old_study
+    before = runs_of_ncs()
+    assert all(run["finished"] for run in before)
+    edit_configs(folder, "settings", **then)
+    after = runs_of_ncs()
+    assert not any(run["finished"] for run in after)
+    Path(before[0]["folder"]).parent.rename(Path(after[0]["folder"]).parent)
+    with pytest.raises(jaxsaerl.InputError, match="and the study now means"):
+        runs_of_ncs()
+
+
+def test_runs_are_not_reused_once_their_environment_has_changed(old_study):
+    folder, runs_of_ncs = old_study
+    edit_configs(folder, "protocol", gravity=5.0)
+    with pytest.raises(jaxsaerl.InputError, match=r"had gravity 5\.0, and now has 9\.8"):
+        runs_of_ncs()
 
 
 def test_a_study_skips_what_is_done_resumes_what_is_not_and_outlives_a_failure(tmp_path, capsys):

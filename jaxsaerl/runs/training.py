@@ -17,8 +17,11 @@ _NOT_INHERITED = ("sample_actions", "precision")
 _OF_A_BODY = ("hidden", "hide_position", "velocity_scale")
 
 
-def with_source(algorithm: str, given: dict[str, Any], out: Place | None = None) -> dict[str, Any]:
-    """`given`, with `start_from` as an absolute path, and the settings of that run's network."""
+def with_source(
+    algorithm: str, given: dict[str, Any], out: Place | None = None, planned: Any = None
+) -> dict[str, Any]:
+    """`given`, with `start_from` as an absolute path, and the settings of that run's network.
+    `planned` stands for the config.json of a source that may not have begun."""
     if not isinstance(given.get("start_from"), str | os.PathLike):
         return given
     source = RunFolder(RunFolder(given["start_from"]).path.absolute())
@@ -27,11 +30,11 @@ def with_source(algorithm: str, given: dict[str, Any], out: Place | None = None)
     begun = out is not None and RunFolder(out).holds_run()
     holder = RunFolder(out) if out and begun else source
     if algorithm in meta.ALGORITHMS:
-        saved = holder.read_config() if holder.holds_run() else {}
+        saved = planned or (holder.read_config() if holder.holds_run() else {})
         inherits = begun or saved.get("algorithm") == goal_search.NAME
         before = saved["settings"] if inherits else {}
         return {name: before[name] for name in _OF_A_BODY if name in before} | given
-    config = holder.read_config()
+    config = planned or holder.read_config()
     if config["kind"] == "meta":
         raise InputError(f"{source.path} was meta-trained. Start from a run of `jaxsaerl train`.")
     inherited = flatten(PolicySettings.pick(config["settings"]))

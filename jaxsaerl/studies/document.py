@@ -46,7 +46,7 @@ def _check_size(value: Any, depth: int = 0) -> None:
             _check_size(item, depth + 1)
 
 
-class Document(NamedTuple):
+class StudyFile(NamedTuple):
     path: Path
     text: str
 
@@ -55,7 +55,7 @@ class Document(NamedTuple):
         return safe_name(self.path.stem)
 
     @classmethod
-    def find(cls, study: Any) -> "Document":
+    def find(cls, study: Any) -> "StudyFile":
         """A built-in study by its name, or a file."""
         if not isinstance(study, str | os.PathLike):
             raise InputError(
