@@ -110,7 +110,7 @@ def test_a_target_sums_each_branchs_best_allowed_value():
         ("pe-fcps-ncs", {"seen": (3, 3, 1)}, {"frames": 1, "virtual_batch_norm": True}, 0),
     ],
 )
-def test_no_algorithm_takes_a_forbidden_action(algorithm, made, settings, least, tmp_path, caplog):
+def test_no_algorithm_takes_a_forbidden_action(algorithm, made, settings, least, tmp_path):
     """`Doors` raises if one is, in exploration, validation, tests or a reference batch."""
     env = partial(Doors, **made)
     run = jaxsaerl.train(algorithm, env=env, **SMALL, **settings, out=tmp_path)
@@ -119,10 +119,8 @@ def test_no_algorithm_takes_a_forbidden_action(algorithm, made, settings, least,
     seen, info = own.reset(seed=0)
     for _ in range(50):
         seen, _, _, _, info = own.step(policy(seen, action_mask=info["action_mask"]))
-    assert "was given none" not in caplog.text
-    if "history" not in settings and settings.get("network") != "gru":
-        unmasked = policy(seen, action_mask=np.ones_like(info["action_mask"]))
-        assert np.array_equal(policy(seen), unmasked) and "was given none" in caplog.text
+    with pytest.raises(jaxsaerl.InputError, match="trained with action masks"):
+        policy(seen)
 
 
 def highest(observation, action_mask):

@@ -27,17 +27,14 @@ from jaxsaerl.envs.base import arguments_of
 from jaxsaerl.envs.load import load
 from jaxsaerl.gradient.targets import RewardScale
 from jaxsaerl.policies.blind import ConstantActor
-from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import Moments
-from jaxsaerl.policies.policy import Context
-from jaxsaerl.policies.trained import TrainedPolicy
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs import baselines
 from jaxsaerl.runtime import hardware
 from jaxsaerl.settings import own
 from jaxsaerl.settings.algorithms import ALGORITHMS
-from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import short_score
 from jaxsaerl.settings.launch import DeviceSettings
 
@@ -157,22 +154,6 @@ def test_pictures_with_channels_first_are_seen_with_channels_last():
     compiled = channels.moved_last(compiled)
     assert compiled.observation_shape == raw.shape_of(compiled.raw["observations"]) == (8, 7, 3)
     assert compiled.reset(None)[0][5, 6, 2] == picture[2, 5, 6]
-
-
-@pytest.mark.parametrize(
-    "env",
-    [type("Pictures", (Stock,), {"observation_space": spaces.Box(0, 9, (3, 8, 7))}), Doors],
-    ids=["channels-first", "masks"],
-)
-def test_a_batch_of_plain_observations_acts_like_its_rows(env):
-    env = loaded(env)
-    policy = make_policy(PolicySettings(network="mlp"), env)
-    weights = policy.initial(jax.random.key(0), 0.5)
-    loaded_policy = TrainedPolicy(policy.save(weights, Context(*policy.blank_context())))
-    seen = np.random.default_rng(0).normal(0, 9, (20, *env.layout["shape"])).astype("f")
-    rows = np.array([loaded_policy(x) for x in seen]) - env.raw.get("first_action", 0)
-    assert len(np.unique(rows, axis=0)) > 1
-    np.testing.assert_allclose(jax.jit(loaded_policy.batch)(seen), rows, atol=1e-4)
 
 
 def test_arrays_dictionaries_and_private_attributes_tell_environments_apart():

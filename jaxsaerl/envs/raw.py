@@ -2,7 +2,7 @@
 
 A layout is JSON, so that a saved policy takes raw observations without its environment:
 {"shape": [...], "scale": x}, which may add "channels_first";
-{"one_hot": [sizes], "start": [firsts]}; or
+{"one_hot": [sizes], "start": [firsts]}, which since format 3 has the raw "shape" too; or
 {"parts": [[key or index, layout], ...]}, whose parts are flattened and joined.
 
 A form is an environment's layout as "observations", with "masked", "history" and what its actions
@@ -47,7 +47,7 @@ def observations(layout: Mapping[str, Any], raw: Any, batch: tuple[int, ...]) ->
         sizes = np.array(layout["one_hot"])
         fits = values.size == len(sizes) * math.prod(batch)
         chosen = values.reshape(*batch, -1) - layout["start"] if fits else sizes
-        if not ((chosen >= 0) & (chosen < sizes)).all():
+        if not ((chosen >= 0) & (chosen < sizes) & (chosen == np.floor(chosen))).all():
             raise ValueError(f"the observation {raw!r}, which is outside its space")
         ones = np.zeros((*batch, sizes.sum()), np.float32)
         np.put_along_axis(ones, sizes.cumsum() - sizes + chosen.astype(int), 1, axis=-1)
@@ -70,7 +70,8 @@ def restored(layout: Mapping[str, Any], seen: np.ndarray) -> Any:
         return tuple(named.values()) if list(named) == [*range(len(named))] else named
     if "one_hot" in layout:
         pieces = np.split(seen, np.cumsum(layout["one_hot"])[:-1])
-        return (np.array([piece.argmax() for piece in pieces]) + layout["start"]).squeeze()[()]
+        chosen = np.array([piece.argmax() for piece in pieces]) + layout["start"]
+        return chosen.reshape(layout.get("shape", chosen.squeeze().shape))[()]
     values = np.moveaxis(seen, -1, 0) if layout.get("channels_first") else seen
     values = values.reshape(layout["shape"])
     return values if layout["scale"] == 1 else np.rint(values / layout["scale"])

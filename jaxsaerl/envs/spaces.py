@@ -17,7 +17,12 @@ def layout_of(space: Any, name: str) -> dict[str, Any]:
         return {"parts": [[key, layout_of(part, name)] for key, part in parts]}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        return {"one_hot": np.ravel(sizes).tolist(), "start": np.ravel(space.start).tolist()}
+        firsts = np.ravel(space.start).tolist()
+        return {
+            "one_hot": np.ravel(sizes).tolist(),
+            "start": firsts,
+            "shape": list(np.shape(sizes)),
+        }
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         pixels = space.dtype == np.uint8 and np.max(getattr(space, "high", 1)) == 255
         return {"shape": list(space.shape), "scale": 1 / 255 if pixels else 1}

@@ -23,6 +23,7 @@ class Graph:
         self._constants: list[onnx.TensorProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
+        self._valid: str | None = None
 
     def input(self, name: str, dtype: Any, shape: Sequence[int]) -> str:
         """Its first axis, which `shape` leaves out, is the batch."""
@@ -58,6 +59,21 @@ class Graph:
     def part(self, value: str, start: int, end: int) -> str:
         """Along the last axis."""
         return self("Slice", value, [start], [end], [-1])
+
+    def count(self, flags: str) -> str:
+        """The number [batch, 1] of true values in each row."""
+        return self("ReduceSum", self.floats(flags), [1])
+
+    def require(self, holds: str) -> None:
+        """From here on, a row is valid only if `holds` [batch, 1]."""
+        self._valid = self("And", self._valid, holds) if self._valid else holds
+
+    def require_finite(self, rows: str) -> None:
+        broken = self("Or", self("IsNaN", rows), self("IsInf", rows))
+        self.require(self("Equal", self.count(broken), 0.0))
+
+    def if_valid(self, rows: str, otherwise: Any) -> str:
+        return self("Where", self._valid, rows, otherwise)
 
     def model(self) -> onnx.ModelProto:
         graph = helper.make_graph(

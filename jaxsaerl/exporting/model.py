@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxsaerl.exporting import network
 from jaxsaerl.exporting.graph import Graph
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.policies.trained import box_order, one_hot_columns
 from jaxsaerl.settings.environment import PolicySettings
 
 
@@ -23,14 +25,14 @@ def _observations(graph: Graph, layout: Mapping[str, Any], name: str) -> str:
         parts = [_observations(graph, part, f"{name}.{key}") for key, part in layout["parts"]]
         return graph("Concat", *(graph("Flatten", part) for part in parts), axis=1)
     if "one_hot" in layout:
-        sizes = layout["one_hot"]
-        given = graph.input(name, np.float32, [len(sizes)] if len(sizes) > 1 else [])
-        columns = np.repeat(np.arange(len(sizes)), sizes)
-        values = np.concatenate([np.arange(n) for n in sizes]) + np.array(layout["start"])[columns]
-        repeated = graph("Gather", graph.reshape(given, [len(sizes)]), columns, axis=1)
-        return graph.floats(graph("Equal", repeated, values.astype(float)))
-    x = graph.input(name, np.float32, layout["shape"])
-    x = graph("Transpose", x, perm=[0, 2, 3, 1]) if layout.get("channels_first") else x
+        count, (numbers, marked) = len(layout["one_hot"]), one_hot_columns(layout)
+        given = graph.input(name, np.float32, layout.get("shape", [count] if count > 1 else []))
+        ones = graph("Equal", graph("Gather", graph("Flatten", given), numbers, axis=1), marked)
+        graph.require(graph("Equal", graph.count(ones), float(count)))
+        return graph.floats(ones)
+    x = graph("Flatten", graph.input(name, np.float32, layout["shape"]))
+    graph.require_finite(x)
+    x = x if (order := box_order(layout)) is None else graph("Gather", x, order, axis=1)
     return graph("Mul", graph.reshape(x, raw.shape_of(layout)), float(layout["scale"]))
 
 
@@ -48,14 +50,12 @@ def _choices(graph: Graph, space: Discrete, outputs: str, mask: str | None, samp
     if sampled:  # By the Gumbel trick, with the runtime's own random numbers.
         uniform = graph("RandomUniformLike", outputs, low=1e-20, high=1 - 1e-7)
         outputs = graph("Sub", outputs, graph("Log", graph("Neg", graph("Log", uniform))))
-    if mask:  # Even an output of NaN or −infinity must beat a forbidden one.
-        usable = graph("Greater", outputs, FORBIDDEN / 2)
-        outputs = graph("Where", mask, graph("Where", usable, outputs, FORBIDDEN / 2), FORBIDDEN)
-    ends = np.cumsum(space.branches or [space.size])
-    chosen = [
-        graph("ArgMax", graph.part(outputs, start, end), axis=1)
-        for start, end in zip([0, *ends], ends, strict=False)
-    ]
+    outputs = graph("Where", mask, outputs, FORBIDDEN) if mask else outputs
+    chosen = []
+    for branch in pairwise(np.cumsum([0, *(space.branches or [space.size])])):
+        chosen.append(graph("ArgMax", graph.part(outputs, *branch), axis=1))
+        if mask:
+            graph.require(graph("Greater", graph.count(graph.part(mask, *branch)), 0.0))
     return graph("Concat", *chosen, axis=1)
 
 
@@ -79,21 +79,26 @@ def model_of(saved: SavedPolicy) -> onnx.ModelProto:
     if length := env.raw.get("history"):
         kept = graph.part(graph.input("history", np.float32, shape), shape[-1] // length, shape[-1])
         x = graph("Concat", kept, x, axis=-1)
-        state["next_history"] = x, shape
+        state["history"] = x, shape
     if policy.memory:
         memory = graph.input("memory", np.float32, [policy.memory])
         outputs, memory = network.recurrent(graph, policy, *loaded, x, memory)
-        state["next_memory"] = memory, (policy.memory,)
+        state["memory"] = memory, (policy.memory,)
     else:
         outputs = network.feed_forward(graph, policy, *loaded, x)
+    graph.require_finite(outputs)
     if isinstance(space, Discrete):
         actions = _choices(graph, space, outputs, mask, bool(policy.settings.sample_actions))
-        actions, dtype = graph("Add", actions, env.raw.get("first_action", 0)), "int64"
+        actions, dtype = (
+            graph("Add", graph.if_valid(actions, -1), env.raw.get("first_action", 0)),
+            "int64",
+        )
     else:
         outputs = outputs if env.raw.get("clipped") else graph("Tanh", outputs)
-        actions, dtype = _numbers(graph, space, outputs), "float32"
+        actions, dtype = graph.if_valid(_numbers(graph, space, outputs), np.nan), "float32"
     own = env.raw.get("action_shape", space.shape)
     graph.output("actions", graph.reshape(actions, own), dtype, own)
     for name, (value, sides) in state.items():
-        graph.output(name, value, np.float32, sides)
+        after = graph.if_valid(graph("Flatten", value), graph("Flatten", name))
+        graph.output(f"next_{name}", graph.reshape(after, sides), np.float32, sides)
     return graph.model()

@@ -56,7 +56,7 @@ def _list_settings() -> set[str]:
         name
         for group in (*groups, *meta.GROUPS, *goal_search.GROUPS, meta.MetaTestSettings)
         for name, rule in get_type_hints(group).items()
-        if tuple in map(get_origin, (rule, *get_args(rule)))
+        if any(get_origin(kind) is tuple for kind in (rule, *get_args(rule)))
     }
 
 
