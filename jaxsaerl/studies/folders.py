@@ -13,6 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Environment
@@ -119,9 +121,12 @@ def _require_same(cell: Cell, given: dict[str, Any], place: Path, now: dict[str,
 def _test_files(cell: Cell, config: Mapping[str, Any]) -> list[str]:
     if not cell.tests:
         return []
+    from jaxsaerl.meta.goal_search import usual_episodes
     from jaxsaerl.meta.goal_tester import ROLLOUTS
 
-    defaults = meta.TaskSettings.pick(config["settings"]).defaults, ROLLOUTS
+    # A test's own defaults follow from these.
+    episodes = usual_episodes(np.size(config["protocol"]["goals"][0]))
+    defaults = meta.TaskSettings.pick(config["settings"]).defaults, ROLLOUTS, episodes
     return [f"tests/{x.method}-{_digest(flatten(x), defaults)}.json" for _, x in cell.tests]
 
 
