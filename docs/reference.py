@@ -3,6 +3,7 @@
 import inspect
 import io
 from contextlib import redirect_stdout
+from itertools import chain
 from typing import Any
 
 import jaxsaerl
@@ -21,15 +22,20 @@ def _entry(name: str, public: Any, level: str) -> str:
     return f"{level} {name}\n\n```text\n{call}\n\n{inspect.getdoc(public)}\n```\n"
 
 
+def _entries(name: str, public: Any, level: str) -> list[str]:
+    if inspect.ismodule(public):
+        inner = (_entries(f"{name}.{x}", getattr(public, x), level + "#") for x in public.__all__)
+        return [f"{level} {name}\n\n{inspect.getdoc(public)}\n", *chain(*inner)]
+    entries = [_entry(name, public, level)]
+    for method, value in vars(public).items() if inspect.isclass(public) else ():
+        function = getattr(value, "__func__", value)
+        if inspect.isfunction(function) and function.__doc__ and not method.startswith("_"):
+            entries.append(_entry(f"{name}.{method}", function, level + "#"))
+    return entries
+
+
 def python() -> str:
-    entries = []
-    for name in jaxsaerl.__all__:
-        entries.append(_entry(name, public := getattr(jaxsaerl, name), "###"))
-        for method, value in vars(public).items() if inspect.isclass(public) else ():
-            function = getattr(value, "__func__", value)
-            if inspect.isfunction(function) and function.__doc__ and not method.startswith("_"):
-                entries.append(_entry(f"{name}.{method}", function, "####"))
-    return "\n".join(entries)
+    return "\n".join(chain(*(_entries(x, getattr(jaxsaerl, x), "###") for x in jaxsaerl.__all__)))
 
 
 def commands() -> str:

@@ -1,12 +1,13 @@
 """Reinforcement learning by search in parameter space, in JAX.
 
-The names in `__all__` are the public interface; modules below this one are not.
+The public interface is the names in `__all__`, and those in the `__all__` of each module there.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxsaerl import esnps, maml
     from jaxsaerl.algorithms.optimiser import Optimiser
     from jaxsaerl.base.errors import InputError, RunError
     from jaxsaerl.envs.tasks.family import Simulator, TaskFamily
@@ -38,9 +39,11 @@ __all__ = [
     "TrainedPolicy",
     "adapt",
     "available",
+    "esnps",
     "evaluate",
     "export",
     "load_policy",
+    "maml",
     "meta_test",
     "meta_train",
     "render",
@@ -78,8 +81,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'jaxsaerl' has no attribute {name!r}")
+    if name not in _HOMES:
+        return import_module(f"jaxsaerl.{name}")
     return getattr(import_module(f"jaxsaerl.{_HOMES[name]}"), name)
 
 

@@ -16,7 +16,6 @@ from folders import metrics
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.meta.maml import meta_update
 from jaxsaerl.meta.sampler import repeat
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime import hardware, hosts
@@ -138,10 +137,10 @@ def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
 
         def collect(keys):
             return sampler.collect(
-                repeat(jax.tree.map(lambda x: x[None], params), 2), jnp.zeros((2, 2)), keys, 1
+                repeat(jax.tree.map(lambda x: x[None], params), 2), jnp.zeros((2, 2)), keys, [0.1]
             )[0]
 
-        function = partial(meta_update, sampler.learner)
+        function = driver.algorithm.update
         arguments = params, jax.eval_shape(collect, jax.random.split(key)), key
     else:
         env = "Pendulum-v1" if algorithm == "sac" else "CartPole-v1"

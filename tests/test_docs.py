@@ -121,13 +121,14 @@ def imported_by(path):
 
 
 def test_imports_point_down_the_map():
-    rows = re.findall(r"^\| ([^|]*/`) \|", (ROOT / "docs/development.md").read_text(), re.M)
-    levels = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)/`", row)}
+    page = (ROOT / "docs/development.md").read_text()
+    rows = re.findall(r"^\| ([^|]*(?:/|\.py)`) \|", page, re.M)
     # The public names are the command line's to use, and the version is anyone's.
-    levels |= dict.fromkeys(["", *jaxsaerl.__all__], 0) | {"__version__": len(rows)}
-    assert {path.stem for path in ROOT.glob("jaxsaerl/*.py")} == {"__init__", "__main__"}
-    for path in ROOT.glob("jaxsaerl/*/**/*.py"):
-        level = levels[path.relative_to(ROOT).parts[1]]
+    levels = dict.fromkeys(["", "__init__", "__main__", *jaxsaerl.__all__], 0)
+    levels |= {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)[/.]", row)}
+    levels["__version__"] = len(rows)
+    for path in ROOT.glob("jaxsaerl/**/*.py"):
+        level = levels[path.relative_to(ROOT).parts[1].removesuffix(".py")]
         for top, name, *_ in (f"{name}.".split(".") for name in imported_by(path)):
             assert top != "jaxsaerl" or levels[name] >= level, f"{path} imports {name}"
 

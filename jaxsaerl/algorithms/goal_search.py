@@ -14,12 +14,9 @@ from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.envs.tasks.family import TaskFamily
 from jaxsaerl.envs.tasks.goal_space import GoalSpace
-from jaxsaerl.meta import specialists
-from jaxsaerl.meta.adapted import draw_tasks
-from jaxsaerl.meta.goal_search import usual_episodes
-from jaxsaerl.meta.goal_tester import on_tasks
-from jaxsaerl.meta.players import Players
-from jaxsaerl.meta.sampler import Stream
+from jaxsaerl.meta.goal_search import GoalSearcher
+from jaxsaerl.meta.models import GoalPolicy
+from jaxsaerl.meta.sampler import MetaStream, draw_tasks
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.rollout.base import Collector
 
@@ -32,18 +29,17 @@ class GoalSearch(Sac):
     ) -> None:
         """`env` is the `conditioned` family, whose stored steps are drawn with new goals."""
         super().__init__(settings, env)
-        self._family, self._goals, self._players = family, goals, Players(family, rollouts=1)
+        self._family, self._goals, self._searcher = family, goals, GoalSearcher(family, 1)
 
     def test(self, state: OffPolicyState, collector: Collector) -> dict[str, float]:
         """The return after adapting to held-out tasks, and with their goals known."""
-        key, own = jax.random.key(collector.seed), specialists.Specialists.unpack(self.saved(state))
-        tasks = draw_tasks(self._family, key, Stream.CHECK, CHECK_TASKS)
-        episodes = usual_episodes(own.goals.size)
-        _, (fresh,), _, oracle = on_tasks(self._players, own, *tasks, episodes, False)
+        key, own = jax.random.key(collector.seed), GoalPolicy.unpack(self.saved(state))
+        tasks = draw_tasks(self._family, key, MetaStream.CHECK, CHECK_TASKS)
+        found = self._searcher.on_goals(own, *tasks, every=False)
         return {
-            "test_return": float(mean_of_known(fresh.returns)),
-            "test_oracle_return": float(mean_of_known(oracle.returns)),
+            "test_return": float(mean_of_known(found.fresh[-1].returns)),
+            "test_oracle_return": float(found.notes["oracle_return"]),
         }
 
     def saved(self, state: OffPolicyState) -> SavedPolicy:
-        return specialists.pack(super().saved(state), self._goals)
+        return GoalPolicy.pack(super().saved(state), self._goals)

@@ -1,10 +1,9 @@
 """`maml` and `esnps`: meta-training of one model, or of a whole partition's.
 
-The equations are in meta/maml.py.
+The equations are in jaxsaerl/maml.py.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,13 +15,11 @@ from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.tasks.family import TaskFamily, slices, uniform
-from jaxsaerl.meta import assemble, saved
-from jaxsaerl.meta.maml import meta_update
-from jaxsaerl.meta.partition import level, parent, partition
-from jaxsaerl.meta.sampler import Stream, exact_jit, repeat, subkey, subkeys, take
-from jaxsaerl.meta.specialists import Specialists
-from jaxsaerl.meta.trpo import Step
-from jaxsaerl.policies.gaussian import GaussianPolicy, Params
+from jaxsaerl.esnps import partition
+from jaxsaerl.maml import LineSearch, Params, Task, outer_step
+from jaxsaerl.meta.models import GoalPolicy, MamlModels
+from jaxsaerl.meta.sampler import MetaStream, Sampler, exact_jit, repeat, subkey, subkeys, take
+from jaxsaerl.policies.gaussian import GaussianPolicy
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.rollout.base import Collector
 from jaxsaerl.rollout.tasks import Summary
@@ -30,30 +27,23 @@ from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.meta import MamlSettings, PartitionSettings
 
 
-class Turn(NamedTuple):
-    """The models that an iteration trains, and whether they first become their parents."""
-
-    models: range
-    inherit: bool = False
+def _level(depth: int) -> np.ndarray:
+    """The regions that are `depth` splits from the whole."""
+    return np.arange(2**depth - 1, 2 ** (depth + 1) - 1)
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Who trains when: everyone always, or with warm starts the base and then each level."""
+def _schedule(parts: PartitionSettings | None, step: int) -> tuple[np.ndarray, bool]:
+    """The models that train after `step` iterations, and whether they first become their parents.
 
-    depth: int = 0
-    warm_start: int | None = None
-    base_iterations: int | None = None
-
-    def turn(self, step: int) -> Turn:
-        """The iteration after the first `step`. A run extended past the last level trains all."""
-        if self.warm_start is not None and self.base_iterations is not None:
-            if step < self.base_iterations:
-                return Turn(level(0))
-            finished, into = divmod(step - self.base_iterations, self.warm_start)
-            if finished < self.depth:
-                return Turn(level(finished + 1), inherit=into == 0)
-        return Turn(range(level(self.depth).stop))
+    That is all of them, or with warm starts the base, each level in turn, and only then all.
+    """
+    if parts is None or step < (parts.base_iterations or 0):
+        return _level(0), False
+    if parts.warm_start:
+        finished, into = divmod(step - (parts.base_iterations or 0), parts.warm_start)
+        if finished < parts.depth:
+            return _level(finished + 1), into == 0
+    return np.arange(2 ** (parts.depth + 1) - 1), False
 
 
 class MetaState(NamedTuple):
@@ -75,32 +65,45 @@ class Maml(Algorithm[MetaState]):
         """With `parts`, of all the models of ESNPS."""
         if settings.stratified and family.sample is not uniform:
             raise InputError(f"{family.name} has its own sampler of goals. Leave out --stratified.")
-        assert settings.meta_batch and settings.initial_std
-        self.own, self.family, self.schedule = settings, family, Schedule()
+        assert settings.meta_batch and settings.initial_std and settings.inner_rate
+        self.own, self.family, self._parts = settings, family, parts
         self._meta_batch = settings.meta_batch
-        if parts:
-            self.schedule = Schedule(parts.depth, parts.warm_start, parts.base_iterations)
-        self.regions = partition(family.goals, family.split, self.schedule.depth)
-        self.sampler = assemble.sampler(family, settings, settings.meta_batch, len(self.regions))
+        self._rates = [settings.inner_rate] * settings.inner_steps
+        self.regions = partition(family.goals, family.split, parts.depth if parts else 0)
+        self.sampler = Sampler.within_memory(family, settings, self._meta_batch, len(self.regions))
         size, tasks = family.action_size, self.sampler.collector.chunk
         self.network = GaussianPolicy(size, settings.hidden, settings.initial_std)
         self.models_at_once = max(tasks * len(hardware.devices()) // settings.meta_batch, 1)
-        update = partial(meta_update, self.sampler.learner)
+        self._update = exact_jit(self._update_each)
 
-        def update_each(models: Params, tasks: Any, keys: jax.Array) -> tuple[Params, Step]:
-            tasks = jax.tree.map(lambda x: x.reshape(len(keys), -1, *x.shape[1:]), tasks)
-            if len(keys) > 1:
-                return jax.vmap(update)(models, tasks, keys)
-            # `vmap` over one model would make every product a batched one, which is slower.
-            return take(update(*take((models, tasks, keys), 0)), None)
+    def update(self, params: Params, tasks: Task, key: jax.Array) -> tuple[Params, LineSearch]:
+        """One model's outer step."""
+        own = self.own
+        assert own.inner_rate and own.max_kl
+        return outer_step(
+            self.sampler.policy,
+            params,
+            tasks,
+            own.inner_rate,
+            own.max_kl,
+            first_order=own.first_order,
+            cg_iterations=own.cg_iterations,
+            fisher_fraction=own.fisher_fraction,
+            key=key,
+            over_tasks=self.sampler.over_tasks,
+        )
 
-        self._update = exact_jit(update_each)
+    def _update_each(self, models: Params, tasks: Task, keys: jax.Array) -> Any:
+        tasks = jax.tree.map(lambda x: x.reshape(len(keys), -1, *x.shape[1:]), tasks)
+        if len(keys) > 1:
+            return jax.vmap(self.update)(models, tasks, keys)
+        # `vmap` over one model would make every product a batched one, which is slower.
+        return take(self.update(*take((models, tasks, keys), 0)), None)
 
     def step(self, state: MetaState, inputs: Inputs) -> tuple[MetaState, Metrics]:
-        models, turn = state.models, self.schedule.turn(inputs.step)
-        chosen = np.array(turn.models)
-        if turn.inherit:
-            models = _put(models, chosen, take(models, np.array([parent(j) for j in chosen])))
+        models, (chosen, inherit) = state.models, _schedule(self._parts, inputs.step)
+        if inherit:
+            models = _put(models, chosen, take(models, (chosen - 1) // 2))
         groups = np.split(chosen, range(self.models_at_once, len(chosen), self.models_at_once))
         parts = [self._iterate(take(models, group), group, inputs) for group in groups]
         trained, updates, summaries = jax.tree.map(lambda *x: np.concatenate(x), *parts)
@@ -120,9 +123,9 @@ class Maml(Algorithm[MetaState]):
         """One MAML iteration of each of `models`, which are those of the regions `group`."""
         keys = partial(_keys, inputs.collector.seed, group)
         tasks, summaries = self._collect(
-            inputs.collector, models, group, keys(Stream.TRAINING, inputs.step)
+            inputs.collector, models, group, keys(MetaStream.TRAINING, inputs.step)
         )
-        return *self._update(models, tasks, keys(Stream.FISHER, inputs.step)), summaries
+        return *self._update(models, tasks, keys(MetaStream.FISHER, inputs.step)), summaries
 
     def _collect(self, sampler: Any, models: Params, group: np.ndarray, keys: jax.Array) -> Any:
         tasks = self._meta_batch
@@ -132,11 +135,11 @@ class Maml(Algorithm[MetaState]):
         else:
             regions = repeat(self.regions[group], tasks)
         goals = sampler.goals(subkeys(keys, 0), regions)
-        return sampler.collect(repeat(models, tasks), goals, subkeys(keys, 1), self.own.inner_steps)
+        return sampler.collect(repeat(models, tasks), goals, subkeys(keys, 1), self._rates)
 
     def init(self, collector: Collector) -> MetaState:
         size = self.family.observation_size
-        keys = _keys(collector.seed, range(len(self.regions)), Stream.WEIGHTS)
+        keys = _keys(collector.seed, range(len(self.regions)), MetaStream.WEIGHTS)
         models = exact_jit(jax.vmap(lambda key: self.network.initial(key, size)))(keys)
         return MetaState(models, jnp.zeros(len(keys), jnp.int32))
 
@@ -145,40 +148,33 @@ class Maml(Algorithm[MetaState]):
         state = self.init(collector)
         return state._replace(models=_put(state.models, np.arange(len(given["log_std"])), given))
 
-    def base_in(self, policy: SavedPolicy, source: str) -> Params:
-        """The base model of another run, which must fit this one's network."""
-        models = saved.unpack(policy)
-        self._require_fit(models, source)
-        return take(models.params, np.zeros(1, int))
-
-    def models_in(self, specialists: Specialists, source: str) -> Params:
-        """A goal-search policy at the middle of each region. Its tanh becomes a clip."""
-        self._require_fit(specialists, source)
-        if self.family.sample is not uniform or self.regions[0, 0].size != specialists.goals.size:
+    def first_models(self, given: MamlModels | GoalPolicy, source: str) -> Params:
+        """The base model of another run, or a goal-search policy at the middle of each region.
+        Its tanh then becomes a clip."""
+        if given.network.hidden != self.network.hidden:
+            widths = " ".join(map(str, given.network.hidden))
+            raise InputError(f"{source} has other layers than this run. Add --hidden {widths}.")
+        if isinstance(given, MamlModels):
+            return take(given.base, None)
+        if self.family.sample is not uniform:
             raise InputError(f"the goals of {source} are not those of this run's box of goals.")
-        codes = np.stack([specialists.goals.code(region.mean(axis=0)) for region in self.regions])
-        models = jax.vmap(specialists.at)(jnp.asarray(codes, float))
+        codes = np.stack([given.goals.code(region.mean(axis=0)) for region in self.regions])
+        models = jax.vmap(given.at)(jnp.asarray(codes, float))
         spread = jnp.full_like(models["log_std"], np.log(self.network.initial_std))
         return models | {"log_std": spread}
-
-    def _require_fit(self, models: saved.Models | Specialists, source: str) -> None:
-        assemble.require_fit(models, self.family, source)
-        if models.network.hidden != self.network.hidden:
-            widths = " ".join(map(str, models.network.hidden))
-            raise InputError(f"{source} has other layers than this run. Add --hidden {widths}.")
 
     def reported(self, state: MetaState) -> tuple[Params, Any]:
         return take(state.models, np.zeros(1, int)), None
 
     def test(self, state: MetaState, collector: Collector) -> dict[str, float]:
         """The base model's return after its inner steps, on a meta-batch of held-out tasks."""
-        base, keys = self.reported(state)[0], _keys(collector.seed, [0], Stream.CHECK)
+        base, keys = self.reported(state)[0], _keys(collector.seed, [0], MetaStream.CHECK)
         _, summaries = self._collect(collector, base, np.zeros(1, int), keys)
         return {"test_return": float(mean_of_known(summaries[-1].returns))}
 
     def saved(self, state: MetaState) -> SavedPolicy:
         size = self.family.observation_size
-        return saved.pack(self.network, size, state.models, state.iterations, self.regions)
+        return MamlModels(self.network, size, *state, self.regions).pack()
 
 
 def _keys(seed: Any, models: Sequence[int] | np.ndarray, *path: int) -> jax.Array:
@@ -189,7 +185,7 @@ def _put(models: Params, where: Any, values: Params) -> Params:
     return jax.tree.map(lambda x, value: x.at[where].set(value), models, values)
 
 
-def _metrics(models: Params, updates: Step, summaries: list[Summary]) -> dict[str, Any]:
+def _metrics(models: Params, updates: LineSearch, summaries: list[Summary]) -> dict[str, Any]:
     return {
         "return_before": mean_of_known(summaries[0].returns),
         "return_mean": mean_of_known(summaries[-1].returns),

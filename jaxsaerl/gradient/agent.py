@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.envs.actions import Discrete, masked
-from jaxsaerl.policies.gaussian import Gaussian
+from jaxsaerl.maml import Gaussian
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.own import is_own

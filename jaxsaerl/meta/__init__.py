@@ -1,1 +1,1 @@
-"""Meta-RL: MAML with TRPO, and exploration by noise in parameter space (PSNE and ESNPS)."""
+"""Meta-RL on a family of tasks: its rollouts, its models, and the ways to adapt them."""

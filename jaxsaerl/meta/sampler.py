@@ -1,23 +1,33 @@
 """Joins MAML's pure steps to a task family. Everything here has a leading axis of T tasks."""
 
 import copy
+from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxsaerl import maml
 from jaxsaerl.envs.tasks.family import TaskFamily
-from jaxsaerl.meta.advantages import Samples, task_samples
-from jaxsaerl.meta.maml import MetaLearner, Task, each_task, inner_step
-from jaxsaerl.policies.gaussian import Params
+from jaxsaerl.maml import Params, Samples
+from jaxsaerl.policies.gaussian import GaussianPolicy, Policy
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.rollout.tasks import Summary, TaskCollector
+from jaxsaerl.runtime import hardware, memory
 from jaxsaerl.runtime.compilation import jit
+from jaxsaerl.settings.meta import MamlSettings
+
+# Beyond this a CPU's simulators leave its cache, and get slower.
+_CPU_EPISODES = 200
+# Copies of a layer's activations that differentiating through one inner step keeps, at most.
+_ACTIVATION_COPIES = 12
 
 
-class Stream(IntEnum):
+class MetaStream(IntEnum):
     """What a seed's randomness is for. Training and testing never share a key."""
 
     WEIGHTS = 0
@@ -46,12 +56,10 @@ def subkey(key: jax.Array, *path: Any) -> jax.Array:
 
 
 def subkeys(keys: jax.Array, *path: Any) -> jax.Array:
-    """`subkey` of each of `keys`."""
     return jax.vmap(lambda key: subkey(key, *path))(keys)
 
 
 def take(tree: Any, index: Any) -> Any:
-    """Every array of `tree` at `index`."""
     return jax.tree.map(lambda x: x[index], tree)
 
 
@@ -60,28 +68,65 @@ def repeat(tree: Any, times: int) -> Any:
     return jax.tree.map(lambda x: jnp.repeat(x, times, axis=0), tree)
 
 
+def draw_tasks(
+    family: TaskFamily, key: jax.Array, stream: MetaStream, count: int
+) -> tuple[jax.Array, jax.Array]:
+    """Keys and goals. A task's do not depend on how many are drawn, nor on the method."""
+    keys = jax.vmap(lambda task: subkey(key, stream, task))(jnp.arange(count))
+    sample = jax.jit(jax.vmap(family.sample, (0, None)))
+    return subkeys(keys, 1), sample(subkeys(keys, 0), np.asarray(family.goals))
+
+
 class Sampler:
-    """Plays policies on goals, and takes policy-gradient steps on what they did."""
+    """Plays policies on goals, `chunk` tasks at once, and learns from `batch` tasks at once."""
 
     compiled, seed = False, 0
 
-    def __init__(self, family: TaskFamily, learner: MetaLearner, rollouts: int, chunk: int) -> None:
+    def __init__(
+        self, family: TaskFamily, policy: Policy, settings: MamlSettings, chunk: int, batch: int = 1
+    ) -> None:
         def prepare(played: Transition) -> Samples:
-            return task_samples(
-                *played[:3], played.live, discount=learner.discount, trace=learner.trace
+            return maml.task_samples(
+                *played[:3], played.live, settings.discount, settings.gae_lambda
             )
 
         def step(params: Params, samples: Samples, rate: float) -> Params:
-            def one(pair: tuple[Params, Samples]) -> Params:
-                return inner_step(learner.policy, *pair, rate)
+            each = self.over_tasks(lambda pair: maml.inner_step(policy, pair[0], pair[1], rate))
+            return each((params, samples))
 
-            return each_task(learner, one, (params, samples))
-
-        self.family, self.learner = family, learner
-        self.collector = TaskCollector(family, learner.policy, rollouts, chunk)
+        assert settings.rollouts
+        self.policy, self.rollouts, self._batch = policy, settings.rollouts, batch
+        self.collector = TaskCollector(family, policy, settings.rollouts, chunk)
         self.goals = jit(jax.vmap(family.sample))
-        self._prepare = exact_jit(partial(each_task, learner, prepare))
-        self._step = exact_jit(step)
+        self._prepare, self._step = exact_jit(self.over_tasks(prepare)), exact_jit(step)
+
+    @classmethod
+    def within_memory(
+        cls, family: TaskFamily, settings: MamlSettings, tasks: int, models: int, kept: int = 4
+    ) -> "Sampler":
+        """For `models` models with `tasks` tasks each, and `kept` policies for each task."""
+        assert settings.rollouts
+        sizes = (family.observation_size, *settings.hidden, family.action_size)
+        steps = settings.rollouts * family.horizon * (settings.inner_steps + 1)
+        # In bytes, for one task.
+        weights = 4 * sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))
+        samples = 4 * 3 * steps * (sizes[0] + sizes[-1] + 2)
+        working = _ACTIVATION_COPIES * (4 * steps * sum(sizes) + weights)
+        on_cpu, free = hardware.on_cpu(), memory.device_bytes()
+        fitting = _CPU_EPISODES // settings.rollouts if on_cpu else free // 2 // (samples + working)
+        chunk = min(settings.chunk or max(fitting, 1), tasks * models)
+        # A CPU learns fastest a task at a time, when the activations stay in its cache.
+        batch, held = 1 if on_cpu else min(chunk, tasks), max(tasks, chunk)
+        busy = batch * held // tasks + settings.fisher_fraction * held
+        policies = kept * held + 3 * models
+        needs = {
+            "the rollouts: lower --rollouts or the number of tasks": held * samples,
+            "the gradients: lower --rollouts, --chunk, --hidden or --inner-steps": busy * working,
+            "the policies: lower --hidden or the number of tasks": policies * weights,
+        }
+        memory.require(needs, free)
+        policy = GaussianPolicy(family.action_size, settings.hidden).distribution
+        return cls(family, policy, settings, chunk, batch)
 
     def for_seed(self, seed: Any) -> "Sampler":
         """The same for the driver of another seed, which closes it by itself."""
@@ -91,6 +136,11 @@ class Sampler:
 
     def close(self) -> None:
         self.collector.close()
+
+    def over_tasks(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """As `vmap`, but a batch at a time on each device."""
+        size = self._batch if self._batch > 1 else None
+        return partial(hardware.spread, partial(jax.lax.map, function, batch_size=size))
 
     def sample(self, params: Params, goals: Any, keys: jax.Array) -> tuple[Samples, Summary]:
         """One batch of rollouts on each task, with its advantages."""
@@ -105,15 +155,13 @@ class Sampler:
         return self._step(params, samples, rate), samples, summary
 
     def collect(
-        self, params: Params, goals: Any, keys: jax.Array, steps: int
-    ) -> tuple[Task, list[Summary]]:
-        """The data of a meta-update: `steps` inner steps, then a batch by the adapted policies."""
+        self, params: Params, goals: Any, keys: jax.Array, rates: list[float]
+    ) -> tuple[maml.Task, list[Summary]]:
+        """The data of a meta-update: an inner step at each rate, then the adapted policies play."""
         before, summaries = [], []
-        for step in range(steps):
-            params, samples, summary = self.improve(
-                params, goals, subkeys(keys, step), self.learner.inner_rate
-            )
+        for step, rate in enumerate(rates):
+            params, samples, summary = self.improve(params, goals, subkeys(keys, step), rate)
             before.append(samples)
             summaries.append(summary)
-        after, summary = self.sample(params, goals, subkeys(keys, steps))
-        return Task(before, after, params), [*summaries, summary]
+        after, summary = self.sample(params, goals, subkeys(keys, len(rates)))
+        return maml.Task(before, params, after), [*summaries, summary]

@@ -8,17 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.tasks.family import PooledSimulator, Simulator, TaskFamily, uniform
+from jaxsaerl.envs.tasks.family import (
+    GymnasiumTasks,
+    PooledSimulator,
+    Simulator,
+    TaskFamily,
+    uniform,
+)
 from jaxsaerl.envs.tasks.locomotion import BODIES
-from jaxsaerl.meta.adapted import AdaptedPolicy
-from jaxsaerl.meta.sampler import Stream, subkey, take
-from jaxsaerl.policies.gaussian import Params
+from jaxsaerl.maml import Params
+from jaxsaerl.meta.models import AdaptedPolicy
+from jaxsaerl.meta.sampler import MetaStream, subkey, take
 from jaxsaerl.rendering import navigation, plain
 from jaxsaerl.rendering.film import Clip, Film
 from jaxsaerl.rendering.settings import FilmSettings
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runs.meta import make_family
 from jaxsaerl.runs.meta_testing import open_tester
 from jaxsaerl.settings.meta import AdaptSettings, TaskSettings
 
@@ -101,8 +106,8 @@ def film_adaptation(
 ) -> tuple[Film, Any]:
     """The film, and its goal."""
     tester = open_tester(run.path, own_family, how, 1)
-    tasks, family = tester.tasks, make_family(tester.tasks)
-    if (base := tester.base) is None:
+    tasks, family = tester.tasks, tester.family
+    if isinstance(family.simulator, GymnasiumTasks):
         raise InputError(
             "a Gymnasium family cannot be filmed here. Save what `adapt` gives, and play that with "
             "`load_policy` in an environment that renders."
@@ -114,8 +119,8 @@ def film_adaptation(
     if tasks.physics:
         model = _model(tasks)
         family = replace(family, simulator=_with_pose(family.simulator, model.nq))
-    key = subkey(jax.random.key(how.seed), Stream.TEST, 0, _FILMED, shot.episode)
-    episodes = _play(family, size, adapted, base, task, key)
+    key = subkey(jax.random.key(how.seed), MetaStream.TEST, 0, _FILMED, shot.episode)
+    episodes = _play(family, size, adapted, tester.models.base, task, key)
     seen = [observations for observations, _ in episodes]
     if tasks.physics:
         from jaxsaerl.rendering.bodies import body_scene

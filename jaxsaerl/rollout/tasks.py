@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.envs.tasks.family import Outcome, Pool, PooledSimulator, Simulator, TaskFamily
-from jaxsaerl.policies.gaussian import Params, Policy
+from jaxsaerl.maml import Params
+from jaxsaerl.policies.gaussian import Policy
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.runtime import hardware, hosts
 from jaxsaerl.runtime.compilation import jit

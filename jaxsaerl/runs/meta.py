@@ -16,7 +16,7 @@ from jaxsaerl.envs.tasks.checks import check_shapes, checked
 from jaxsaerl.envs.tasks.conditioned import conditioned
 from jaxsaerl.envs.tasks.family import GymnasiumTasks, TaskFamily
 from jaxsaerl.envs.tasks.goal_space import GoalSpace
-from jaxsaerl.meta.specialists import Specialists
+from jaxsaerl.meta.models import MamlModels, open_models
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
@@ -80,15 +80,14 @@ def prepare(algorithm: str, values: Mapping[str, Any]) -> Job:
 
     @cache
     def first_base() -> Any:
-        if "conditioned" in (policy := _read_policy(source, tasks)).description:
-            return method.models_in(Specialists.unpack(policy), source), None
+        given = open_models(_read_policy(source, tasks), family, source)
         draws_weights = algorithm == "esnps" and parts.warm_start is None
         usual = (meta.original_settings(tasks.tasks)["initial_std"], tasks.defaults.initial_std)
-        if not draws_weights and maml.initial_std not in usual:
+        if isinstance(given, MamlModels) and not draws_weights and maml.initial_std not in usual:
             raise InputError(
                 "--start-from brings its own spread of actions. Leave out --initial-std."
             )
-        return method.base_in(policy, source), None
+        return method.first_models(given, source), None
 
     return Job(settings, protocol, Driver(method, sampler, first_base), check_source=first_base)
 

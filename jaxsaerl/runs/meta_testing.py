@@ -26,8 +26,7 @@ from jaxsaerl.settings.meta import (
 
 if TYPE_CHECKING:
     from jaxsaerl.envs.tasks.family import TaskFamily
-    from jaxsaerl.meta.adapted import AdaptedPolicy
-    from jaxsaerl.meta.goal_tester import GoalTester
+    from jaxsaerl.meta.models import AdaptedPolicy
     from jaxsaerl.meta.tester import Tester
 
 
@@ -67,7 +66,7 @@ def shared_by(test: MetaTestSettings) -> MetaTestSettings:
     return test if test.method == goal_search.NAME else replace(test, **usual)
 
 
-def held_out(tester: "Tester | GoalTester", test: MetaTestSettings) -> dict[str, Any]:
+def held_out(tester: "Tester", test: MetaTestSettings) -> dict[str, Any]:
     """The result of `meta_test`. Methods run on one tester share their common steps."""
     physics = {"physics": tester.tasks.physics, "pipeline": tester.tasks.pipeline}
     settings = flatten(replace(test, rollouts=tester.rollouts)) | physics
@@ -107,10 +106,10 @@ def adapt(
     from jaxsaerl.runtime import hardware
 
     with hardware.using(devices):
-        if goal is not None:
-            return open_tester(folder, tasks, how, 1).adapt(goal, how)
-        tester: Any = open_tester(folder, tasks, how, 1, with_family=False)
-        return tester.adapt_to(played, RunFolder(folder).read_config()["protocol"]["horizon"])
+        tester = open_tester(folder, tasks, how, 1, with_family=played is None)
+        if played is None:
+            return tester.adapt(goal, how)
+        return tester.adapt_to(played, RunFolder(folder).read_config()["protocol"]["horizon"], how)
 
 
 def open_tester(
@@ -119,7 +118,7 @@ def open_tester(
     how: AdaptSettings,
     count: int,
     with_family: bool = True,
-) -> "Tester | GoalTester":
+) -> "Tester":
     """Load a run's models, and check that they can adapt to `count` tasks as `how` says."""
     folder = RunFolder(path)
     config, searches = folder.read_meta_config(), how.method == goal_search.NAME
@@ -140,28 +139,19 @@ def open_tester(
         saved = {**saved, "physics": how.physics, "pipeline": pipeline, "substeps": kept}
     tasks = TaskSettings.pick(saved).resolve()
 
-    from jaxsaerl.meta.assemble import require_fit, require_same_sizes
-    from jaxsaerl.meta.goal_tester import GoalTester
-    from jaxsaerl.meta.saved import unpack
-    from jaxsaerl.meta.specialists import Specialists
+    from jaxsaerl.meta.models import open_models
     from jaxsaerl.meta.tester import Tester
     from jaxsaerl.runs.meta import make_family
     from jaxsaerl.runtime.compilation import enable_cache
 
     enable_cache()
-    if searches:
-        made, specialists = make_family(tasks) if with_family else None, Specialists.unpack(policy)
-        if made:
-            require_same_sizes(specialists, made, folder.path)
-        return GoalTester(made, specialists, tasks, how, count)
-    training = MamlSettings.pick(saved)
-    assert training.rollouts is not None
-    rollouts = how.rollouts or training.rollouts * tasks.defaults.test_multiple
-    if rollouts != training.rollouts:
-        training = replace(training, rollouts=rollouts, chunk=None)
-    made, models = make_family(tasks), unpack(policy)
-    require_fit(models, made, folder.path)
-    return Tester(made, models, tasks, training, how, count)
+    training = None if searches else MamlSettings.pick(saved)
+    if training and training.rollouts:
+        rollouts = how.rollouts or training.rollouts * tasks.defaults.test_multiple
+        if rollouts != training.rollouts:
+            training = replace(training, rollouts=rollouts, chunk=None)
+    made = make_family(tasks) if with_family else None
+    return Tester(made, open_models(policy, made, folder.path), tasks, training, how, count)
 
 
 def _require_specialists(

@@ -121,8 +121,7 @@ def _require_same(cell: Cell, given: dict[str, Any], place: Path, now: dict[str,
 def _test_files(cell: Cell, config: Mapping[str, Any]) -> list[str]:
     if not cell.tests:
         return []
-    from jaxsaerl.meta.goal_search import usual_episodes
-    from jaxsaerl.meta.goal_tester import ROLLOUTS
+    from jaxsaerl.meta.goal_search import ROLLOUTS, usual_episodes
 
     # A test's own defaults follow from these.
     episodes = usual_episodes(np.size(config["protocol"]["goals"][0]))

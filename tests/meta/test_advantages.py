@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxsaerl.meta import advantages
+from jaxsaerl import maml
 
-fit = jax.jit(advantages.linear_baseline)
-gae = jax.jit(advantages.gae)
-prepare = jax.jit(lambda *arrays: advantages.task_samples(*arrays, discount=0.99, trace=1.0))
+fit = jax.jit(maml.linear_baseline)
+gae = jax.jit(maml.gae)
+prepare = jax.jit(maml.task_samples)
 quick = settings(max_examples=15, deadline=None, derandomize=True)
 
 
@@ -22,8 +22,8 @@ def episodes(seed, rollouts=5, horizon=40):
     return observations, actions, rewards, live
 
 
-def test_discounted_sums_by_hand():
-    assert_allclose(advantages.discounted_sums(np.array([1.0, 2.0, 4.0]), 0.5), [3, 4, 4])
+def test_with_no_baseline_gae_is_the_discounted_sum():
+    assert_allclose(gae(np.array([1.0, 2.0, 4.0]), np.zeros(3), 0.5, 1.0), [3, 4, 4])
 
 
 def test_gae_by_hand():
@@ -102,6 +102,6 @@ def test_the_rewards_unit_changes_no_advantage(scale, offset):
 def test_an_offset_still_counts_where_episodes_end_early(reward, trace):
     live, blank = np.arange(20) < np.array([[20], [5]]), np.zeros((2, 20, 1))
     rewards = np.full((2, 20), reward)
-    samples = advantages.task_samples(blank, blank, rewards, live, discount=0.99, trace=trace)
+    samples = prepare(blank, blank, rewards, live, discount=0.99, trace=trace)
     lasting, ending = samples.advantages.reshape(2, 20)[:, :5].mean(axis=1)
     assert reward * (lasting - ending) > 1

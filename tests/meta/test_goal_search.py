@@ -21,7 +21,7 @@ from jaxsaerl.envs.tasks.goal_space import GoalSpace
 from jaxsaerl.envs.tasks.navigation import NAVIGATION
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.meta import goal_search
-from jaxsaerl.meta.saved import unpack
+from jaxsaerl.meta.models import MamlModels
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.meta import TaskSettings
@@ -90,9 +90,10 @@ def test_the_search_spends_its_episodes_and_nears_each_hidden_goal(size, episode
         return -np.linalg.norm(codes - goals, axis=1)
 
     found = goal_search.search(play, jax.random.split(jax.random.key(0), 40), size, episodes)
-    distances = np.linalg.norm(found.codes - goals, axis=2)
+    distances = np.linalg.norm(found - goals, axis=2)
+    tried = np.linalg.norm(np.array(calls) - goals, axis=2)
     assert len(calls) == episodes and distances[-1].mean() < error
-    np.testing.assert_allclose(distances[1:], np.minimum.accumulate(-found.returns), atol=1e-6)
+    np.testing.assert_allclose(distances[1:], np.minimum.accumulate(tried), atol=1e-6)
 
 
 def test_the_default_episodes_find_goals_of_four_numbers_whatever_the_rewards_unit():
@@ -103,7 +104,7 @@ def test_the_default_episodes_find_goals_of_four_numbers_whatever_the_rewards_un
         def play(codes, scale=scale, offset=offset):
             return offset - scale * np.linalg.norm(codes - goals, axis=1)
 
-        found = goal_search.search(play, keys, 4, episodes).codes[-1]
+        found = goal_search.search(play, keys, 4, episodes)[-1]
         assert np.sqrt(np.mean((found - goals) ** 2)) < 0.1  # With 10 episodes it is over 0.2.
 
 
@@ -146,7 +147,7 @@ def test_an_adapted_policy_is_saved_loaded_and_filmed(cruise, tmp_path):
 def test_esnps_starts_each_model_at_the_middle_of_its_goals(cruise, tmp_path):
     still = {"max_kl": 1e-12, "meta_batch": 2, "rollouts": 2, "depth": 1, "initial_std": 0.1}
     jaxsaerl.meta_train("esnps", CRUISE, 1, **still, start_from=cruise, out=tmp_path)
-    models = unpack(RunFolder(tmp_path).read_policy())
+    models = MamlModels.unpack(RunFolder(tmp_path).read_policy())
     middles = jnp.array([[0.3], [0.05], [0.55]])  # At its goal, the right action is that speed.
     actions = jax.vmap(models.network.distribution)(models.params, middles)
     np.testing.assert_allclose(actions.mean, middles, atol=0.15)

@@ -15,7 +15,7 @@ from jaxsaerl.envs.tasks.brax_body import brax_environment
 from jaxsaerl.envs.tasks.kinematics import centre_of_mass, root_rotation
 from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
 from jaxsaerl.envs.tasks.mujoco_body import gym_model, mujoco_simulator
-from jaxsaerl.policies.gaussian import Gaussian
+from jaxsaerl.maml import Gaussian
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runtime.compilation import jit
 from jaxsaerl.settings.meta import TaskSettings

@@ -1,11 +1,11 @@
 """The pages on meta-RL, against the code."""
 
 import re
-from functools import reduce
-from importlib import import_module
 from pathlib import Path
 
 import pytest
+
+import jaxsaerl
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,8 +31,7 @@ def test_the_examples_run(navigation_run, tmp_path, monkeypatch):
     )  # A speed of 0.5 takes a quarter of the mass.
 
 
-def test_each_equations_function_exists():
-    names = re.findall(r"`(\w+)\.([\w.]+)`", page("esnps.md").partition("## From the equations")[2])
-    assert len(names) > 15
-    for module, name in names:
-        assert callable(reduce(getattr, name.split("."), import_module(f"jaxsaerl.meta.{module}")))
+def test_each_equations_function_is_public():
+    names = re.findall(r"`js\.(\w+)\.(\w+)`", page("esnps.md"))
+    assert len(names) > 10
+    assert all(name in getattr(jaxsaerl, module).__all__ for module, name in names)

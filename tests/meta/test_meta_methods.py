@@ -10,12 +10,11 @@ from scipy import stats
 
 import jaxsaerl
 from jaxsaerl.base.estimates import interval
-from jaxsaerl.meta.maml import MetaLearner
-from jaxsaerl.meta.methods import Trial
+from jaxsaerl.maml import Gaussian
+from jaxsaerl.meta.methods import GradientMethods
 from jaxsaerl.meta.sampler import Sampler
-from jaxsaerl.policies.gaussian import Gaussian
 from jaxsaerl.runs.meta_testing import held_out, open_tester
-from jaxsaerl.settings.meta import MetaTestSettings
+from jaxsaerl.settings.meta import MamlSettings, MetaTestSettings
 
 BATCH = 16 * 4  # frames: rollouts times horizon
 
@@ -27,13 +26,14 @@ def trial(dial):
     def policy(params, seen):
         return Gaussian(params["push"] * seen, params["log_std"])
 
-    sampler = Sampler(dial, MetaLearner(policy), rollouts=16, chunk=40)
+    sampler = Sampler(dial, policy, MamlSettings(iterations=1, rollouts=16), chunk=40)
 
     def make(pushes, goals, log_std=-20.0):
         log_stds = jnp.full((len(pushes), 1), float(log_std))
         models = {"push": jnp.array(pushes), "log_std": log_stds}
         goals = jnp.resize(jnp.array(goals), 40)
-        return Trial(sampler, models, goals, jax.random.split(jax.random.key(0), 40), 4, (0.0, 0.0))
+        keys = jax.random.split(jax.random.key(0), 40)
+        return GradientMethods(sampler, models, keys, goals, 4, (0.0, 0.0))
 
     return make
 
@@ -43,29 +43,29 @@ def trial(dial):
 )
 def test_esnps_injects_each_specialist_and_each_task_keeps_its_best(trial, difference, winners):
     result = trial([0.1, -0.5, 0.6, np.nan], [-0.3, 0.7], -10).esnps(0.5, 1.0, difference, True)
-    assert_allclose(result.params[-1]["push"][:2], winners, rtol=1e-5)
+    assert_allclose(result.params[0]["push"][:2], winners, rtol=1e-5)
     assert_allclose(result.fresh[0].returns[:2], -4 * abs(winners - np.array([-0.3, 0.7])), 1e-3)
 
 
 def test_the_adaptive_alpha_meets_the_threshold(trial):
     result = trial([0.0, -0.5, 1.5], [0.0], -1).esnps(None, 0.2, False, True)
-    assert_allclose(result.alpha, 0.01 * 1.1**32, rtol=1e-5)  # the first above 0.2
+    assert_allclose(result.notes["task_alphas"], 0.01 * 1.1**32, rtol=1e-5)  # the first above 0.2
 
 
 def test_the_best_specialist_is_one_of_them_unchanged(trial):
     result = trial([-0.3, -0.5, 0.6], [-0.3, 0.7], -5).best_specialist()
-    assert_allclose(result.params[-1]["push"][:2], [-0.5, 0.6])
+    assert_allclose(result.params[4]["push"][:2], [-0.5, 0.6])
 
 
 def test_the_noise_of_psne_has_the_given_size(trial):
     result = trial([0.1], [0.0], -1).psne(0.3, candidates=1)
-    assert stats.kstest(result.params[-1]["push"], stats.norm(0.1, 0.3).cdf).pvalue > 0.01
+    assert stats.kstest(result.params[4]["push"], stats.norm(0.1, 0.3).cdf).pvalue > 0.01
 
 
 def test_fresh_rollouts_remove_the_luck_of_a_best_of_fourteen(trial):
     same = trial([0.0] * 15, [0.0], log_std=-1.0)
     result, truth = same.esnps(0.1, 1.0, False, False), -4 * np.exp(-1) * np.sqrt(2 / np.pi)
-    assert np.mean(result.selected) > truth + 0.15
+    assert np.mean(result.notes["selected_returns"]) > truth + 0.15
     assert_allclose(np.mean([summary.returns for summary in result.fresh]), truth, atol=0.03)
 
 
@@ -79,8 +79,9 @@ def test_the_papers_gradient_steps_and_every_frame_are_counted(trial):
         (same.esnps(0.1, 1.0, False, simplified=True), 60, 14),
         (same.esnps(None, 1.0, False, simplified=False), 116, 15),
     ):
-        assert result.cost.gradient_steps == steps
-        assert_array_equal(result.cost.frames, (steps + other_batches) * BATCH)
+        assert result.gradient_steps == steps
+        assert_array_equal(result.frames, (steps + other_batches) * BATCH)
+        assert result.episodes[-1] == (steps + other_batches) * 16
 
 
 def test_the_interval_is_students():

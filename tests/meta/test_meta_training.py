@@ -14,8 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsaerl
-from jaxsaerl.algorithms.maml import Schedule
-from jaxsaerl.meta import assemble
+from jaxsaerl.meta.sampler import Sampler
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runtime.blocks import Limit
@@ -81,15 +80,10 @@ def test_the_base_of_esnps_is_plain_maml_and_vmapping_models_only_changes_roundi
     assert_allclose(*returns, rtol=0.02)
 
 
-def test_the_schedule_of_warm_starts():
-    turns = [Schedule(depth=2, warm_start=2, base_iterations=1).turn(step) for step in range(6)]
-    assert [list(turn.models) for turn in turns] == [
-        [0],
-        *[[1, 2]] * 2,
-        *[[3, 4, 5, 6]] * 2,
-        [0, 1, 2, 3, 4, 5, 6],
-    ]
-    assert [turn.inherit for turn in turns] == [False, True, False, True, False, False]
+def test_warm_starts_train_the_base_then_each_level_and_then_all(dial, small, tmp_path):
+    settings = small | {"depth": 2, "warm_start": 1, "base_iterations": 1, "chunk": 4}
+    jaxsaerl.meta_train("esnps", dial, 4, out=tmp_path, **settings)
+    assert [line["models"] for line in log(tmp_path)] == [[0], [1, 2], [3, 4, 5, 6], [*range(7)]]
 
 
 def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
@@ -139,9 +133,9 @@ def test_starting_from_a_run_builds_one_driver_and_resuming_needs_no_source(
 ):
     source = shutil.copytree(dial_run, tmp_path / "source")
     settings = small | {"start_from": source, "out": tmp_path / "run", "resume_if_exists": True}
-    monkeypatch.setattr(assemble, "sampler", Mock(wraps=assemble.sampler))
+    monkeypatch.setattr(Sampler, "within_memory", Mock(wraps=Sampler.within_memory))
     jaxsaerl.meta_train("maml", dial, 1, **settings)
-    assert assemble.sampler.call_count == 1
+    assert Sampler.within_memory.call_count == 1
     shutil.rmtree(source)
     assert jaxsaerl.meta_train("maml", dial, 1, **settings)["finished"]
 

@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxsaerl.envs.tasks.family import PooledSimulator, Simulator, TaskFamily
 from jaxsaerl.envs.tasks.navigation import NAVIGATION
-from jaxsaerl.meta.advantages import task_samples
-from jaxsaerl.policies.gaussian import Gaussian
+from jaxsaerl.maml import Gaussian, task_samples
 from jaxsaerl.rollout.tasks import TaskCollector
 
 

@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxsaerl.meta import trpo
+from jaxsaerl import maml
 
 START = jnp.array([1.0, -2.0])
 
 
 def search(assess, step=(1.0, 0.0)):
-    return trpo.line_search(assess, START, jnp.float32(0), jnp.array(step), 0.01)
+    return maml.line_search(assess, START, jnp.float32(0), jnp.array(step), 0.01)
 
 
 @pytest.mark.parametrize("iterations", [2, 10])
@@ -17,12 +17,12 @@ def test_the_natural_step_has_the_predicted_kl(iterations):
     rng = np.random.default_rng(0)
     root, gradient = rng.normal(size=(20, 6)), rng.normal(size=6)
     fisher = jnp.asarray(root.T @ root)
-    step = trpo.natural_step(jnp.asarray(gradient), fisher.dot, 0.01, iterations, 0.0)
+    step = maml.natural_step(jnp.asarray(gradient), fisher.dot, 0.01, iterations, 0.0)
     assert_allclose(0.5 * step @ fisher @ step, 0.01, rtol=1e-4)
 
 
 def test_the_natural_step_points_along_the_damped_solution():
-    step = trpo.natural_step(jnp.array([2.0, 4.0]), lambda v: jnp.array([1.0, 7.0]) * v, 2, 10, 1)
+    step = maml.natural_step(jnp.array([2.0, 4.0]), lambda v: jnp.array([1.0, 7.0]) * v, 2, 10, 1)
     assert_allclose(step, [1, 0.5], rtol=1e-5)  # and ½·(2·1² + 8·0.5²) = 2
 
 
@@ -39,4 +39,4 @@ def test_the_line_search_takes_the_longest_step_within_the_bound():
 def test_a_failed_line_search_stays_put(value, kl):
     point, step = search(lambda x: (jnp.float32(value), jnp.float32(kl)), step=(np.nan, 1.0))
     assert_array_equal(point, START)
-    assert (step.accepted, step.backtracks, step.kl) == (False, trpo.BACKTRACKS, 0)
+    assert (step.accepted, step.backtracks, step.kl) == (False, 15, 0)

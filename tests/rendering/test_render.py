@@ -16,8 +16,8 @@ from PIL import Image
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.meta.saved import pack
-from jaxsaerl.meta.tester import AdaptedPolicy, Tester
+from jaxsaerl.meta.models import AdaptedPolicy, MamlModels
+from jaxsaerl.meta.tester import Tester
 from jaxsaerl.policies.gaussian import GaussianPolicy
 from jaxsaerl.rendering import bodies, brax, classic, envpool, output
 from jaxsaerl.rendering.canvas import BLUE, GREEN, ORANGE
@@ -126,7 +126,7 @@ def meta_run(folder, tasks, **physics):
     (folder / "config.json").write_text(json.dumps(config))
     network = GaussianPolicy(6, (4,))
     params = jax.tree.map(lambda x: x[None], network.initial(jax.random.key(0), 20))
-    RunFolder(folder).write_policy(pack(network, 20, params, [1], [[0.0, 2.0]]))
+    RunFolder(folder).write_policy(MamlModels(network, 20, params, [1], [[0.0, 2.0]]).pack())
     return folder
 
 
@@ -140,7 +140,7 @@ def meta_run(folder, tasks, **physics):
 )
 def test_a_body_that_cannot_see_its_position_is_drawn_at_it(tmp_path, monkeypatch, physics):
     def unchanged(self, goal, how):
-        return AdaptedPolicy(self._models.network, self.base, [0, 0], 1, 0, 0, 1, {})
+        return AdaptedPolicy(self.models.network, self.models.base, [0, 0], 1, 0, 0, 1, {})
 
     drawn, scene = [], bodies.body_scene
     monkeypatch.setattr(bodies, "body_scene", lambda *a: drawn.append(a[1]) or scene(*a))
