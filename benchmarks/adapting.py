@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsaerl.base.estimates import interval
 from jaxsaerl.reports.document import number
-from jaxsaerl.reports.finding import Entry
+from jaxsaerl.reports.runs import ReportedRun
 
 # Each holds a list of numbers: one for each step, or the last step's for each task.
 COLUMNS = ("step_episodes", "returns", "intervals", "task_returns")
@@ -28,14 +28,13 @@ _RIVALS = ("maml", "psne", "best-specialist", "maml-long")
 Test = dict[str, np.ndarray]
 
 
-def tests_of(run: Entry) -> list[dict[str, Any]]:
+def tests_of(run: ReportedRun) -> list[dict[str, Any]]:
     """The finished meta-tests that its study lists, or all those of a single run."""
-    labels = {run.path / file: label for file, label in run.tests.items()}
-    labels = labels or {path: path.stem for path in sorted(run.path.glob("tests/*.json"))}
+    labels = {run.path / file: label or Path(file).stem for file, label in run.tests.items()}
     return [json.loads(x.read_bytes()) | {"label": labels[x]} for x in labels if x.exists()]
 
 
-def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
+def rows_of(run: ReportedRun) -> Iterator[dict[str, Any]]:
     frames = json.loads((run.path / "summary.json").read_bytes())["frames"]
     for test in tests_of(run):
         test["task_returns"] = test["task_returns"][-1]
@@ -48,7 +47,7 @@ def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
         yield names | lists | scores | {"frames": frames, "test": test["label"]}
 
 
-def labelled_rows_of(run: Entry) -> Iterator[dict[str, Any]]:
+def labelled_rows_of(run: ReportedRun) -> Iterator[dict[str, Any]]:
     """For a study that tests one method on several runs, or with several settings."""
     for row in rows_of(run):
         method = METHODS.get(row["test"].removeprefix("method="), [row["test"]])[0]

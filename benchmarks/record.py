@@ -23,9 +23,9 @@ import reported
 import shares
 import timings
 
-from jaxsaerl.reports import baselines
 from jaxsaerl.reports.document import number
-from jaxsaerl.reports.finding import Entry, find
+from jaxsaerl.reports.groups import read_baselines
+from jaxsaerl.reports.runs import ReportedRun, find_runs
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.fields import short_count
 
@@ -63,17 +63,17 @@ _META_ROWS = {
 _KEY = ("env", "algorithm", "seed")
 
 
-def finished_runs(place: Path, name: str) -> list[Entry]:
+def finished_runs(place: Path, name: str) -> list[ReportedRun]:
     manifests = [*place.glob(f"study-{name}.json"), *place.glob(f"study-{name}-laptop.json")]
     if not manifests and not RunFolder(place).holds_run():
         raise SystemExit(f"{place} holds neither a run nor the study {name}.")
-    listed = find(manifests or [place])[1]
+    listed = find_runs(manifests or [place])[1]
     runs = [run for run in listed if RunFolder(run.path).is_finished()]
     print(f"{place} lists {len(listed)} runs, of which {len(runs)} have finished.")
     return runs
 
 
-def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
+def rows_of(run: ReportedRun) -> Iterator[dict[str, Any]]:
     folder, label = run.path, run.label
     config = json.loads((folder / "config.json").read_bytes())
     log = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
@@ -87,7 +87,7 @@ def rows_of(run: Entry) -> Iterator[dict[str, Any]]:
         env = f"{test['tasks']} on {test['physics']}{goals}"
         yield row | scores | {"env": env, "test_return": test["returns"][-1]}
     for path in folder.glob("floors.json"):
-        for name, found in baselines.read(path).items():
+        for name, found in read_baselines(path).items():
             played = {"test_return": found.score.value, "episode_frames": found.episode_frames}
             yield played | {"env": settings["env"], "algorithm": name, "seed": "", "frames": 0}
     if "env" in settings:

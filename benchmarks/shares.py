@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsaerl.reports.baselines import CONSTANT, RANDOM
 from jaxsaerl.reports.document import number
+from jaxsaerl.reports.groups import CONSTANT, RANDOM
 from jaxsaerl.settings.fields import short_count
 
 TASKS = {

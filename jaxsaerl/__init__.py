@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jaxsaerl.exporting.export import export
     from jaxsaerl.policies.trained import TrainedPolicy
     from jaxsaerl.rendering.render import render
-    from jaxsaerl.reports.report import report
+    from jaxsaerl.reports import report
     from jaxsaerl.runs.evaluation import evaluate, load_policy
     from jaxsaerl.runs.launch import resume
     from jaxsaerl.runs.meta_testing import adapt, meta_test
@@ -73,7 +73,7 @@ _HOMES = {
     "meta_test": "runs.meta_testing",
     "meta_train": "runs.training",
     "render": "rendering.render",
-    "report": "reports.report",
+    "report": "reports",
     "resume": "runs.launch",
     "study": "studies.study",
     "train": "runs.training",

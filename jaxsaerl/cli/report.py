@@ -48,7 +48,7 @@ def report(arguments: Sequence[str]) -> None:
     if "target" in values:
         values["target"] = _target(values["target"])
 
-    from jaxsaerl.reports.report import report as write_report  # `--help` need not wait for it.
+    from jaxsaerl.reports import report as write_report  # `--help` need not wait for it.
 
     result = write_report(*values.pop("paths"), **values)
     for warning in result["warnings"]:

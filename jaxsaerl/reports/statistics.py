@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import stdtrit
 
-from jaxsaerl.base.estimates import interval, mean_of_known
+from jaxsaerl.base.estimates import mean_of_known
 
 RESAMPLES = 2000
 # The mean of equal scores can exceed them by rounding, and they must still reach it.
@@ -21,20 +22,14 @@ class Estimate(NamedTuple):
     low: float = math.nan
     high: float = math.nan
 
-    @classmethod
-    def around(cls, value: float, half_width: float) -> "Estimate":
-        return cls(float(value), float(value - half_width), float(value + half_width))
-
 
 def mean(values: ArrayLike) -> Estimate:
     """The mean of the values [N] that are not NaN, with Student's interval."""
-    return Estimate.around(mean_of_known(values), interval(values))
+    return Estimate(*band(np.asarray(values, float)[:, None])[:, 0].tolist())
 
 
 def band(values: np.ndarray) -> np.ndarray:
     """`mean` of each column of `values` [N, X], as rows of values, lows and highs [3, X]."""
-    from scipy.special import stdtrit
-
     centre, count = mean_of_known(values, axis=0), np.sum(~np.isnan(values), axis=0)
     freedom = np.where(count > 1, count - 1, np.nan)
     variance = np.nansum((values - centre) ** 2, axis=0) / freedom

@@ -86,7 +86,7 @@ def study(
             runner.finish(chosen)
         runs = [_described(cell, runner.folders[cell], seed) for cell, seed in chosen]
         if not dry_run and part is None and any(run["finished"] for run in runs):
-            from jaxsaerl.reports.report import report
+            from jaxsaerl.reports import report
 
             if reporting.get("floors", True):
                 runner.measure_baselines()

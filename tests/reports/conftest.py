@@ -1,7 +1,5 @@
 import pytest
 
-from jaxsaerl.reports import drawing
-
 
 @pytest.fixture
 def figures(monkeypatch):
@@ -12,5 +10,5 @@ def figures(monkeypatch):
         collected[figure.name] = figure
         return b"png", b"pdf"
 
-    monkeypatch.setattr(drawing, "draw", draw)
+    monkeypatch.setattr("jaxsaerl.reports.figures.draw", draw)
     return collected

@@ -17,12 +17,7 @@ from synthetic import (
     write_study,
 )
 
-from jaxsaerl.reports.curves import surrogate_accuracy
-from jaxsaerl.reports.document import Figure
-from jaxsaerl.reports.finding import find
-from jaxsaerl.reports.grouping import group_runs
-from jaxsaerl.reports.reading import read_run
-from jaxsaerl.reports.report import report
+from jaxsaerl import report
 
 pytestmark = pytest.mark.usefixtures("figures")
 SCORES, TARGET = "scores-gymnax-cartpole-v1", "target-gymnax-cartpole-v1"
@@ -33,7 +28,7 @@ def cells(result, name, *headings):
 
 
 def test_real_runs_are_read(tmp_path):
-    result = report(Path(__file__).parent.parent / "saved_runs", out=tmp_path)
+    result = report(*Path(__file__).parents[1].glob("saved_runs/1-*/"), out=tmp_path)
     assert ["ppo", "500", "30720"] in cells(result, SCORES, "Method", "Mean", "Frames")
     assert float(column(result, "scores-navigation", "Mean")[0]) == pytest.approx(-147.3663)
     assert "Training return on gymnax:CartPole-v1" in page(result)
@@ -185,14 +180,13 @@ def test_a_curve_says_whether_it_is_of_tests(tmp_path, figures):
     assert by_time.lines[0].x.tolist() == [2, 4, 6]
 
 
-def test_surrogate_accuracy_weighs_seeds_equally(tmp_path):
+def test_surrogate_accuracy_weighs_seeds_equally(tmp_path, figures):
     write_run(tmp_path / "a", correlation=(None, None, 0.8))
     write_run(tmp_path / "b", correlation=(0.1, 0.2, 0.3), seed=1)
     rows = cells(report(tmp_path), "surrogate-gymnax-cartpole-v1", "Correlation", "Seeds")
     assert rows == [["0.5", "2"]]
     # Student's interval for these two seeds would reach from −2.6 to 3.7.
-    (results,), _ = group_runs([read_run(entry, "") for entry in find([tmp_path])[1]])
-    (figure,) = (x for x in surrogate_accuracy(results, ["ncs"]) if isinstance(x, Figure))
+    figure = figures["surrogate-gymnax-cartpole-v1"]
     assert figure.panels[0].lines[0].band[1:, -1].tolist() == [-1, 1]
 
 

@@ -23,11 +23,10 @@ from synthetic import (
     write_study,
 )
 
-from jaxsaerl.base.errors import InputError
+from jaxsaerl import InputError, report
 from jaxsaerl.cli.report import report as command
-from jaxsaerl.reports import drawing
-from jaxsaerl.reports.document import Figure, Line, Plot
-from jaxsaerl.reports.report import report
+from jaxsaerl.reports import figures as drawing
+from jaxsaerl.reports.figures import Chart, Line, Plot
 
 NAMES = ["=1+1", r"_a<b>&c 5% $\nope$|[x]"]
 
@@ -79,7 +78,7 @@ def test_meta_figures_are_drawn(tmp_path):
 
 def test_a_figure_repeats_whatever_the_users_style():
     line = Line("one point", np.array([1.0]), np.array([[2], [np.nan], [np.nan]]), 0)
-    figure = Figure("name", "title", "", [Plot("x", "y", [line])])
+    figure = Chart("name", "title", "", [Plot("x", "y", [line])])
     with matplotlib.rc_context({"text.usetex": True, "axes.facecolor": "black"}):
         styled = drawing.draw(figure)
     assert styled == drawing.draw(figure)
@@ -165,8 +164,6 @@ def test_the_command_prints_the_page_and_the_warnings(tmp_path, capsys, figures,
 
 
 def test_reports_do_not_import_jax():
-    code = (
-        "from jaxsaerl.reports import drawing, report; import sys; sys.exit('jax' in sys.modules)"
-    )
+    code = "from jaxsaerl import report; import sys; sys.exit('jax' in sys.modules)"
     path = {"PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | path)

@@ -11,7 +11,7 @@ from scipy import stats
 from jaxsaerl.reports import statistics
 from jaxsaerl.reports.curves import pooled
 from jaxsaerl.reports.document import number
-from jaxsaerl.reports.logs import Trace, parse_log
+from jaxsaerl.reports.runs import Trace, parse_log
 from jaxsaerl.reports.statistics import bootstrap, improvement, interquartile_mean, median
 from jaxsaerl.settings.fields import short_count
 
