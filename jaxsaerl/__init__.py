@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jaxsaerl.runs.training import meta_train, train
     from jaxsaerl.search.ncs import NCS
     from jaxsaerl.settings.listing import available
-    from jaxsaerl.studies.study import study
+    from jaxsaerl.studies import study
     from jaxsaerl.surrogate.base import Played, Surrogate
     from jaxsaerl.surrogate.embedded import Embedding
 
@@ -75,7 +75,7 @@ _HOMES = {
     "render": "rendering.render",
     "report": "reports",
     "resume": "runs.launch",
-    "study": "studies.study",
+    "study": "studies",
     "train": "runs.training",
 }
 

@@ -13,7 +13,7 @@ import pytest
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.cli.options import Parser
+from jaxsaerl.cli.options import CommandParser
 from jaxsaerl.runs import launch
 from jaxsaerl.settings import algorithms
 
@@ -89,10 +89,10 @@ def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch)
     Path("tank.py").write_text("def Tank(leak): ...")
     Path("examples").symlink_to(ROOT / "examples")
     # Training is stopped once its settings have passed their checks, and the rest once parsed.
-    stop, read = Mock(side_effect=KeyboardInterrupt), Parser.read
+    stop, read = Mock(side_effect=KeyboardInterrupt), CommandParser.read
     monkeypatch.setattr(launch, "start", stop)
     monkeypatch.setattr(
-        Parser, "read", lambda own, x: (read(own, x), "train" in own.prog or stop())[0]
+        CommandParser, "read", lambda own, x: (read(own, x), "train" in own.prog or stop())[0]
     )
     for command in commands:
         assert main(command + ["1/2"] * (command[-1] == "--part")) == 130, command

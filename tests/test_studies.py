@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 import jaxsaerl
 from jaxsaerl.cli.main import main
 from jaxsaerl.settings.launch import parse_seeds
-from jaxsaerl.settings.studies import built_in
 
 STUDY = """title = "Tést <b>"
 algorithms = "ces"
@@ -265,9 +264,10 @@ def test_each_run_starts_from_the_earlier_variants_run_with_its_seed(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("paper", ["pe-saerl", "esnps", "learners", "saerl", "goal"])
 def test_every_built_in_study_runs_at_the_smoke_scale(paper, tmp_path):
+    names = jaxsaerl.available()["studies"]
     kinds = {"pe-saerl", "esnps", "learners", "saerl", "goal"}
-    assert {name.rsplit("-", 1)[0] for name in built_in()} == kinds
-    for name in (name for name in built_in() if name.startswith(paper)):
+    assert {name.rsplit("-", 1)[0] for name in names} == kinds
+    for name in (name for name in names if name.startswith(paper)):
         result = jaxsaerl.study(name, scale="smoke", out="out")
         assert not result["failures"] and all(run["finished"] for run in result["runs"])
         page = (tmp_path / result["report"]).read_text()

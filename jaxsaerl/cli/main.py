@@ -6,25 +6,23 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
 from typing import NoReturn
 
 from jaxsaerl import __version__
 from jaxsaerl.base.errors import InputError, RunError, unknown
 
-# command: (module in this package, function of the remaining arguments, summary)
 COMMANDS = {
-    "train": ("commands", "train", "train a policy on one environment"),
-    "meta-train": ("meta", "meta_train", "train a policy that adapts fast to a family of tasks"),
-    "meta-test": ("meta", "meta_test", "adapt a meta-trained run to held-out tasks"),
-    "adapt": ("meta", "adapt", "adapt a meta-trained run to one task, and save the policy"),
-    "resume": ("commands", "resume", "continue a run, or extend its budget"),
-    "evaluate": ("commands", "evaluate", "play a run's policy on test episodes"),
-    "render": ("render", "render", "make a GIF or a video of a run's policy"),
-    "export": ("commands", "export", "write a run's policy as an ONNX model"),
-    "study": ("study", "study", "run a grid of algorithms, settings, environments and seeds"),
-    "report": ("report", "report", "turn runs and studies into tables and figures"),
-    "list": ("commands", "list_names", "list the algorithms, parts, environments and studies"),
+    "train": "train a policy on one environment",
+    "meta-train": "train a policy that adapts fast to a family of tasks",
+    "meta-test": "adapt a meta-trained run to held-out tasks",
+    "adapt": "adapt a meta-trained run to one task, and save the policy",
+    "resume": "continue a run, or extend its budget",
+    "evaluate": "play a run's policy on test episodes",
+    "render": "make a GIF or a video of a run's policy",
+    "export": "write a run's policy as an ONNX model",
+    "study": "run a grid of algorithms, settings, environments and seeds",
+    "report": "turn runs and studies into tables and figures",
+    "list": "list the algorithms, parts, environments and studies",
 }
 _HELP = """usage: jaxsaerl COMMAND [options]
 
@@ -42,13 +40,14 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise InputError(f"give a command: {', '.join(COMMANDS)}. See `jaxsaerl --help`.")
     name = arguments[0]
     if name in ("-h", "--help"):
-        rows = (f"  {command:<12}{entry[2]}" for command, entry in COMMANDS.items())
+        rows = (f"  {command:<12}{about}" for command, about in COMMANDS.items())
         print(_HELP.format(commands="\n".join(rows)))
     elif name == "--version":
         print(f"jaxsaerl {__version__}")
     elif name in COMMANDS:
-        module, function, _ = COMMANDS[name]
-        getattr(import_module(f"jaxsaerl.cli.{module}"), function)(arguments[1:])
+        from jaxsaerl.cli import commands  # Only now, with the signals in hand.
+
+        getattr(commands, "list_names" if name == "list" else name.replace("-", "_"))(arguments[1:])
     else:
         raise unknown("command", name, COMMANDS)
     sys.stdout.flush()

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import MISSING, fields
+from functools import cache
 from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
@@ -15,7 +16,7 @@ from jaxsaerl.settings.fields import Settings, flag
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     """Raises InputError, and leaves values as text for the settings to read.
 
     An option that is not given is absent from the result, so the public function's default holds.
@@ -85,7 +86,13 @@ class Parser(argparse.ArgumentParser):
                 flag(name), metavar="MODULE:FUNCTION", help="Yours, if the run has one."
             )
 
-    def add_run_folder(self) -> None:
+    def add_folder(self) -> None:
+        self.add_argument("folder", metavar="DIR", help="The run's folder.")
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="Print one JSON object.")
+
+    def add_new_folder(self) -> None:
         self.add_argument("--out", metavar="DIR", help="The run's folder; by default under runs/.")
         self.add_argument("--seeds", metavar="A-B", help="Many, such as 0-31: each in DIR/seedS.")
         self.add_argument(
@@ -95,6 +102,7 @@ class Parser(argparse.ArgumentParser):
         )
 
 
+@cache
 def _field_docs(group: type) -> dict[str, str]:
     docs = {}
     for cls in group.__mro__[-2::-1]:

@@ -2,9 +2,10 @@
 
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import get_args
 
-from jaxsaerl.settings import algorithms, embedding, meta, search, studies, surrogate
+from jaxsaerl.settings import algorithms, embedding, meta, search, surrogate
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import NetworkName
 from jaxsaerl.settings.fields import check
@@ -25,6 +26,11 @@ def available(search: str | None = None) -> dict[str, list[str]]:
         for heading, names in (_written_out() | _registered()).items()
     }
     return {heading: names for heading, names in found.items() if names}
+
+
+def built_in_studies() -> dict[str, Path]:
+    folder = Path(__file__).parent.parent / "studies" / "built_in"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def _registered() -> dict[str, list[str]]:
@@ -52,7 +58,7 @@ def _written_out() -> dict[str, list[str]]:
         "meta-training algorithms": list(get_args(meta.MetaAlgorithm)),
         "meta-testing methods": list(get_args(meta.Method)),
         "task families": list(meta.FAMILIES),
-        "studies": list(studies.built_in()),
+        "studies": list(built_in_studies()),
         **{
             f"{simulator} environments": [f"{simulator}:{name}" for name in names]
             for simulator, names in ENVIRONMENTS.items()

@@ -27,8 +27,7 @@ from jaxsaerl.settings import algorithms, meta, own
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flag, flatten
 from jaxsaerl.settings.unread import unread
-from jaxsaerl.studies.document import StudyFile
-from jaxsaerl.studies.grid import Cell
+from jaxsaerl.studies.grid import Cell, StudyFile
 
 # Runs that differ only in these are the same but for their luck and their rounding.
 _INCIDENTAL = {*job.FREE, "seed", "chunk"} - {"stop_at"}

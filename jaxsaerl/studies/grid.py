@@ -1,20 +1,153 @@
-"""From a study's tables to its checked runs."""
+"""From a study's TOML file to its checked runs. A mistake is given its place in the file."""
 
+import codecs
 import math
+import os
+import re
+import tomllib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import Any, get_args, get_origin, get_type_hints
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.base.files import safe_name
 from jaxsaerl.settings import algorithms, goal_search, meta, own
-from jaxsaerl.settings.fields import refuse_unknown
+from jaxsaerl.settings.fields import check, refuse_unknown
 from jaxsaerl.settings.launch import MOST_RUNS, parse_seeds
-from jaxsaerl.studies.document import StudyFile, under
+from jaxsaerl.settings.listing import built_in_studies
 
+Scale = Literal["smoke", "laptop", "paper"]
+
+_MOST_BYTES, _MOST_DEPTH = 2**22, 12
+_BARE_COUNT = re.compile(r"[^#]*?[=\[,]\s*(\d[\d._]*[kKmMbBgG])\b")
+_GRID = {"algorithms": object, "envs": object, "tasks": object, "seeds": object}
+_GRID |= {"settings": dict, "tests": list}
+_VARIANT = _GRID | {"label": str, "start_from": str}
+_SCALE = _GRID | {"title": str, "note": str, "variants": list, "report": dict}
+_TOP = _SCALE | {"scales": dict}
+_REPORT = {"target_from": str, "floors": bool}
 _ELSEWHERE = {"seed": "seeds", "env": "envs", "tasks": "tasks", "algorithm": "algorithms"}
+_FORMS = {dict: "a table", list: "a list of tables", str: "text", bool: "true or false"}
+
+
+def _decoded(data: bytes) -> str:
+    """Windows' editors and shells write byte-order marks, UTF-16 and CRLF."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    return data.decode(encoding).replace("\r\n", "\n")
+
+
+def _check_size(value: Any, depth: int = 0) -> None:
+    if depth > _MOST_DEPTH:
+        raise ValueError(f"it is nested more than {_MOST_DEPTH} deep")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError("it has an integer of more than 64 bits")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_size(item, depth + 1)
+
+
+class StudyFile(NamedTuple):
+    path: Path
+    text: str
+
+    @property
+    def name(self) -> str:
+        return safe_name(self.path.stem)
+
+    @classmethod
+    def find(cls, study: Any) -> "StudyFile":
+        """A built-in study by its name, or a file."""
+        if not isinstance(study, str | os.PathLike):
+            raise InputError(
+                f"a study is a built-in name or a TOML file's path, not a {type(study).__name__}."
+            )
+        path = built_in_studies().get(str(study)) or Path(os.path.expanduser(study))  # noqa: PTH111
+        if not path.exists() and not path.suffix and len(path.parts) <= 1:
+            raise unknown("study", str(study), built_in_studies())
+        try:
+            with path.open("rb") as file:
+                data = file.read(_MOST_BYTES + 1)
+            if len(data) > _MOST_BYTES:
+                raise InputError(f"{path} is too large to be a study. Give a TOML file.")
+            return cls(path, _decoded(data))
+        except OSError as error:
+            raise InputError(f"cannot read the study {path}: {error.strerror}.") from None
+        except UnicodeError:
+            raise InputError(f"{path} is not text. Save it as UTF-8 or UTF-16.") from None
+
+    def _line(self, message: str) -> str:
+        """The line that holds what `message` names, if only one can be meant."""
+        lines = self.text.splitlines()
+        quoted = re.findall(r"'([^']+)'", message.partition("Did you mean")[0])
+        flags = [flag.replace("-", "[-_]") for flag in re.findall(r"--([a-z-]+)", message)]
+        for pattern in (*map(re.escape, quoted[:1]), *flags[:1]):
+            word = re.compile(rf"^[^#]*(?<![\w-]){pattern}(?![\w-])")
+            if len(found := [n for n, line in enumerate(lines, 1) if word.search(line)]) == 1:
+                return f", line {found[0]}"
+        return ""
+
+    @contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """Say where in the file the block's InputError lies."""
+        try:
+            yield
+        except InputError as error:
+            within = f", in {place}" if place else ""
+            raise InputError(f"{self.path}{self._line(str(error))}{within}: {error}") from None
+
+    def _check(self, table: Any, forms: Mapping[str, type], place: str) -> None:
+        with self.at(place):
+            for key, value in table.items():
+                if key not in forms:
+                    raise unknown("key", key, forms)
+                fits = isinstance(value, forms[key])
+                if not fits or (forms[key] is list and not all(type(x) is dict for x in value)):
+                    raise InputError(f"{key!r} must be {_FORMS[forms[key]]}.")
+        prefix = f"{place}." if place else ""
+        for number, variant in enumerate(table.get("variants", ()), 1):
+            self._check(variant, _VARIANT, f"{prefix}variants[{number}]")
+        if "report" in table:
+            self._check(table["report"], _REPORT, f"{prefix}report")
+
+    def scales(self) -> dict[str | None, dict[str, Any]]:
+        """The study at each scale that it has, or at None. All have been checked for their form."""
+        try:
+            top = tomllib.loads(self.text)
+            _check_size(top)
+        except (ValueError, RecursionError) as error:
+            for number, line in enumerate(self.text.splitlines(), 1):
+                if (count := _BARE_COUNT.match(line)) and f"line {number}," in str(error):
+                    raise InputError(
+                        f"{self.path}, line {number}: a count with a letter needs quotes. Write "
+                        f'"{count[1]}".'
+                    ) from None
+            raise InputError(f"{self.path} is not valid TOML: {error}.") from None
+        self._check(top, _TOP, "")
+        found: dict[str | None, dict[str, Any]] = {}
+        for name, table in top.pop("scales", {}).items():
+            with self.at("scales"):
+                if not isinstance(table, dict):
+                    raise InputError(f"{name!r} must be a table.")
+                scale = check("scale", Scale, name)
+            self._check(table, _SCALE, f"scales.{name}")
+            found[scale] = _under(top, table)
+        return found or {None: top}
+
+
+def _under(base: Mapping[str, Any], table: Mapping[str, Any]) -> dict[str, Any]:
+    """`table`'s keys replace `base`'s, but settings are replaced one by one."""
+    both = (*base.get("settings", {}).items(), *table.get("settings", {}).items())
+    return {**base, **table, "settings": {name.replace("-", "_"): value for name, value in both}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +258,7 @@ class _Variant:
     """One table of `variants`, over the study's own keys."""
 
     def __init__(self, study: Mapping[str, Any], variant: Mapping[str, Any], place: str) -> None:
-        table = under(study, variant)
+        table = _under(study, variant)
         if ("envs" in table) == ("tasks" in table):
             raise InputError("give either envs, or tasks for meta-training.")
         self.key = "env" if "envs" in table else "tasks"
@@ -143,7 +276,7 @@ class _Variant:
         self.start_from = table.get("start_from")
         if self.start_from is not None and "start_from" in self.axes:
             raise InputError("'start_from' is given as a label and as a setting. Keep one.")
-        here = under({}, variant)["settings"]
+        here = _under({}, variant)["settings"]
         self.places = {name: place if name in here else "" for name in self.axes}
 
     @property

@@ -24,7 +24,7 @@ from synthetic import (
 )
 
 from jaxsaerl import InputError, report
-from jaxsaerl.cli.report import report as command
+from jaxsaerl.cli.commands import report as command
 from jaxsaerl.reports import figures as drawing
 from jaxsaerl.reports.figures import Chart, Line, Plot
 
