@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from jaxsaerl import esnps, maml
     from jaxsaerl.algorithms.optimiser import Optimiser
     from jaxsaerl.base.errors import InputError, RunError
+    from jaxsaerl.deploy import render
     from jaxsaerl.envs.tasks.family import Simulator, TaskFamily
     from jaxsaerl.exporting.export import export
     from jaxsaerl.policies.trained import TrainedPolicy
-    from jaxsaerl.rendering.render import render
     from jaxsaerl.reports import report
     from jaxsaerl.runs.evaluation import evaluate, load_policy
     from jaxsaerl.runs.launch import resume
@@ -72,7 +72,7 @@ _HOMES = {
     "load_policy": "runs.evaluation",
     "meta_test": "runs.meta_testing",
     "meta_train": "runs.training",
-    "render": "rendering.render",
+    "render": "deploy",
     "report": "reports",
     "resume": "runs.launch",
     "study": "studies",

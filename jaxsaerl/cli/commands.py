@@ -10,8 +10,8 @@ from typing import Any
 import jaxsaerl
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.cli.options import CommandParser
+from jaxsaerl.deploy.film import FilmSettings
 from jaxsaerl.policies.saved import policy_file
-from jaxsaerl.rendering.settings import FilmSettings
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import FREE
 from jaxsaerl.runs.meta_testing import parse_goal

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.settings.fields import Settings, flag
+from jaxsaerl.settings.fields import flag
 
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
 
@@ -52,7 +52,7 @@ class CommandParser(argparse.ArgumentParser):
 
     def add_settings(
         self,
-        groups: Iterable[type[Settings]],
+        groups: Iterable[Any],
         only: Container[str] | None = None,
         preset: Mapping[str, Any] | None = None,
     ) -> None:
@@ -103,7 +103,7 @@ class CommandParser(argparse.ArgumentParser):
 
 
 @cache
-def _field_docs(group: type) -> dict[str, str]:
+def _field_docs(group: Any) -> dict[str, str]:
     docs = {}
     for cls in group.__mro__[-2::-1]:
         (definition,) = ast.parse(inspect.getsource(cls)).body

@@ -16,13 +16,12 @@ from PIL import Image
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
+from jaxsaerl.deploy import bodies, scenes, views
+from jaxsaerl.deploy.film import Clip, Film, FilmSettings, Pace, write_film
+from jaxsaerl.deploy.scenes import BLUE, GREEN, ORANGE, View, each
 from jaxsaerl.meta.models import AdaptedPolicy, MamlModels
 from jaxsaerl.meta.tester import Tester
 from jaxsaerl.policies.gaussian import GaussianPolicy
-from jaxsaerl.rendering import bodies, brax, classic, envpool, output
-from jaxsaerl.rendering.canvas import BLUE, GREEN, ORANGE
-from jaxsaerl.rendering.film import Clip, Film, View, each
-from jaxsaerl.rendering.settings import FilmSettings, Pace
 from jaxsaerl.runs.folder import RunFolder
 
 META = Path(__file__).parents[1] / "saved_runs" / "1-meta"
@@ -55,11 +54,13 @@ def test_the_command_cuts_the_film_but_reports_the_whole_episode(pendulum, tmp_p
 
 def test_a_view_that_reads_the_state_leaves_the_episode_as_it_was(pendulum, tmp_path, monkeypatch):
     def scene(episode):
-        return each(lambda q: classic.pendulum([np.cos(*q), np.sin(*q), 0]), episode.observations)
+        return each(lambda q: scenes.pendulum([np.cos(*q), np.sin(*q), 0]), episode.observations)
 
     options = {"max_episode_frames": 6, "max_frames": 2}
     plain = jaxsaerl.render(pendulum, out=tmp_path / "a.gif", **options)
-    monkeypatch.setitem(classic.VIEWS, "Pendulum-v1", View(20, scene, lambda s: s.theta[None]))
+    monkeypatch.setitem(
+        scenes.CLASSIC_VIEWS, "Pendulum-v1", View(20, scene, lambda s: s.theta[None])
+    )
     read = jaxsaerl.render(pendulum, out=tmp_path / "b.gif", **options)
     assert read["returns"] == pytest.approx(plain["returns"])
     assert abs(np.subtract(pictures(read["path"]), pictures(plain["path"]), dtype=int)).mean() < 0.1
@@ -67,9 +68,9 @@ def test_a_view_that_reads_the_state_leaves_the_episode_as_it_was(pendulum, tmp_
 
 def test_atari_is_the_played_game_in_colour(tmp_path, monkeypatch):
     run = untrained(tmp_path, "atari:Freeway", 40, network="patch-cnn", sticky_actions=0.25)
-    episodes, replay = [], envpool._replay
+    episodes, replay = [], views._pool_replay
     monkeypatch.setattr(
-        envpool, "_replay", lambda *a, **k: episodes.append(a[0]) or replay(*a, **k)
+        views, "_pool_replay", lambda *a, **k: episodes.append(a[0]) or replay(*a, **k)
     )
     path = jaxsaerl.render(run, episode=1)["path"]
     shown = [Image.fromarray(picture[:420]) for picture in pictures(path)]
@@ -156,8 +157,8 @@ def test_a_body_that_cannot_see_its_position_is_drawn_at_it(tmp_path, monkeypatc
 @pytest.mark.slow
 def test_a_brax_pole_is_drawn_until_it_falls(tmp_path, monkeypatch):
     run = untrained(tmp_path, "brax:inverted_pendulum", 100, pipeline="positional")
-    drawn, scene = [], brax.body_scene
-    monkeypatch.setattr(brax, "body_scene", lambda *a: drawn.append(a[1]) or scene(*a))
+    drawn, scene = [], bodies.body_scene
+    monkeypatch.setattr(bodies, "body_scene", lambda *a: drawn.append(a[1]) or scene(*a))
     assert jaxsaerl.render(run)["returns"] == [len(drawn[0]) - 1]  # one for each step
     angles = abs(drawn[0][:, 1])  # An episode ends when the pole passes 0.2.
     assert angles[:-1].max() <= 0.2 < angles[-1]
@@ -171,7 +172,7 @@ def counting(steps, rate):
 
 @pytest.mark.parametrize(("rate", "count"), [(15, 61), (30, 61), (50, 31), (125, 13)])
 def test_a_gif_keeps_to_its_speed_and_ends_on_the_last_step(tmp_path, rate, count):
-    assert output.write(counting(60, rate), tmp_path / "a.gif") == count
+    assert write_film(counting(60, rate), tmp_path / "a.gif") == count
     assert seconds(tmp_path / "a.gif") == pytest.approx(60 / rate + 1, abs=0.011)
     assert pictures(tmp_path / "a.gif")[-1][0, 0, 0] == 60
 
@@ -184,14 +185,12 @@ def test_a_film_is_bounded():
 
 
 def test_an_episode_with_no_sound_step_is_one_picture(tmp_path):
-    assert (
-        output.write(counting(0, 20), tmp_path / "a.gif") == 1 == len(pictures(tmp_path / "a.gif"))
-    )
+    assert write_film(counting(0, 20), tmp_path / "a.gif") == 1 == len(pictures(tmp_path / "a.gif"))
 
 
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
 def test_an_mp4_holds_every_picture(tmp_path):
-    assert output.write(counting(40, 20), tmp_path / "a.mp4") == 41
+    assert write_film(counting(40, 20), tmp_path / "a.mp4") == 41
     command = ["ffmpeg", "-i", tmp_path / "a.mp4", "-f", "rawvideo", "-pix_fmt", "gray", "-"]
     decoded = subprocess.run(command, capture_output=True, check=True)
     levels = np.frombuffer(decoded.stdout, np.uint8).reshape(41, -1, 34)[:, 2, 8]
@@ -206,7 +205,7 @@ def test_a_failing_ffmpeg_is_quoted_and_the_old_film_kept(tmp_path, monkeypatch)
     monkeypatch.setenv("PATH", str(tmp_path))
     before = contents(tmp_path)
     with pytest.raises(jaxsaerl.RunError, match="no encoder"):
-        output.write(counting(40, 20), tmp_path / "a.mp4")
+        write_film(counting(40, 20), tmp_path / "a.mp4")
     assert contents(tmp_path) == before
 
 

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 from films import middle
 
+from jaxsaerl.deploy import bodies, scenes, views
+from jaxsaerl.deploy.bodies import brax_model
+from jaxsaerl.deploy.scenes import BLUE, GREEN, ORANGE, Recording
 from jaxsaerl.envs.load import load
-from jaxsaerl.rendering import bodies, classic, envpool, navigation, plain
-from jaxsaerl.rendering.brax import brax_model
-from jaxsaerl.rendering.canvas import BLUE, GREEN, ORANGE
-from jaxsaerl.rendering.film import Episode
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import EnvSettings
 
@@ -23,13 +22,13 @@ def lean(offset):
 
 @pytest.mark.parametrize("angle", [-2.5, -0.7, 0.0, 1.6])
 def test_a_pendulum_leans_anticlockwise_by_its_angle(angle):
-    picture = classic.pendulum(np.array([np.cos(angle), np.sin(angle), 0]))
+    picture = scenes.pendulum(np.array([np.cos(angle), np.sin(angle), 0]))
     assert lean(middle(picture, ORANGE) - CENTRE) == pytest.approx(-angle, abs=0.06)
 
 
 def test_a_cart_moves_right_and_its_pole_leans_right_as_they_grow():
     def places(x, angle):
-        picture = classic.cart_pole(np.array([x, 0, angle, 0]))
+        picture = scenes.cart_pole(np.array([x, 0, angle, 0]))
         return middle(picture, BLUE)[0], middle(picture, ORANGE)[0]
 
     (cart, pole), (moved, leaning) = places(0, 0), places(1, 0.2)
@@ -39,13 +38,13 @@ def test_a_cart_moves_right_and_its_pole_leans_right_as_they_grow():
 
 
 def test_an_acrobots_second_angle_counts_from_its_first_link():
-    picture = classic.acrobot(np.array([0, 1, 0, 1, 0, 0]))  # a quarter turn each
+    picture = scenes.acrobot(np.array([0, 1, 0, 1, 0, 0]))  # a quarter turn each
     assert lean(middle(picture, BLUE) - CENTRE) == pytest.approx(np.pi / 2, abs=0.06)
     assert lean(middle(picture, ORANGE) - CENTRE) == pytest.approx(np.arctan(2), abs=0.06)
 
 
 def test_a_car_is_lowest_in_the_valley_and_reaches_the_flag():
-    pictures = [classic.mountain_car(0.5)(np.array([x, 0])) for x in (-1.1, -np.pi / 6, 0.5)]
+    pictures = [scenes.mountain_car(0.5)(np.array([x, 0])) for x in (-1.1, -np.pi / 6, 0.5)]
     left, valley, top = (middle(picture, ORANGE) for picture in pictures)
     assert left[0] < valley[0] < top[0] and top[1] < left[1] < valley[1]
     assert top[0] == pytest.approx(middle(pictures[2], GREEN)[0], abs=15)
@@ -54,7 +53,7 @@ def test_a_car_is_lowest_in_the_valley_and_reaches_the_flag():
 def test_a_grid_colours_each_channels_cell():
     cells = np.zeros((1, 10, 10, 4))
     cells[0, 9, 2, 0] = cells[0, 1, 7, 3] = 1
-    (picture,) = plain.observation_scene(cells)([0])
+    (picture,) = scenes.observation_scene(cells)([0])
     np.testing.assert_allclose(middle(picture, GREEN), [2.5 * 32, 9.5 * 32], atol=1)
     np.testing.assert_allclose(middle(picture, BLUE), [7.5 * 32, 1.5 * 32], atol=1)
 
@@ -63,14 +62,14 @@ def test_a_grid_colours_each_channels_cell():
 def test_any_observation_has_a_picture_with_room_for_a_caption(shape):
     seen = np.random.default_rng(0).normal(size=(2, *shape))
     seen[1].flat[0] = np.nan
-    first, second = plain.observation_scene(seen)([0, 1])
+    first, second = scenes.observation_scene(seen)([0, 1])
     assert first.size == second.size and 320 <= first.width <= 480 and first.height <= 480
     assert first.tobytes() != second.tobytes()
 
 
 def test_a_path_ends_on_its_goal():
     path = np.array([[0, 0], [0.2, 0], [0.4, 0.3]])
-    start, end = navigation.path_scene(path, path[2], 0.5)([0, 2])
+    start, end = scenes.path_scene(path, path[2], 0.5)([0, 2])
     np.testing.assert_allclose(middle(start, BLUE), [160, 160], atol=2)
     assert lean(middle(end, BLUE) - 160) == pytest.approx(np.arctan2(4, 3), abs=0.03)
     assert middle(end, BLUE)[0] == pytest.approx(middle(start, GREEN)[0], abs=2)
@@ -101,7 +100,7 @@ def posed(monkeypatch, task):
     steps = [pool.step(action[None], np.zeros(1, np.int32)) for action in actions]
     seen = np.concatenate([first, *(step.observations for step in steps)])
     monkeypatch.setattr(bodies, "body_scene", lambda *given: given)
-    model, poses = envpool.mujoco_view(env, {}).scene(Episode(seen, actions, 7))
+    model, poses = views.mujoco_view(env, {}).scene(Recording(seen, actions, 7))
     states = [mujoco.MjData(model) for _ in poses]
     for data, q in zip(states, poses, strict=True):
         data.qpos[:] = q
@@ -131,4 +130,4 @@ def test_a_double_pendulums_angles_come_from_their_sines_and_cosines(monkeypatch
 
 @pytest.mark.parametrize("task", ENVIRONMENTS["mujoco"])
 def test_each_mujoco_task_has_a_model_and_a_real_speed(task):
-    assert 20 <= round(envpool.mujoco_view(load(EnvSettings(env=f"mujoco:{task}")), {}).rate) <= 125
+    assert 20 <= round(views.mujoco_view(load(EnvSettings(env=f"mujoco:{task}")), {}).rate) <= 125

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from importlib import util
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +11,7 @@ import mujoco
 import numpy as np
 from PIL import Image
 
-from jaxsaerl.envs.brax import quietly
-from jaxsaerl.rendering.canvas import (
+from jaxsaerl.deploy.scenes import (
     BLUE,
     FAINT,
     GREEN,
@@ -22,9 +22,11 @@ from jaxsaerl.rendering.canvas import (
     SIZE,
     Canvas,
     Colour,
+    Scene,
+    each,
     mix,
 )
-from jaxsaerl.rendering.film import Scene, each
+from jaxsaerl.envs.brax import quietly
 
 _GEOM, _JOINT = mujoco.mjtGeom, mujoco.mjtJoint
 _COLOURS = (ORANGE, BLUE, GREEN, GREY)
@@ -52,6 +54,14 @@ class Camera(NamedTuple):
 def load_model(path: Path) -> Any:
     with quietly():
         return mujoco.MjModel.from_xml_path(str(path))
+
+
+def brax_model(name: str) -> Any:
+    """The MuJoCo model of one of Brax's environments, which is far quicker to load than that."""
+    package = util.find_spec("brax")
+    assert package and package.origin
+    file = name.replace("halfcheetah", "half_cheetah")
+    return load_model(Path(package.origin).parent / "envs" / "assets" / f"{file}.xml")
 
 
 class _Shapes:

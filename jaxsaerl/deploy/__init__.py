@@ -1,4 +1,4 @@
-"""The public call that films a run's policy."""
+"""A run's policy as a film, or as an ONNX model. Input is checked before JAX is imported."""
 
 import os
 from typing import Any
@@ -7,9 +7,7 @@ from numpy.typing import ArrayLike
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.files import plain
-from jaxsaerl.rendering import output
-from jaxsaerl.rendering.film import Film
-from jaxsaerl.rendering.settings import FilmSettings
+from jaxsaerl.deploy.film import Film, FilmSettings, film_path, write_film
 from jaxsaerl.runs.evaluation import played_settings
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import for_run, parse_goal
@@ -52,13 +50,13 @@ def render(
     given = {name: value for name, value in {"goal": goal, **options}.items() if value is not None}
     meta = run.read_config()["kind"] == "meta"
     _refuse_other_kind(run, given, meta)
-    path = output.checked(run.path / "policy.gif" if out is None else out)
+    path = film_path(run.path / "policy.gif" if out is None else out)
     if meta:
         film, notes = _film_adaptation(run, shot, devices, **given)
     else:
         film, notes = _film_episode(run, shot, devices, given), {}
     returns = [clip.total for clip in film.clips]
-    pictures = output.write(film, path)
+    pictures = write_film(film, path)
     return plain({"path": str(path), "pictures": pictures, "returns": returns, **notes})
 
 
@@ -76,7 +74,7 @@ def _film_episode(
 ) -> Film:
     settings = played_settings(run, given)
 
-    from jaxsaerl.rendering.episode import film_episode
+    from jaxsaerl.deploy.episodes import film_episode
     from jaxsaerl.runs.saved import opened
     from jaxsaerl.runtime import hardware
 
@@ -99,7 +97,7 @@ def _film_adaptation(
         None if goal is None else parse_goal(goal),
     )
 
-    from jaxsaerl.rendering.adaptation import film_adaptation
+    from jaxsaerl.deploy.episodes import film_adaptation
     from jaxsaerl.runtime import hardware
 
     with hardware.using(devices):

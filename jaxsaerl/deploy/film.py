@@ -1,4 +1,4 @@
-"""A film's file: a GIF from Pillow, or an MP4 from the ffmpeg program."""
+"""Episodes as captioned pictures side by side, in a GIF from Pillow or an MP4 from ffmpeg."""
 
 import io
 import math
@@ -6,26 +6,102 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, RunError
-from jaxsaerl.rendering.film import Film
+from jaxsaerl.deploy.scenes import FAINT, INK, PAPER, Scene, font
+from jaxsaerl.settings.fields import Range, Settings
 
+_SECONDS = 30
+_MOST_PICTURES_A_SECOND = 30
 # Pillow holds all of a GIF in memory, whereas ffmpeg takes a picture at a time.
 _MOST_PICTURES = {".gif": 1000, ".mp4": math.inf}
 _PAUSE = 1.0  # seconds on a GIF's last picture, before it starts again
 _MEND = "Choose another file with --out."
+_LINE, _MARGIN, _GAP, _TEXT = 20, 8, 4, 14  # pixels
 
 
-def checked(out: Any) -> Path:
+class Pace(NamedTuple):
+    rate: float
+    """Steps in a second of the film."""
+    most_steps: int
+
+    def stride(self, steps: int, most_pictures: float) -> int:
+        """The steps from one picture to the next, in a film of `steps`."""
+        smooth = round(self.rate / _MOST_PICTURES_A_SECOND, 6)
+        return math.ceil(max(smooth, steps / (most_pictures - 1)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilmSettings(Settings):
+    """The film."""
+
+    episode: Annotated[int, Range(0, 999)] = 0
+    """Which test episode, counted from 0."""
+    max_frames: int | None = None
+    """Show at most this many frames of it. By default those of the film's first 30 seconds."""
+    fps: Annotated[float, Range(0.1, 1e6)] | None = None
+    """The environment's frames in a second of the film. By default real speed: 60 on Atari."""
+
+    def pace(self, real_rate: float, frames_per_step: int = 1) -> Pace:
+        """For an environment that takes `real_rate` steps a second."""
+        rate = self.fps / frames_per_step if self.fps else real_rate
+        steps = self.max_frames // frames_per_step if self.max_frames else round(_SECONDS * rate)
+        return Pace(rate, max(steps, 1))
+
+
+class Clip(NamedTuple):
+    title: str
+    scene: Scene
+    rewards: np.ndarray
+    """Of the steps that are shown."""
+    total: float
+    """The return of the whole episode."""
+
+
+class Film(NamedTuple):
+    clips: list[Clip]
+    pace: Pace
+
+    @property
+    def steps(self) -> int:
+        return max(len(clip.rewards) for clip in self.clips)
+
+    def pictures(self, steps: Sequence[int]) -> Iterator[Image.Image]:
+        """The `Scene` of all the clips. One that has ended keeps its last picture."""
+        for panels in zip(*(_captioned(clip, steps) for clip in self.clips), strict=True):
+            width, height = panels[0].size
+            picture = Image.new("RGB", (len(panels) * (width + _GAP) - _GAP, height), INK)
+            for place, panel in enumerate(panels):
+                picture.paste(panel, (place * (width + _GAP), 0))
+            yield picture
+
+
+def _captioned(clip: Clip, steps: Sequence[int]) -> Iterator[Image.Image]:
+    reached = [min(step, len(clip.rewards)) for step in steps]
+    returns = np.concatenate([[0], np.cumsum(clip.rewards, dtype=float)])
+    decimals = 0 if (returns == returns.round()).all() else 1
+    for step, picture in zip(reached, clip.scene(reached), strict=True):
+        panel = Image.new("RGB", (picture.width, picture.height + 2 * _LINE + _MARGIN), INK)
+        panel.paste(picture)
+        draw, top, type_ = ImageDraw.Draw(panel), picture.height + _MARGIN, font(_TEXT)
+        draw.text((_MARGIN, top), clip.title, PAPER, type_)
+        draw.text((_MARGIN, top + _LINE), f"step {step:,}", FAINT, type_)
+        score = f"return {returns[step]:z,.{decimals}f}"
+        draw.text((picture.width - _MARGIN, top + _LINE), score, FAINT, type_, anchor="ra")
+        yield panel
+
+
+def film_path(out: Any) -> Path:
     """A path at which a film can be written. None of a run's own files has a film's suffix."""
     if not isinstance(out, str | os.PathLike) or Path(out).suffix.lower() not in _MOST_PICTURES:
         raise InputError(f"--out must name a file that ends in .gif or .mp4, not {str(out)!r}.")
@@ -43,7 +119,7 @@ def checked(out: Any) -> Path:
     return path
 
 
-def write(film: Film, path: Path) -> int:
+def write_film(film: Film, path: Path) -> int:
     """Write the film whole or not at all, and return the number of its pictures."""
     suffix = path.suffix.lower()
     stride = film.pace.stride(film.steps, _MOST_PICTURES[suffix])

@@ -1,6 +1,9 @@
-"""A meta-trained policy on one goal, before and after it adapts."""
+"""Playing for a film: a test episode, or a meta-trained policy before and after it adapts."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -8,6 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.deploy import scenes
+from jaxsaerl.deploy.film import Clip, Film, FilmSettings
+from jaxsaerl.deploy.scenes import Recording
+from jaxsaerl.deploy.views import view_of
+from jaxsaerl.envs.base import CompiledEnvironment, Environment
 from jaxsaerl.envs.tasks.family import (
     GymnasiumTasks,
     PooledSimulator,
@@ -19,17 +27,105 @@ from jaxsaerl.envs.tasks.locomotion import BODIES
 from jaxsaerl.maml import Params
 from jaxsaerl.meta.models import AdaptedPolicy
 from jaxsaerl.meta.sampler import MetaStream, subkey, take
-from jaxsaerl.rendering import navigation, plain
-from jaxsaerl.rendering.film import Clip, Film
-from jaxsaerl.rendering.settings import FilmSettings
+from jaxsaerl.policies.policy import Policy
+from jaxsaerl.policies.turn import Turn
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream
+from jaxsaerl.rollout.starts import episode_seeds
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import open_tester
+from jaxsaerl.runs.saved import Opened
+from jaxsaerl.runs.signals import Watch
+from jaxsaerl.runtime import memory
 from jaxsaerl.settings.meta import AdaptSettings, TaskSettings
+from jaxsaerl.settings.own import CUSTOM
 
 # A policy does well on goals in the middle of its range before it has adapted at all.
 _DEFAULT_SHARE = 0.9
 _FILMED = 2  # The streams 0 and 1 of a test's task draw its goal and adapt to it.
+
+
+@dataclass(frozen=True)
+class _Blinkered:
+    """An `Actor` that is given only the first `size` values of each observation."""
+
+    actor: Policy
+    size: int
+    alone: bool = False
+
+    def share(self, context: Any) -> Any:
+        return self.actor.share(context)
+
+    def prepare(self, member: Any, context: Any) -> Any:
+        return self.actor.prepare(member, context)
+
+    def act(self, weights: Any, observations: jax.Array, turn: Turn) -> jax.Array:
+        return self.actor.act(weights, observations[:, : self.size], turn)
+
+    @property
+    def memory(self) -> int:
+        return self.actor.memory
+
+    def recur(self, weights: Any, observations: jax.Array, *rest: Any) -> Any:
+        return self.actor.recur(weights, observations[:, : self.size], *rest)
+
+
+def _revealing(env: Environment, read: Callable[[Any], jax.Array]) -> CompiledEnvironment:
+    """`env`, with `read` of its state after each observation, since a rollout keeps only those."""
+    assert isinstance(env, CompiledEnvironment)
+
+    def extend(seen: jax.Array, state: Any, *rest: Any) -> Any:
+        return jnp.concatenate([seen, read(state)]), state, *rest
+
+    return replace(
+        env,
+        reset=lambda key: extend(*env.reset(key)),
+        step=lambda key, state, action: extend(*env.step(key, state, action)),
+    )
+
+
+def _play(saved: Opened, env: Environment, actor: Actor, episode: int, kept: int) -> Episodes:
+    """A test episode with its first `kept` steps. Those before it are played too, as in a test."""
+    shape = env.observation_shape[1:] if env.screen else env.observation_shape
+    kept_bytes = 2 * kept * math.prod(shape) * jnp.dtype(env.observation_dtype).itemsize
+    needed = float((episode + 1) * (saved.policy.episode_bytes + kept_bytes))
+    memory.require({"the episodes: lower --episode or --max-frames": needed}, memory.host_bytes())
+    request = Request(
+        actor=actor,
+        stream=Stream.TEST,
+        episodes=episode + 1,
+        transitions=True,
+        kept_steps=kept,
+    )
+    with Watch() as watch, closing(saved.collector(env)) as collector:
+        played = watch.call(
+            lambda: jax.device_get(
+                collector.episodes(request, saved.vector[None], saved.context, 0)
+            )
+        )
+    return jax.tree.map(lambda leaf: leaf[0, episode], played)
+
+
+def film_episode(saved: Opened, shot: FilmSettings) -> Film:
+    name, env, hidden = saved.settings["env"], saved.policy.env, 0
+    view, actor = view_of(name, env), saved.policy
+    pace = shot.pace(view.rate, env.frames_per_step)
+    kept = min(pace.most_steps, env.max_steps)
+    if view.read:
+        (hidden,) = env.observation_shape
+        played = _play(
+            saved, _revealing(env, view.read), _Blinkered(actor, hidden), shot.episode, kept
+        )
+    else:
+        played = _play(saved, env, actor, shot.episode, kept)
+    assert played.transitions is not None
+    seen, actions, rewards, *_ = played.transitions
+    steps = min(int(played.steps), kept)
+    seed = episode_seeds(saved.settings["seed"], Stream.TEST, 0, shot.episode + 1)[-1]
+    seen = seen[: steps + 1, hidden:] if view.read else env.newest(seen[: steps + 1])
+    scene = view.scene(Recording(seen, actions[:steps], int(seed)))
+    title = name.removeprefix(CUSTOM)
+    return Film([Clip(title, scene, rewards[:steps], float(played.returns))], pace)
 
 
 def _goal(family: TaskFamily, given: Any) -> Any:
@@ -58,7 +154,7 @@ def _with_pose(simulator: Any, joints: int) -> Simulator | PooledSimulator:
     )
 
 
-def _play(
+def _before_and_after(
     family: TaskFamily, size: int, adapted: AdaptedPolicy, base: Params, goal: Any, key: jax.Array
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Each policy's observations [T + 1] and rewards [T], from one start and with the same noise.
@@ -82,15 +178,14 @@ def _play(
 
 
 def _model(tasks: TaskSettings) -> Any:
-    from jaxsaerl.rendering.bodies import load_model
-    from jaxsaerl.rendering.brax import brax_model
+    from jaxsaerl.deploy import bodies
 
     body = BODIES[tasks.tasks.split("-")[0]]
     if tasks.physics == "brax":
-        return brax_model(body.name)
+        return bodies.brax_model(body.name)
     from jaxsaerl.envs.tasks.mujoco_body import gym_model
 
-    return load_model(gym_model(body))
+    return bodies.load_model(gym_model(body))
 
 
 def _describe(tasks: TaskSettings, goal: np.ndarray) -> str:
@@ -120,18 +215,18 @@ def film_adaptation(
         model = _model(tasks)
         family = replace(family, simulator=_with_pose(family.simulator, model.nq))
     key = subkey(jax.random.key(how.seed), MetaStream.TEST, 0, _FILMED, shot.episode)
-    episodes = _play(family, size, adapted, tester.models.base, task, key)
+    episodes = _before_and_after(family, size, adapted, tester.models.base, task, key)
     seen = [observations for observations, _ in episodes]
     if tasks.physics:
-        from jaxsaerl.rendering.bodies import body_scene
+        from jaxsaerl.deploy import bodies
 
         rate = 1 / BODIES[tasks.tasks.split("-")[0]].seconds
-        scenes = [body_scene(model, observations[:, size:]) for observations in seen]
+        shown = [bodies.body_scene(model, observations[:, size:]) for observations in seen]
     elif tasks.tasks == "navigation":
         reach = max(float(np.abs(points).max()) for points in (*seen, task, family.goals))
-        rate, scenes = navigation.RATE, [navigation.path_scene(path, task, reach) for path in seen]
+        rate, shown = scenes.PATH_RATE, [scenes.path_scene(path, task, reach) for path in seen]
     else:
-        rate, scenes = plain.VIEW.rate, list(map(plain.observation_scene, seen))
+        rate, shown = scenes.PLAIN_VIEW.rate, list(map(scenes.observation_scene, seen))
     pace, steps = shot.pace(rate), adapted.step
     unit = "step" if adapted.gradient_steps else "episode"
     titles = (
@@ -141,6 +236,6 @@ def film_adaptation(
     clips = [
         # An episode that blew up has no live step.
         Clip(title, scene, rewards[: pace.most_steps], rewards.sum() if len(rewards) else np.nan)
-        for title, scene, (_, rewards) in zip(titles, scenes, episodes, strict=True)
+        for title, scene, (_, rewards) in zip(titles, shown, episodes, strict=True)
     ]
     return Film(clips, pace), goal

@@ -1,1 +1,0 @@
-"""Films of trained policies, drawn with Pillow so that they need no display."""
