@@ -20,7 +20,7 @@ import numpy as np
 from common import save
 
 from jaxsaerl.runs.job import prepare
-from jaxsaerl.runtime.blocks import Limit
+from jaxsaerl.runtime.loops import Limit
 
 _WARM_STEPS = 3
 PEER = """

@@ -16,7 +16,7 @@ from jaxsaerl.rollout.base import Request
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime import compilation, hosts, loops, memory
-from jaxsaerl.runtime.blocks import Limit
+from jaxsaerl.runtime.loops import Limit
 
 
 def test_the_compilation_cache_drops_its_oldest_programs(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from jaxsaerl.cli.main import main
 from jaxsaerl.meta.sampler import repeat
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime import hardware, hosts
-from jaxsaerl.runtime.blocks import Limit
+from jaxsaerl.runtime.loops import Limit
 from jaxsaerl.settings.launch import DeviceSettings
 
 slow = pytest.mark.slow

@@ -219,7 +219,7 @@ def test_a_learner_resumes_exactly_in_mid_episode(algorithm, env, more, tmp_path
 
 
 def test_seeds_that_learn_together_agree_with_each_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxsaerl.runtime.blocks.Blocks.vectorises", lambda _: True)
+    monkeypatch.setattr("jaxsaerl.runtime.loops.Blocks.vectorises", lambda _: True)
     settings = {"env": "CartPole-v1", "frames": 1, **TINY, "random_frames": 1900}
     settings["schedule_frames"] = 20_000
     jaxsaerl.train("dqn", **settings, seeds="3-4", seeds_at_once=2, out=tmp_path)

@@ -19,7 +19,7 @@ from jaxsaerl.base.errors import RunError
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.runs import loop
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runtime.blocks import Record
+from jaxsaerl.runtime.loops import StepRecord
 
 EVERY_STEP = {"checkpoint_seconds": 1e-9}
 
@@ -37,7 +37,7 @@ class Counter:
         self.before(step + 1)
         self.taken.append(step + 1)
         state = {"sum": state["sum"] + step + 1}
-        return state, [Record(self.frames, {**state, "broken": [np.nan, -np.inf]})]
+        return state, [StepRecord(self.frames, {**state, "broken": [np.nan, -np.inf]})]
 
     def test(self, state):
         return {"test_return": float(state["sum"])}

@@ -7,7 +7,7 @@ import pytest
 from folders import metrics, results
 
 import jaxsaerl
-from jaxsaerl.runtime.blocks import Blocks
+from jaxsaerl.runtime.loops import Blocks
 
 TINY = {"hidden": [], "max_episode_frames": 30, "test_episodes": 2}
 PENDULUM = {"algorithm": "pe-fcps-ncs", "env": "Pendulum-v1", "frames": 4000, "phase": 3, **TINY}

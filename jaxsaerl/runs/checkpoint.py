@@ -9,7 +9,7 @@ import numpy as np
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.storage import from_arrays, to_arrays
-from jaxsaerl.runs import log, migrate
+from jaxsaerl.runs import migrate
 from jaxsaerl.runs.folder import RunFolder
 
 _KEPT = 2
@@ -83,5 +83,5 @@ def restore(folder: RunFolder, initial: Any) -> tuple[Any, Position]:
     for path, reason in damaged.items():
         _logger.warning("%s; going on from step %d.", reason, position.step)
         path.replace(path.with_suffix(".damaged"))
-    log.cut(folder.metrics, position.step)
+    folder.cut_log(position.step)
     return state, position

@@ -13,11 +13,11 @@ from jaxsaerl.algorithms.base import Algorithm, Inputs
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.rollout.base import Collector
 from jaxsaerl.runtime import hardware
-from jaxsaerl.runtime.blocks import Blocks, Call, Limit, Record, run_block
+from jaxsaerl.runtime.loops import Blocks, Call, Limit, StepRecord, run_block
 
 
 class Driver:
-    """On a compiled environment many steps, and many seeds, advance in one call: see `blocks`."""
+    """On a compiled environment many steps, and many seeds, advance in one call: see `Blocks`."""
 
     def __init__(
         self, algorithm: Algorithm, collector: Collector, source: Callable[[], Any] | None = None
@@ -37,7 +37,7 @@ class Driver:
     def init(self) -> Any:
         return self.algorithm.init(self.collector)
 
-    def advance(self, state: Any, step: int, limit: Limit) -> tuple[Any, list[Record]]:
+    def advance(self, state: Any, step: int, limit: Limit) -> tuple[Any, list[StepRecord]]:
         """Take one or more steps after the first `step`. How many never changes the results."""
         call = self.begin(state, step, limit)
         if self.blocks:
@@ -79,7 +79,7 @@ class Driver:
 
     def _end(
         self, inputs: Inputs, spent: int, state: Any, rows: list[dict[str, Any]]
-    ) -> tuple[Any, list[Record]]:
+    ) -> tuple[Any, list[StepRecord]]:
         if not rows[0].keys() & self.algorithm.counted:
             raise TypeError(f"a step must return the metric {self.algorithm.counted[0]!r}.")
         frames = [sum(_total(row.get(name, 0)) for name in self.algorithm.counted) for row in rows]
@@ -90,7 +90,7 @@ class Driver:
             frames[-1], rows[-1] = frames[-1] + spent, rows[-1] | _plain(metrics)
         for row in rows:
             row.pop("frames", None)  # The log has the total.
-        return state, [Record(*record) for record in zip(frames, rows, strict=True)]
+        return state, [StepRecord(*record) for record in zip(frames, rows, strict=True)]
 
     def test(self, state: Any) -> dict[str, float]:
         return self.algorithm.test(state, self.collector)

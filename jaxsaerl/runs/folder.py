@@ -1,6 +1,7 @@
 """A run's folder: its files, its lock and its log."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,6 +17,15 @@ from jaxsaerl.policies.saved import SavedPolicy, write_policy
 from jaxsaerl.runs import migrate
 
 _CONFIG_KEYS = {"kind": str, "algorithm": str, "settings": dict, "versions": dict}
+_logger = logging.getLogger("jaxsaerl")
+
+
+def _step_of(line: str) -> int:
+    """0 for a line of the log that is torn."""
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return 0
 
 
 class RunFolder:
@@ -127,6 +137,19 @@ class RunFolder:
         text = "".join(files.to_json(line) + "\n" for line in lines)
         with self.metrics.open("ab") as file:
             file.write(text.encode())
+
+    def cut_log(self, step: int) -> None:
+        """Keep the whole lines up to this `step`, and say if some of them are missing."""
+        before = self.metrics.read_bytes() if self.metrics.exists() else b""
+        lines = before.decode("utf-8-sig", "replace").splitlines()
+        kept = [line for line in lines if 0 < _step_of(line) <= step]
+        if (lost := step - len(kept)) > 0:
+            _logger.warning(
+                "%s has a gap: it lacks %d of the first %d steps.", self.metrics, lost, step
+            )
+        if (after := "".join(line + "\n" for line in kept).encode()) != before:
+            with files.replacing(self.metrics) as file:
+                file.write(after)
 
     def sync_log(self) -> None:
         with self.metrics.open("ab") as file:

@@ -74,7 +74,7 @@ def machine(settings: LaunchSettings) -> Iterator[None]:
 
 
 def _train_group(made: job.Job, group: list[_Seed], launch: Launch) -> list[dict[str, Any]]:
-    from jaxsaerl.runs import loop, teamwork, tracking
+    from jaxsaerl.runs import loop, progress, teamwork
 
     with ExitStack() as stack:
         runs = []
@@ -86,7 +86,7 @@ def _train_group(made: job.Job, group: list[_Seed], launch: Launch) -> list[dict
                 files.write_json(folder.config, config)
             settings, changed = config["settings"], config if saved and config != saved else None
             driver = teamwork.leading(made.driver.for_seed(settings["seed"]), config)
-            listeners = tracking.listeners(
+            listeners = progress.listeners(
                 stack, folder, settings["seed"], launch.settings.tensorboard, launch.callback
             )
             runs.append(loop.Run(driver, folder, loop.Plan.of(settings), listeners, changed))

@@ -22,8 +22,8 @@ from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.progress import Progress
 from jaxsaerl.runs.signals import TESTING, Signalled, Watch
-from jaxsaerl.runtime.blocks import Limit, Record
 from jaxsaerl.runtime.compilation import compile_timer
+from jaxsaerl.runtime.loops import Limit, StepRecord
 
 _CHECKPOINT_SECONDS = 60.0
 _CHECKPOINT_SHARE = 0.02
@@ -76,7 +76,7 @@ class _Clock:
         self._offset += seconds - self.read()
 
 
-def _lines(records: list[Record], at: Position, seconds: float) -> list[dict[str, Any]]:
+def _lines(records: list[StepRecord], at: Position, seconds: float) -> list[dict[str, Any]]:
     """The log lines of the steps after `at`, which share the time since then evenly."""
     lines, frames = [], at.frames
     for count, record in enumerate(records, 1):
@@ -113,7 +113,7 @@ class _Track:
     def limit(self) -> Limit:
         return Limit(0, 0) if self.plan.is_spent(self.at) else self.plan.limit(self.at)
 
-    def record(self, state: Any, records: list[Record], elapsed: float) -> dict[str, Any]:
+    def record(self, state: Any, records: list[StepRecord], elapsed: float) -> dict[str, Any]:
         """Log steps that ended after `elapsed` seconds of this invocation. Returns the last."""
         seconds, limit = max(self._seconds_before + elapsed, self.at.seconds + 1e-6), self.limit
         lines = _lines(records, self.at, seconds)

@@ -1,10 +1,10 @@
-"""Progress on stderr: a bar on a terminal or in a notebook, plain lines in a log."""
+"""Following a run: progress on stderr, and copies of its log for TensorBoard and a callback."""
 
 import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -13,8 +13,10 @@ from rich.live import Live
 from rich.text import Text
 
 from jaxsaerl.base.files import plain
+from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.fields import short_count, short_score
 
+Listener = Callable[[dict[str, Any]], Any]
 _BAR_WIDTH = 12
 _BAR_SECONDS, _LOG_SECONDS = 0.2, 5.0
 # The metrics worth a glance, where an algorithm has them.
@@ -44,7 +46,8 @@ def announce(text: str) -> None:
 
 
 class Progress:
-    """Shows lines of metrics.jsonl against a budget in `unit`, which is "frames" or "step".
+    """Shows lines of metrics.jsonl against a budget in `unit`, which is "frames" or "step": as a
+    bar on a terminal or in a notebook, and as plain lines in a log.
 
     A stderr that fails is ignored: Ctrl-C also ends a `tee`, and the run has yet to be saved.
     """
@@ -105,3 +108,26 @@ class Progress:
             announce(self._pending)
         self._pending = ""
         self._next_time = time.monotonic() + (_BAR_SECONDS if self._bar else _LOG_SECONDS)
+
+
+def _tensorboard(stack: ExitStack, folder: RunFolder) -> Listener:
+    from tensorboardX import SummaryWriter
+
+    writers: list[Any] = []
+
+    def write(line: dict[str, Any]) -> None:
+        if not writers:  # Purging hides what an earlier attempt logged after its last checkpoint.
+            place = str(folder.path / "tensorboard")
+            writers.append(stack.enter_context(SummaryWriter(place, purge_step=line["frames"])))
+        for name, value in line.items():
+            if isinstance(value, int | float) and name != "frames":
+                writers[0].add_scalar(name, value, line["frames"])
+
+    return write
+
+
+def listeners(
+    stack: ExitStack, folder: RunFolder, seed: int, tensorboard: bool, callback: Listener | None
+) -> list[Listener]:
+    found = [_tensorboard(stack, folder)] if tensorboard else []
+    return [*found, lambda line: callback({"seed": seed, **line})] if callback else found

@@ -16,7 +16,7 @@ from jaxsaerl.runs import job
 from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.signals import Watch
 from jaxsaerl.runtime import hosts
-from jaxsaerl.runtime.blocks import Limit
+from jaxsaerl.runtime.loops import Limit
 from jaxsaerl.settings import own
 
 

@@ -96,21 +96,23 @@ def announce(message: bytes | None) -> bytes:
     return _exchange(multihost_utils.broadcast_one_to_all, buffer)[:size].tobytes()
 
 
-def _packed(leaves: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Arrays as one row of bytes, so that they take one exchange, and where to split it again."""
-    parts = [np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in leaves]
-    return np.concatenate(parts), np.cumsum([len(part) for part in parts])[:-1]
+def _exchange_tree(collective: Any, tree: Any) -> Any:
+    """Its arrays travel as one row of bytes. Each comes back with a first axis of senders."""
+    leaves, structure = jax.tree.flatten(jax.device_get(tree))
+    sent = [np.ascontiguousarray(leaf).reshape(-1).view(np.uint8) for leaf in leaves]
+    rows = np.atleast_2d(_exchange(collective, np.concatenate(sent)))
+    parts = np.split(rows, np.cumsum([len(part) for part in sent])[:-1], axis=1)
+    arrays = [
+        part.copy().view(leaf.dtype).reshape(len(rows), *leaf.shape)
+        for part, leaf in zip(parts, leaves, strict=True)
+    ]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def from_first(tree: Any) -> Any:
     """The first process's arrays, in all of them."""
-    leaves, structure = jax.tree.flatten(jax.device_get(tree))
-    row, splits = _packed(leaves)
-    parts = np.split(_exchange(multihost_utils.broadcast_one_to_all, row), splits)
-    pairs = zip(parts, leaves, strict=True)
-    return jax.tree.unflatten(
-        structure, [x.copy().view(y.dtype).reshape(y.shape) for x, y in pairs]
-    )
+    sent = _exchange_tree(multihost_utils.broadcast_one_to_all, tree)
+    return jax.tree.map(lambda leaf: leaf[0, ...], sent)
 
 
 def agreed(choice: bool) -> bool:
@@ -120,11 +122,5 @@ def agreed(choice: bool) -> bool:
 
 def gather(share: Any, rows: int) -> Any:
     """All `rows` of a tree of which each process has its `own_rows`."""
-    leaves, structure = jax.tree.flatten(jax.device_get(share))
-    row, splits = _packed(leaves)
-    parts = np.split(_exchange(multihost_utils.process_allgather, row), splits, axis=1)
-    whole = [
-        part.copy().view(leaf.dtype).reshape(-1, *leaf.shape[1:])[:rows]
-        for part, leaf in zip(parts, leaves, strict=True)
-    ]
-    return jax.tree.unflatten(structure, whole)
+    shares = _exchange_tree(multihost_utils.process_allgather, share)
+    return jax.tree.map(lambda leaf: np.concatenate(leaf)[:rows], shares)

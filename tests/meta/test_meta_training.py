@@ -17,7 +17,7 @@ import jaxsaerl
 from jaxsaerl.meta.sampler import Sampler
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runtime.blocks import Limit
+from jaxsaerl.runtime.loops import Limit
 from jaxsaerl.settings import meta, own
 
 
