@@ -228,12 +228,12 @@ def test_a_folder_has_one_writer(folder):
 def test_a_changed_byte_is_noticed_or_changes_nothing(tmp_path, change):
     path, arrays = tmp_path / "a.npz", {"a": np.arange(3.0), "b": np.arange(2)}
     files.write_arrays(path, {"step": 3}, arrays)
-    whole = path.read_bytes()
+    whole, header = path.read_bytes(), {"format_version": files.FORMAT_VERSION, "step": 3}
     for place, byte in enumerate(whole):
         path.write_bytes(whole[:place] + bytes([byte ^ change]) + whole[place + 1 :])
         with suppress(files.DamagedFileError):
             read = files.read_arrays(path)
-            np.testing.assert_equal(read, ({"format_version": 2, "step": 3}, arrays))
+            np.testing.assert_equal(read, (header, arrays))
 
 
 def test_a_pickle_is_never_loaded(tmp_path):
