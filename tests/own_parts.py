@@ -45,6 +45,8 @@ class Dial(gymnasium.Env):
                 seen["noise"] = np.zeros(3)
             case "nan":
                 seen["noise"] *= np.nan
+            case "large":
+                seen["noise"][0] = np.finfo(np.float32).max
             case "reward":
                 reward = np.nan
         return seen, reward, False, self.steps == 10, {}

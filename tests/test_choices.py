@@ -27,6 +27,7 @@ from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs import baselines
+from jaxsaerl.settings.environment import EnvSettings
 
 SMALL = {"hidden": [16], "test_episodes": 20, "workers": 1}
 
@@ -63,7 +64,7 @@ def test_a_wrong_mask_is_named(mask, cause):
 def test_an_observation_of_any_space_is_restored_and_a_batch_reads_like_its_rows(seed):
     space = Mixed.observation_space
     space.seed(seed)
-    layout, rows = layout_of(space, ""), [space.sample() for _ in range(2)]
+    layout, rows = layout_of(space, EnvSettings(env="")), [space.sample() for _ in range(2)]
     seen = np.stack([raw.observation(layout, row) for row in rows])
     stacked = jax.tree.map(lambda *x: np.stack(x), *rows)
     np.testing.assert_array_equal(raw.observations(layout, stacked, (2,)), seen)
@@ -130,9 +131,13 @@ def highest(observation, action_mask):
 def test_info_and_a_controller_reach_the_log_evaluate_and_the_report(tmp_path, capsys):
     jaxsaerl.train("ncs", env=Doors, frames=1, **SMALL, out=tmp_path)
     logged = {k: v for k, v in metrics(tmp_path)[-1].items() if k.startswith("test_info/toll")}
-    assert logged == {"test_info/toll/last": 0.5, "test_info/toll/sum": 2}
+    assert logged == {
+        "test_info/toll/last": 0.5,
+        "test_info/toll/sum": 2,
+        "test_info/toll/episodes": 20,
+    }
     best = jaxsaerl.evaluate(tmp_path, env=Doors, episodes=20, controller=highest)
-    assert best["info"] == {"success": {"last": 1, "sum": 4}, "toll": {"last": 0.5, "sum": 2}}
+    assert best["info"]["success"] == {"last": 1, "sum": 4, "episodes": 20}
     parts = ["--env", "puzzles:Doors", "--controller", "test_choices:highest", "--floors"]
     assert main(["report", str(tmp_path), *parts]) == 0
     scores, info = (

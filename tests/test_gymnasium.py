@@ -49,7 +49,7 @@ def test_observations_are_flattened_as_gymnasium_does(seed):
     space = spaces.Dict(parts, seed=seed)
     sample = space.sample()
     assert (
-        raw.observation(layout_of(space, ""), sample).tolist()
+        raw.observation(layout_of(space, EnvSettings(env="")), sample).tolist()
         == spaces.flatten(space, sample).tolist()
     )
 
@@ -78,6 +78,7 @@ def test_an_environments_own_truncation_is_no_termination():
         ("shape", r"shape \(3,\), not \(2,\)"),
         ("nan", "observation with NaN"),
         ("reward", "the reward nan"),
+        ("large", r"an observation as large as 3.4e\+38"),
     ],
 )
 def test_a_fault_names_the_environment_and_the_member_and_leaves_no_worker(fault, cause, tmp_path):
@@ -121,7 +122,7 @@ def test_a_run_resumes_exactly_after_a_fault_and_its_policy_takes_raw_observatio
         (partial(gymnasium.make, "CartPole-v1", max_episode_steps=5), "cuts its own episodes"),
         (lambda: "Pong", "no Gymnasium, gymnax or Brax environment"),
         ("gymnasium:CartPol-v1", "Did you mean 'CartPole-v1'"),
-        ("gymnasium:this:Env-v0", "names a module"),
+        ("gymnasium:no_such_module:Env-v0", "no module 'no_such_module'"),
     ],
 )
 def test_what_cannot_be_played_is_refused_before_training(env, cause, tmp_path):
@@ -138,7 +139,8 @@ import sys; sys.path.append({str(Path(__file__).parent)!r})
 import numpy as np
 from jaxsaerl.envs.load import load
 from jaxsaerl.settings import environment, own
-env = load(environment.EnvSettings(**own.adopt({{"env": "own_parts:Dial({flag.name!r})"}})))
+env = load(environment.EnvSettings(**own.adopt({{"env": "own_parts:Dial({flag.name!r})"}}),
+                                   max_episode_frames=9))
 pool = env.make_pool([1], 1)
 pool.reset()
 pool.step(np.zeros(1, int), np.zeros(1, int))

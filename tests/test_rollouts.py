@@ -203,4 +203,4 @@ def test_a_new_pool_returns_to_the_middle_of_an_episode_or_says_that_it_cannot(c
     jax.tree.map(np.testing.assert_array_equal, stretches(env, 6, envs=paused), expected)
     assert not caplog.text
     played = stretches(pooled_walk(4, spread=0.5), 1, envs=paused)[1]
-    assert not played.ages.any() and "do not repeat" in caplog.text
+    assert not played.ages.any() and "will not repeat" in caplog.text

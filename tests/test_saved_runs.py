@@ -132,7 +132,7 @@ def test_an_atari_run_of_format_1_keeps_its_own_protocol():
     assert (settings["stall_frames"], settings["validation_episodes"]) == (0, 0)
     config["settings"] |= {"env": "custom:Mine", "surrogate": "critic", "population": 64}
     own = migrate.config(config)["settings"]
-    assert (own["wrappers"], own["channels_first"], own["envs_a_batch"]) == (False, False, 66 * 3)
+    assert (own["env_format"], own["channels_first"], own["envs_a_batch"]) == (1, False, 66 * 3)
     assert (settings["n_step"], settings["activation"], settings["episodes"]) == (7, "relu", 3)
 
 

@@ -71,7 +71,7 @@ class Algorithm(ABC, Generic[State]):
             **settings,
             **flatten(make_policy(PolicySettings.pick(settings), env).settings),
             "schedule_frames": settings["schedule_frames"] or settings["frames"],
-            "max_episode_frames": steps * env.frames_per_step,
+            "max_episode_frames": None if env.open_ended else steps * env.frames_per_step,
             "validation_episodes": EliteSettings.pick(settings).resolved_episodes(),
         }
 
@@ -103,9 +103,9 @@ class Algorithm(ABC, Generic[State]):
             "test_failed": int(np.isnan(played.returns).sum()),
             "test_episode_frames": float(np.mean(played.steps)) * self.env.frames_per_step,
         } | {
-            f"test_info/{name}/{kind}": float(mean_of_known(values))
-            for name, kinds in (played.info or {}).items()
-            for kind, values in kinds.items()
+            f"test_info/{name}/{kind}": value
+            for name, kinds in played.info_means().items()
+            for kind, value in kinds.items()
         }
 
     @cached_property

@@ -61,7 +61,7 @@ class CommandParser(argparse.ArgumentParser):
             title = (group.__doc__ or "").splitlines()[0].rstrip(".")
             section, docs = self.add_argument_group(title), _field_docs(group)
             rules = get_type_hints(group)
-            for field in fields(group):
+            for field in (x for x in fields(group) if x.metadata.get("option", True)):
                 if flag(field.name) in self._option_string_actions or (
                     only and field.name not in only
                 ):

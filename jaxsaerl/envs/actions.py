@@ -35,6 +35,11 @@ class Discrete:
 
     dtype = np.int32
 
+    @property
+    def sizes(self) -> list[int]:
+        """Of its branches, of which a plain choice has one."""
+        return [*(self.branches or [self.size])]
+
     def split(self, outputs: jax.Array) -> list[jax.Array]:
         """Outputs [..., size], by branch."""
         return jnp.split(outputs, np.cumsum(self.branches, dtype=int)[:-1], axis=-1)

@@ -1,25 +1,20 @@
 """What rollouts and policies know of an environment."""
 
-import json
-import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from jaxsaerl.base.errors import RunError
+from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.envs.actions import Box, Discrete
-from jaxsaerl.envs.raw import shape_of
+from jaxsaerl.envs.raw import masks_in, shape_of
+from jaxsaerl.settings.environment import EnvSettings
 
-_LONGEST_ARGUMENT = 200
-NO_TIME_LIMIT = (
-    "%s states no time limit, so its episodes are cut at %d steps. --max-episode-frames sets "
-    "another."
-)
+LONGEST_EPISODE = 100_000
+"""Steps after which an environment that states no limit is taken never to end."""
+_USUAL_STEPS = 1000
 Info = Mapping[str, Any]
 """Numbers that a step reports beside its reward, such as success or cost."""
 
@@ -45,6 +40,8 @@ class Environment:
     """Observations are uint8 [frames, height, width]. Otherwise float32, with channels last."""
     actions: Discrete | Box
     max_steps: int
+    sampled_steps: int | None = None
+    """Set if it has no limit and is played to its own end: the length of a trial episode."""
     frames_per_step: int = 1
     env_bytes: int
     """Roughly the memory of one environment in play."""
@@ -55,6 +52,17 @@ class Environment:
     relabelling: Relabelling | None = None
     close: Callable[[], None] = field(default=lambda: None)
     """End any processes that its pools share. A later pool starts them again."""
+
+    @property
+    def open_ended(self) -> bool:
+        return self.sampled_steps is not None
+
+    @property
+    def usual_steps(self) -> int:
+        """What a buffer for one episode should hold."""
+        if self.sampled_steps is None:
+            return self.max_steps
+        return min(self.max_steps, max(_USUAL_STEPS, 2 * self.sampled_steps))
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -70,11 +78,7 @@ class Environment:
 
     def allowed(self, observations: Any) -> Any:
         """The action masks [n, size], if it has any. They end each observation's last axis."""
-        if not self.raw.get("masked"):
-            return None
-        width = -(-self.actions.size // math.prod(self.observation_shape[:-1]))
-        masks = observations[..., -width:].reshape(len(observations), -1)
-        return masks[:, : self.actions.size] > 0.5
+        return masks_in(observations, self.actions.size) if self.raw.get("masked") else None
 
     def spaces(self) -> dict[str, Any]:
         """All that a saved policy needs to know of its environment, as JSON."""
@@ -112,6 +116,31 @@ class CompiledEnvironment(Environment):
     """key, state, action -> observation, state, reward, terminated, info"""
 
 
+def episode_limit(
+    settings: EnvSettings, own: int | None, trial: Callable[[bool], int]
+) -> dict[str, Any]:
+    """An environment's `max_steps` and `sampled_steps`, if it cuts its episodes at `own` steps.
+
+    `trial(held)` counts the steps of an episode of random actions, or of one action that is held.
+    """
+    wanted = settings.max_episode_frames
+    if own and wanted and wanted > own and not settings.env_format:
+        raise InputError(
+            f"{settings.env} cuts its own episodes at {own:,} steps. Lower --max-episode-frames, "
+            "or raise its own limit."
+        )
+    if own or wanted:
+        return {"max_steps": min(filter(None, (own, wanted)))}
+    longest = 0
+    for held in (True, False):
+        if (longest := max(longest, trial(held))) >= LONGEST_EPISODE:
+            raise InputError(
+                f"{settings.env} states no time limit, and a trial episode had not ended after "
+                f"{LONGEST_EPISODE:,} steps. Give --max-episode-frames."
+            )
+    return {"max_steps": LONGEST_EPISODE, "sampled_steps": longest}
+
+
 def numbers_in(info: Any, shape: tuple[int, ...] = ()) -> Info:
     """The entries of a simulator's `info` that are one number for each environment."""
     entries = info.items() if isinstance(info, Mapping) else ()
@@ -122,29 +151,6 @@ def numbers_in(info: Any, shape: tuple[int, ...] = ()) -> Info:
         and np.shape(value) == shape
         and getattr(getattr(value, "dtype", np.dtype(float)), "kind", "O") in "biuf"
     }
-
-
-def arguments_of(layers: Sequence[Any]) -> dict[str, Any]:
-    """The plain attributes of a new environment and its wrappers, which tell its variants apart."""
-    found = {}
-    for layer in layers:
-        # The private attributes of Gymnasium's wrappers differ between its versions.
-        library = type(layer).__module__.startswith("gymnasium.")
-        for name, value in getattr(layer, "__dict__", {}).items():
-            if value is None or (library and name.startswith("_")):
-                continue
-            with suppress(TypeError, ValueError):
-                text = json.dumps(value, default=_listed, sort_keys=True)
-                short = len(text) <= _LONGEST_ARGUMENT
-                kept = json.loads(text) if short else f"checksum {zlib.crc32(text.encode()):08x}"
-                found[f"{type(layer).__name__}.{name}"] = kept
-    return found
-
-
-def _listed(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic | jax.Array):
-        raise TypeError
-    return value.tolist()
 
 
 class TracedStep(NamedTuple):
@@ -204,5 +210,7 @@ class PooledEnvironment(Environment):
     """one seed an environment, threads -> pool"""
     replayable: bool
     """Whether a start depends only on the seed and the count of resets, not on earlier play."""
-    splits: bool = True
-    """Whether several pools can step at the same time."""
+    shares_instances: bool = False
+    """Whether its pools borrow from one set of instances, and so cannot step at the same time."""
+    keeps_state: Callable[[], bool] = field(default=lambda: False)
+    """Whether an instance's episode may depend on those that it played before. It may play some."""

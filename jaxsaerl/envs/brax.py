@@ -11,10 +11,12 @@ import mujoco
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.actions import Box
-from jaxsaerl.envs.base import CompiledEnvironment, numbers_in
+from jaxsaerl.envs.base import TRUNCATED, CompiledEnvironment
+from jaxsaerl.envs.compiled import compile_env
 from jaxsaerl.settings.catalogue import EnvName
 from jaxsaerl.settings.environment import EnvSettings
 
+# As `brax.envs.create` has it.
 _EPISODE_STEPS = 1000
 
 
@@ -41,7 +43,7 @@ def load_brax(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
             raise InputError(
                 f"{name} cannot use --pipeline {settings.pipeline} ({error}). Use generalized."
             ) from None
-    return from_brax(env, settings)
+    return from_brax(env, settings, settings.max_episode_frames or _EPISODE_STEPS)
 
 
 def _without_episodes(env: Any) -> tuple[Any, int | None]:
@@ -57,34 +59,27 @@ def _without_episodes(env: Any) -> tuple[Any, int | None]:
     return env, min(limits, default=None)
 
 
-def from_brax(env: Any, settings: EnvSettings) -> CompiledEnvironment:
-    env, limit = _without_episodes(env)
-    steps = settings.max_episode_frames or limit or _EPISODE_STEPS
+def from_brax(env: Any, settings: EnvSettings, limit: int | None = None) -> CompiledEnvironment:
+    env, own_limit = _without_episodes(env)
 
     # On a GPU, the default precision of a matrix product can wreck the physics.
     @jax.default_matmul_precision("highest")
-    def reset(key: jax.Array) -> tuple[jax.Array, Any]:
+    def reset(key: jax.Array) -> tuple[Any, ...]:
         state = env.reset(key)
-        return state.obs, state
+        return state.obs, state, {}
 
     @jax.default_matmul_precision("highest")
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         # Brax writes into its input's `metrics`, and some environments add keys.
         after = env.step(state.replace(metrics=dict(state.metrics), info=dict(state.info)), action)
-        terminated = (after.done > 0) & (after.info.get("truncation", 0) == 0 if limit else True)
-        kept = after.replace(metrics=state.metrics)
-        return after.obs, kept, after.reward, terminated, numbers_in(after.metrics)
+        ended, info = after.done > 0, dict(after.metrics)
+        if "truncation" in after.info:
+            info[TRUNCATED] = ended & (after.info["truncation"] > 0)
+        return after.obs, after.replace(metrics=state.metrics), after.reward, ended, info
 
-    observation, state = jax.eval_shape(reset, jax.random.key(0))
-    if not hasattr(observation, "shape"):
-        raise InputError(f"{settings.env} must give one array as its observation. Wrap it.")
-    return CompiledEnvironment(
-        observation_shape=observation.shape,
-        # Brax's environments scale this range to their actuators' own.
-        actions=Box.of(-1.0, 1.0, (env.action_size,)),
-        max_steps=min(steps, limit or steps),
-        env_bytes=80 * sum(leaf.size for leaf in jax.tree.leaves(state)),
-        protocol={"step_duration": round(float(env.dt), 6)} if hasattr(env, "dt") else {},
-        reset=reset,
-        step=step,
+    # Brax's environments scale this range to their actuators' own.
+    actions = Box.of(-1.0, 1.0, (env.action_size,))
+    protocol = {"step_duration": round(float(env.dt), 6)} if hasattr(env, "dt") else {}
+    return compile_env(
+        reset, step, actions, own_limit or limit, settings, bytes_a_value=80, protocol=protocol
     )

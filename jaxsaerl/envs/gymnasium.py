@@ -1,31 +1,32 @@
 """Any Gymnasium environment, run in worker processes."""
 
-import logging
 import math
 import pickle
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import cloudpickle
 import gymnasium
+from gymnasium import wrappers
+from gymnasium.envs.registration import load_env_creator
 
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.envs import channels, raw
-from jaxsaerl.envs.actions import Discrete
-from jaxsaerl.envs.base import NO_TIME_LIMIT, EnvError, PooledEnvironment, arguments_of
-from jaxsaerl.envs.gymnasium_wrappers import layers, time_limit, warn_of_statistics
-from jaxsaerl.envs.spaces import actions_of, layout_of
+from jaxsaerl.envs import raw
+from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import LONGEST_EPISODE, EnvError, PooledEnvironment, episode_limit
+from jaxsaerl.envs.spaces import actions_of, layout_of, observed_shape
+from jaxsaerl.envs.worker import layers
 from jaxsaerl.envs.workers import WorkerPool, Workers
 from jaxsaerl.runtime.memory import usable_cores
 from jaxsaerl.settings.catalogue import EnvName
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.own import is_own
 
-_EPISODE_STEPS = 1000
 _STEP_SECONDS = 60.0
-_logger = logging.getLogger("jaxsaerl")
+_KEEP_STATISTICS = (wrappers.NormalizeObservation, wrappers.NormalizeReward)
 
 
 def find_spec(name: str) -> Any:
@@ -35,7 +36,6 @@ def find_spec(name: str) -> Any:
 
 
 def maker(name: EnvName, **options: Any) -> Callable[[], Any]:
-    # The spec itself goes to the workers, whose registries lack what the user has added.
     options = {"disable_env_checker": True, **name.arguments, **options}
     return partial(gymnasium.make, find_spec(name.name), **options)
 
@@ -51,63 +51,120 @@ def load_gymnasium(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
 
 
 def from_gymnasium(env: Any, make: Callable[[], Any], settings: EnvSettings) -> PooledEnvironment:
-    """`env` is one that `make` gave, of which only the spaces are read."""
+    """`env` is one that `make` gave. It is only read: a user's code is played in workers alone."""
     name = settings.env
     if hasattr(env, "num_envs"):
         raise InputError(f"{name} is a vector of environments. Give a factory of one.")
-    layout = layout_of(env.observation_space, name)
+    _refuse_running_statistics(env, settings)
+    layout = layout_of(env.observation_space, settings)
     actions, form = actions_of(getattr(env, "action_space", None), name)
-    if channels.come_first(tuple(layout.get("shape", ())), settings):
-        layout["channels_first"] = True
-    form["observations"], shape = layout, raw.shape_of(layout)
-    limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-    if limit and (settings.max_episode_frames or 0) > limit:
-        raise InputError(
-            f"{name} cuts its own episodes at {limit:,} steps. Lower --max-episode-frames, or "
-            "raise its max_episode_steps."
-        )
-    limit, arguments = time_limit(env), arguments_of(list(layers(env)))
-    if limit and (settings.max_episode_frames or 0) > limit:
-        _logger.warning(
-            "%s cuts its episodes at %d steps, before --max-episode-frames.", name, limit
-        )
-    if not limit and not settings.max_episode_frames:
-        _logger.warning(NO_TIME_LIMIT, name, _EPISODE_STEPS)
-    warn_of_statistics(env, name)
+    form["observations"], limit = layout, _time_limit(env)
+    attributes = raw.attributes_of(list(layers(env)))
+    start = partial(_start_workers, settings, _pickled(make, name), _registry())
+    if getattr(make, "args", None) != (env,):  # The user's own object is theirs to close.
+        env.close()
+    with closing(start(form, 1)) as probe:
+        if isinstance(actions, Discrete) and settings.action_masks is not False:
+            masked = _ask(probe, "has_mask", settings.env_format)
+            if masked or not settings.env_format:
+                form["masked"] = actions.sizes if masked else None
+        length = episode_limit(settings, limit, partial(_trial, probe, form, actions))
+
+    def keeps_state() -> bool:
+        """Whether one episode differs when it is played again, or leaves other attributes."""
+        with closing(start(form, 1)) as probe:
+            results = []
+            for _ in range(2):
+                _trial(probe, form, actions, held=False, most=length["max_steps"], digest=True)
+                results.append(_ask(probe, "trial_result", None))
+        return results[0] != results[1]
+
+    shape, workers = observed_shape(form), start(form, settings.workers or usable_cores())
+    return PooledEnvironment(
+        observation_shape=shape,
+        actions=actions,
+        **length,
+        env_bytes=1_000_000 + 16 * math.prod(shape),
+        protocol={"arguments": attributes} if is_own(name) else {},
+        raw=form,
+        close=workers.close,
+        make_pool=lambda seeds, threads: WorkerPool(workers, seeds),
+        replayable=False,  # Every round gets its seeds anew, which here costs only a reset.
+        shares_instances=True,
+        keeps_state=keeps_state,
+    )
+
+
+def _time_limit(env: Any) -> int | None:
+    """The steps after which it cuts its own episodes, if it says."""
+    limits: list[Any] = [
+        x._max_episode_steps for x in layers(env) if isinstance(x, wrappers.TimeLimit)
+    ]
+    *_, core = layers(env)
+    if hasattr(core, "ale") and (frames := core.ale.getInt("max_num_frames_per_episode")) > 0:
+        limits.append(frames)  # A step takes one frame or more, so ALE's own cut comes first.
+    limits.append(getattr(getattr(env, "spec", None), "max_episode_steps", None))
+    return min(filter(None, limits), default=None)
+
+
+def _refuse_running_statistics(env: Any, settings: EnvSettings) -> None:
+    for layer in layers(env) if not settings.env_format else ():
+        if isinstance(layer, _KEEP_STATISTICS) and layer.update_running_mean:
+            raise InputError(
+                f"{settings.env} has {type(layer).__name__}, whose statistics each instance keeps "
+                "for itself, so tests and the saved policy would see others. Remove it: training "
+                "does its own normalising."
+            )
+
+
+def _pickled(make: Callable[[], Any], name: str) -> bytes:
     try:
-        recipe = cloudpickle.dumps(make)
+        return cloudpickle.dumps(make)
     except Exception as error:
         raise InputError(
             f"{name} cannot be sent to a worker process ({error}). Give a function that makes it."
         ) from error
-    if isinstance(actions, Discrete) and settings.action_masks is not False:
-        branches = [*(actions.branches or [actions.size])]
-        form["masked"] = branches if _has_masks(recipe, name, settings) else None
-        shape = raw.masked_shape(shape, actions.size) if form["masked"] else shape
-    if getattr(make, "args", None) != (env,):  # The user's own object is theirs to close.
-        env.close()
-    count, patience = settings.workers or usable_cores(), settings.step_timeout or _STEP_SECONDS
-    workers = Workers(name, pickle.dumps((recipe, form)), count, patience)
-    return PooledEnvironment(
-        observation_shape=shape,
-        actions=actions,
-        max_steps=settings.max_episode_frames or limit or _EPISODE_STEPS,
-        env_bytes=1_000_000 + 16 * math.prod(shape),
-        protocol={"arguments": arguments} if is_own(name) else {},
-        raw=form,
-        close=workers.close,
-        make_pool=lambda seeds, threads: WorkerPool(workers, seeds),
-        # Every round gets its seeds anew, which here costs only a reset.
-        replayable=False,
-        splits=False,
-    )
 
 
-def _has_masks(recipe: bytes, name: str, settings: EnvSettings) -> bool:
-    """Only a reset tells, and a user's environment is never played in this process."""
+def _registry() -> dict[str, bytes]:
+    """For the workers, which have not run the user's script and cannot import from it."""
+    specs = {}
+    for name, spec in gymnasium.registry.items():
+        with suppress(Exception):
+            entry: Any = spec.entry_point
+            if isinstance(entry, str) and entry.startswith("__main__:"):
+                entry = load_env_creator(entry)
+            specs[name] = cloudpickle.dumps(replace(spec, entry_point=entry))
+    return specs
+
+
+def _start_workers(
+    settings: EnvSettings, make: bytes, registry: dict[str, bytes], form: dict, count: int
+) -> Workers:
     patience = settings.step_timeout or _STEP_SECONDS
-    with closing(Workers(name, pickle.dumps((recipe, {})), 1, patience)) as workers:
-        try:
-            return workers.run("probe", [0], [0], [0])[0]
-        except EnvError:
-            return False  # Training meets the same fault, and says whose episode it was.
+    return Workers(settings.env, pickle.dumps((make, registry, form)), count, patience)
+
+
+def _ask(probe: Workers, verb: str, value: Any) -> Any:
+    """None if the environment fails. Training meets the same fault, and says whose it was."""
+    try:
+        return probe.run(verb, [0], [0], [value])[0]
+    except EnvError:
+        return None
+
+
+def _trial(
+    probe: Workers,
+    form: dict,
+    actions: Discrete | Box,
+    held: bool,
+    most: int = LONGEST_EPISODE,
+    digest: bool = False,
+) -> int:
+    """The steps of one episode. The worker plays it alone, which is many times faster."""
+    _ask(probe, "start_trial", (form, asdict(actions), held, digest))
+    steps, over = 0, False
+    while not over and steps < most:
+        more, over = _ask(probe, "continue_trial", most - steps) or (0, True)
+        steps += more
+    return steps

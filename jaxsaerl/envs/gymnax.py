@@ -1,6 +1,6 @@
 """gymnax's environments, fully compiled."""
 
-import logging
+import inspect
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -12,17 +12,14 @@ import numpy as np
 from gymnax.environments.environment import Environment
 
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.envs import raw
 from jaxsaerl.envs.actions import Box, Discrete
-from jaxsaerl.envs.base import TRUNCATED, CompiledEnvironment, numbers_in
+from jaxsaerl.envs.base import TRUNCATED, CompiledEnvironment
+from jaxsaerl.envs.compiled import compile_env
 from jaxsaerl.settings.catalogue import EnvName
 from jaxsaerl.settings.environment import EnvSettings
 
 _NEVER = 2**31 - 1
-_logger = logging.getLogger("jaxsaerl")
-
-
-def _observation(raw: Any) -> jax.Array:
-    return jnp.atleast_1d(raw).astype(jnp.float32)
 
 
 def _is_plain(value: Any) -> bool:
@@ -37,20 +34,35 @@ def _is_wrapped(env: Any) -> bool:
 
 
 def _has_own_cut(env: Any) -> bool:
-    return getattr(type(env), "is_truncated", None) not in (None, Environment.is_truncated)
+    cut = getattr(env, "is_truncated", None)  # A wrapper forwards this.
+    return getattr(cut, "__func__", cut) not in (None, Environment.is_truncated)
 
 
-def _wrapped_step(env: Any, key: jax.Array, state: Any, action: Any, params: Any) -> tuple:
-    """`step`, but at the time limit it gives the last observation, and not the next episode's."""
+def _with_limit(params: Any, steps: int) -> Any:
+    stated = hasattr(params, "max_steps_in_episode")
+    return params.replace(max_steps_in_episode=steps) if stated else params
+
+
+def _uncut(env: Any) -> Any:
+    """A copy of `env` and its wrappers in which `is_truncated` never holds."""
+    copy = object.__new__(type(env))
+    for name, value in vars(env).items():
+        vars(copy)[name] = _uncut(value) if hasattr(value, "step_env") else value
+    vars(copy)["is_truncated"] = lambda state, params: jnp.array(False)
+    return copy
+
+
+def _wrapped_step(
+    env: Any, uncut: Any, key: jax.Array, state: Any, action: Any, params: Any
+) -> tuple:
+    """`step`, but at a cut it gives the last observation, and not the next episode's first."""
     # Wrappers give either `done` or both `terminated` and `truncated`.
     seen, after, reward, *ends, info = env.step(key, state, action, params)
-    endless = params.replace(max_steps_in_episode=_NEVER)
-    last, _, _, *own_ends, own_info = env.step(key, state, action, endless)
-    ended = jnp.any(jnp.array(own_ends))
-    timed_out = jnp.any(jnp.array(ends)) & ~ended
-    # A cut from below the wrappers has already reset, which leaves nothing to bootstrap from.
-    cut = ended & ~jnp.any(own_ends[0]) & ~jnp.any(own_info.get("truncated", False))
-    return jnp.where(timed_out, last, seen), after, reward, ended, {**info, TRUNCATED: cut}
+    last, _, _, terminated, *_ = uncut.step(key, state, action, _with_limit(params, _NEVER))
+    ended = jnp.any(jnp.array(ends))
+    cut = ended & ~jnp.any(terminated)
+    seen = jax.tree.map(partial(jnp.where, cut), last, seen)
+    return seen, after, reward, ended, {**info, TRUNCATED: cut}
 
 
 def _cut_step(env: Any, key: jax.Array, state: Any, action: Any, params: Any) -> tuple:
@@ -60,12 +72,14 @@ def _cut_step(env: Any, key: jax.Array, state: Any, action: Any, params: Any) ->
     return seen, after, reward, jnp.any(terminated) | cut, {**info, TRUNCATED: cut}
 
 
-def _has_mask(step: Any, state: Any, params: Any) -> bool:
-    def look(state: Any) -> Any:
-        info = step(jax.random.key(0), state, jnp.int32(0), params)[-1]
-        return info.get("action_mask") if isinstance(info, dict) else None
-
-    return jax.eval_shape(look, state) is not None
+def _asked_mask(env: Any, state: Any, params: Any) -> dict[str, Any]:
+    """As info, the mask from a method that takes the state, and perhaps the parameters."""
+    for name in raw.MASK_NAMES:
+        if callable(method := getattr(env, name, None)):
+            while hasattr(state, "env_state") and method.__self__ is not env:
+                state = state.env_state  # A wrapper's state holds that of its environment.
+            return {name: method(*(state, params)[: len(inspect.signature(method).parameters)])}
+    return {}
 
 
 def load_gymnax(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
@@ -85,44 +99,30 @@ def from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnviron
             f"{settings.env} has {type(space).__name__} actions. Wrap it as Discrete or Box."
         )
     discrete = hasattr(space, "n")
-    steps = settings.max_episode_frames or int(params.max_steps_in_episode)
+    actions = Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape)
     protocol = {key: value for key, value in asdict(params).items() if _is_plain(value)}
+    bare, own_cut = settings.env_format == 1, _has_own_cut(env)
+    stated = None if own_cut and not bare else getattr(params, "max_steps_in_episode", None)
+    limit = settings.max_episode_frames or (stated and int(stated))
     reset_env, step_env = env.reset_env, env.step_env
-    if settings.wrappers is not False and _is_wrapped(env):
-        reset_env, step_env = env.reset, partial(_wrapped_step, env)
-        params, protocol["wrapped"] = params.replace(max_steps_in_episode=steps), True
-    elif settings.wrappers is not False and _has_own_cut(env):
-        step_env, params = partial(_cut_step, env), params.replace(max_steps_in_episode=steps)
+    if _is_wrapped(env) and not bare:
+        reset_env, step_env = env.reset, partial(_wrapped_step, env, _uncut(env))
+        params, protocol["wrapped"] = _with_limit(params, limit) if limit else params, True
+    elif own_cut and not bare:
+        step_env, params = partial(_cut_step, env), _with_limit(params, limit) if limit else params
 
-    def reset(key: jax.Array) -> tuple[jax.Array, Any]:
+    def reset(key: jax.Array) -> tuple[Any, ...]:
         observation, state = reset_env(key, params)
-        return _observation(observation), state
+        return observation, state, _asked_mask(env, state, params)
 
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
         action = action if discrete else action.reshape(space.shape)
-        observation, after, reward, terminated, *_, info = step_env(key, state, action, params)
-        info = {key: value for key, value in numbers_in(info).items() if key != "discount"}
-        reward, terminated = jnp.reshape(reward, ()), jnp.reshape(terminated, ())
-        return _observation(observation), after, reward.astype(jnp.float32), terminated, info
+        observation, after, reward, ended, *_, info = step_env(key, state, action, params)
+        told = info.items() if isinstance(info, dict) else ()
+        info = _asked_mask(env, after, params) | {k: v for k, v in told if k != "discount"}
+        return observation, after, reward, ended, info
 
-    actions = Discrete(int(space.n)) if discrete else Box.of(space.low, space.high, space.shape)
-    key, action = jax.random.key(0), jnp.zeros(actions.shape, actions.dtype)
-    observation, state = jax.eval_shape(reset, key)
-    jax.eval_shape(step, key, state, action)  # A wrong argument may fail only here.
-    if discrete and settings.action_masks is not False and _has_mask(step_env, state, params):
-        _logger.warning(
-            "%s has an action mask, which a gymnax reset cannot give, so it is ignored and "
-            "forbidden actions are taken. Write it as a Gymnasium environment, or accept that with "
-            "--no-action-masks.",
-            settings.env,
-        )
-    return CompiledEnvironment(
-        observation_shape=observation.shape,
-        actions=actions,
-        max_steps=steps,
-        env_bytes=40 * sum(leaf.size for leaf in jax.tree.leaves((observation, state))),
-        protocol=protocol,
-        raw={} if discrete else {"action_shape": list(space.shape)},
-        reset=reset,
-        step=step,
+    form = {} if discrete else {"action_shape": list(space.shape)}
+    return compile_env(
+        reset, step, actions, limit, settings, bytes_a_value=40, protocol=protocol, form=form
     )

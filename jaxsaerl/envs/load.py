@@ -5,8 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs import channels
-from jaxsaerl.envs.base import CompiledEnvironment, Environment, arguments_of
+from jaxsaerl.envs import raw
+from jaxsaerl.envs.base import CompiledEnvironment, Environment
+from jaxsaerl.envs.compiled import check_sizes
 from jaxsaerl.envs.delayed import delayed
 from jaxsaerl.envs.history import with_history
 from jaxsaerl.settings import own
@@ -63,15 +64,10 @@ def _load_own(made: Any, settings: EnvSettings) -> Environment:
             + str(error).partition("\n")[0]
         ) from error
     core = getattr(env, "unwrapped", env)
-    loaded = replace(loaded, protocol=loaded.protocol | {"arguments": arguments_of([core, env])})
-    first = channels.come_first(loaded.observation_shape, settings)
-    return channels.moved_last(loaded) if first else loaded
+    return replace(loaded, protocol=loaded.protocol | {"arguments": raw.attributes_of([core, env])})
 
 
 def _traced(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment:
-    import jax
-    import jax.numpy as jnp
-
     if hasattr(env, "step_env"):
         from jaxsaerl.envs.gymnax import from_gymnax
 
@@ -80,12 +76,6 @@ def _traced(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment
         from jaxsaerl.envs.brax import from_brax
 
         loaded = from_brax(env, settings)
-    key, actions = jax.random.key(0), loaded.actions
-    action = jnp.zeros(actions.shape, actions.dtype)
-    seen = jax.eval_shape(lambda: loaded.step(key, loaded.reset(key)[1], action)[0])
-    if seen.shape != loaded.observation_shape:
-        raise InputError(
-            f"the environment {settings.env} gives observations of the shape {seen.shape} from a "
-            f"step, but {loaded.observation_shape} from a reset."
-        )
+    if not settings.env_format:  # A step of Brax's physics would take long to compile.
+        check_sizes(loaded, settings.env, rewards=hasattr(env, "step_env"))
     return loaded

@@ -6,8 +6,9 @@ import jax
 
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.envs.actions import Box
-from jaxsaerl.envs.base import CompiledEnvironment, numbers_in
+from jaxsaerl.envs.base import CompiledEnvironment
 from jaxsaerl.envs.brax import quietly
+from jaxsaerl.envs.compiled import compile_env
 from jaxsaerl.settings.catalogue import EnvName
 from jaxsaerl.settings.environment import EnvSettings
 
@@ -29,7 +30,12 @@ def _observation(state: Any) -> jax.Array:
 
 
 def load_playground(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
-    """The arguments override its config. Its physics is MJX, in JAX unless they say otherwise."""
+    """The arguments override its config. Its physics is MJX, in JAX."""
+    if name.arguments.get("impl", "jax") != "jax":
+        raise InputError(
+            f"{name} needs impl='jax'. MuJoCo Warp keeps the contacts of all episodes in one "
+            "buffer, so they cannot end and restart apart. Leave out impl."
+        )
     known = registry()
     if name.name not in known.ALL_ENVS:
         raise unknown("Playground environment", name.name, known.ALL_ENVS)
@@ -40,9 +46,9 @@ def load_playground(name: EnvName, settings: EnvSettings) -> CompiledEnvironment
     length = name.arguments.get("episode_length", config.episode_length)
 
     @jax.default_matmul_precision("highest")
-    def reset(key: jax.Array) -> tuple[jax.Array, Any]:
+    def reset(key: jax.Array) -> tuple[Any, ...]:
         state = env.reset(key)
-        return _observation(state), state
+        return _observation(state), state, {}
 
     @jax.default_matmul_precision("highest")
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, ...]:
@@ -50,15 +56,9 @@ def load_playground(name: EnvName, settings: EnvSettings) -> CompiledEnvironment
         for _ in range(repeat):  # It writes into its input's dictionaries.
             state = env.step(state.replace(metrics={**state.metrics}, info={**state.info}), action)
             reward, ended = reward + state.reward, ended | (state.done > 0)
-        return _observation(state), state, reward, ended, numbers_in(state.metrics)
+        return _observation(state), state, reward, ended, state.metrics
 
-    observation, state = jax.eval_shape(reset, jax.random.key(0))
-    return CompiledEnvironment(
-        observation_shape=observation.shape,
-        actions=Box.of(-1.0, 1.0, (env.action_size,)),
-        max_steps=settings.max_episode_frames or -(-length // repeat),
-        env_bytes=80 * sum(leaf.size for leaf in jax.tree.leaves(state)),
-        protocol={"task": name.name, "action_repeat": repeat},
-        reset=reset,
-        step=step,
-    )
+    actions = Box.of(-1.0, 1.0, (env.action_size,))
+    limit = settings.max_episode_frames or -(-length // repeat)
+    protocol = {"task": name.name, "action_repeat": repeat}
+    return compile_env(reset, step, actions, limit, settings, bytes_a_value=80, protocol=protocol)

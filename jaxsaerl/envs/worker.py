@@ -4,19 +4,27 @@ import fcntl
 import numbers
 import os
 import pickle
+import random
 import signal
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from jaxsaerl.envs import raw
+
+# A trial episode answers this often, so that it is not taken for a hung step.
+_TRIAL_SECONDS = 0.1
 
 
 class _WrongError(Exception):
@@ -39,58 +47,123 @@ def _die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _seen(env: Any, form: dict[str, Any], observation: Any, info: Any, ended: bool) -> np.ndarray:
-    mask, branches = raw.mask_of(env, info), form.get("masked")
-    try:
-        seen = raw.observation(form["observations"], observation)
-        if branches and (mask is not None or ended):
-            seen = _with_mask(seen, mask, branches, ended)
-        elif branches:
-            raise ValueError("no action mask, though its first reset had one")
-        elif mask is not None and "masked" in form:
-            raise ValueError("an action mask, though its reset had none")
-    except ValueError as error:
-        raise _WrongError(error) from None
-    if not np.isfinite(seen).all():
-        raise _WrongError("an observation with NaN or infinity")
-    return seen
+def layers(env: Any) -> Iterator[Any]:
+    """Each wrapper from the outside in, and then the environment itself."""
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from layers(env.env)
 
 
-def _with_mask(seen: np.ndarray, mask: Any, branches: list[int], ended: bool) -> np.ndarray:
-    """After an episode's last step, the mask may allow nothing."""
-    if ended:
-        with suppress(ValueError):
-            return raw.with_mask(seen, mask, branches)
-    return raw.with_mask(seen, np.ones(sum(branches)) if ended else mask, branches)
+def _seed_globally(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+class Instance:
+    """One environment. NumPy's and Python's global generators are its own while it has `turn`."""
+
+    def __init__(self, make: Callable[[], Any], form: Mapping[str, Any]) -> None:
+        _seed_globally(0)  # So that what a constructor draws is the same in every instance.
+        self.env, self._form = make(), form
+        self._generators: Any = None
+        asked = (getattr(layer, "action_masks", None) for layer in layers(self.env))
+        self._mask_method = next(filter(callable, asked), None)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if self._generators:
+            random.setstate(self._generators[0])
+            np.random.set_state(self._generators[1])
+        yield
+        self._generators = random.getstate(), np.random.get_state()
+
+    def _raw_reset(self, seed: int) -> tuple[Any, Any]:
+        _seed_globally(seed)
+        result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise _WrongError("no pair of an observation and info from a reset")
+        return result
+
+    def _mask(self, observation: Any, info: Any) -> Any:
+        mask = raw.find_mask(None, info)
+        if mask is None and self._mask_method:
+            return self._mask_method()
+        return raw.find_mask(observation) if mask is None else mask
+
+    def _seen(self, observation: Any, info: Any, ended: bool) -> np.ndarray:
+        branches = self._form.get("masked")
+        mask = self._mask(observation, info) if "masked" in self._form else None
+        try:
+            seen = raw.observation(self._form["observations"], observation)
+            if fault := raw.beyond_limit("an observation", seen):
+                raise ValueError(fault)
+            if branches and ended:  # No action follows, so any mask will do.
+                with suppress(ValueError):
+                    return raw.with_mask(seen, mask, branches)
+                return raw.with_mask(seen, np.ones(sum(branches)), branches)
+            if branches and mask is None:
+                raise ValueError("no action mask, though its first reset had one")
+            if not branches and mask is not None:
+                raise ValueError("an action mask, though its reset had none")
+            return raw.with_mask(seen, mask, branches) if branches else seen
+        except ValueError as error:
+            raise _WrongError(error) from None
+
+    def reset(self, seed: int) -> np.ndarray:
+        return self._seen(*self._raw_reset(seed), ended=False)
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, float]]:
+        result = self.env.step(raw.action(self._form, np.asarray(action)))
+        if not (isinstance(result, tuple) and len(result) == 5):
+            raise _WrongError("something other than Gymnasium's five values from a step")
+        observation, reward, terminated, truncated, info = result
+        if np.size(reward) != 1 or not abs(paid := np.asarray(reward, float).item()) <= raw.LARGEST:
+            raise _WrongError(f"the reward {reward!r}, not one number within ±{raw.LARGEST:g}")
+        seen = self._seen(observation, info, bool(terminated or truncated))
+        return seen, paid, bool(terminated), bool(truncated), _numbers(info)
+
+    def has_mask(self, env_format: int | None) -> bool:
+        observation, info = self._raw_reset(0)
+        if env_format:
+            return "action_mask" in info or self._mask_method is not None
+        return self._mask(observation, info) is not None
+
+    def start_trial(self, options: tuple[Any, ...]) -> None:
+        """Begin an episode that has the same seed and the same `raw.trial_actions` every time."""
+        self._form, *rest = options
+        self._trial = self._trial_steps(*rest)
+
+    def _trial_steps(self, actions: Any, held: bool, digest: bool) -> Iterator[None]:
+        (observation, info), ended, self._digest = self._raw_reset(0), False, 0
+        draw = raw.trial_actions(actions, held)
+        while not ended:
+            masked = self._form.get("masked")
+            action = draw(raw.flat_mask(self._mask(observation, info), masked) if masked else None)
+            observation, reward, *ends, info = self.env.step(raw.action(self._form, action))
+            ended = any(ends)
+            if digest:
+                seen = self._seen(observation, info, ended)
+                self._digest = zlib.crc32(np.append(seen, reward).tobytes(), self._digest)
+            yield
+
+    def continue_trial(self, most: int) -> tuple[int, bool]:
+        """The steps that it has gone on for, and whether it is over."""
+        deadline, steps = time.monotonic() + _TRIAL_SECONDS, 0
+        for steps, _ in enumerate(self._trial, 1):
+            if steps == most or time.monotonic() > deadline:
+                return steps, False
+        return steps, True
+
+    def trial_result(self, _: None) -> Any:
+        """A checksum of what the trial showed, and the attributes that it left."""
+        own = (x for x in layers(self.env) if not type(x).__module__.startswith("gymnasium."))
+        return self._digest, raw.attributes_of(list(own))
 
 
 def _numbers(info: Any) -> dict[str, float]:
     entries = info.items() if isinstance(info, dict) else ()
     scalars = ((k, v[()] if isinstance(v, np.ndarray) else v) for k, v in entries)
     return {str(k): float(v) for k, v in scalars if isinstance(v, numbers.Real | np.bool_)}
-
-
-def _answer(env: Any, form: dict[str, Any], verb: str, value: Any) -> Any:
-    if verb == "probe":
-        return raw.mask_of(env, env.reset(seed=value)[1]) is not None
-    if verb == "reset":
-        result = env.reset(seed=value)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise _WrongError("no pair of an observation and info from a reset")
-        return _seen(env, form, *result, ended=False)
-    result = env.step(raw.action(form, np.asarray(value)))
-    if not (isinstance(result, tuple) and len(result) == 5):
-        raise _WrongError("something other than Gymnasium's five values from a step")
-    observation, reward, terminated, truncated, info = result
-    if np.size(reward) != 1 or not abs(np.asarray(reward, float).item()) < 1e38:
-        raise _WrongError(f"the reward {reward!r}, which is not one finite number")
-    return (
-        _seen(env, form, observation, info, bool(terminated or truncated)),
-        np.asarray(reward, float).item(),
-        bool(terminated),
-        bool(truncated),
-        _numbers(info),
-    )
 
 
 def _fault(error: Exception) -> str:
@@ -100,32 +173,42 @@ def _fault(error: Exception) -> str:
     return f"raised {error!r} at {Path(last.filename).name}, line {last.lineno}"
 
 
-def _new(env: Any, others: Iterable[Any]) -> Any:
-    first, *cores = (getattr(each, "unwrapped", each) for each in (env, *others))
-    if any(core is first for core in cores):
-        raise _WrongError(
-            "one object for two environments. Its factory must make a new one each time"
-        )
-    return env
+def _register(specs: Mapping[str, bytes]) -> None:
+    """Copy the parent's registry, to which a script or an import may have added."""
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    for name, spec in specs.items():
+        with suppress(Exception):  # It matters only if it is made, which then says so.
+            gymnasium.registry[name] = pickle.loads(spec)
 
 
 def serve(line: Connection) -> None:
     # The recipe is the parent's own object, sent over a private socket, never a run's file.
-    recipe = line.recv_bytes()
-    envs: dict[int, Any] = {}
+    make, specs, form = pickle.loads(line.recv_bytes())
+    instances: dict[int, Instance] = {}
+    _register(specs)
+
+    def answer(verb: str, slot: int, value: Any) -> Any:
+        if slot not in instances:
+            new = Instance(pickle.loads(make), form)
+            first, *cores = ([*layers(x.env)][-1] for x in (new, *instances.values()))
+            if any(core is first for core in cores):
+                raise _WrongError(
+                    "one object for two environments. Its factory must make a new one each time"
+                )
+            instances[slot] = new
+        with instances[slot].turn():
+            return getattr(instances[slot], verb)(value)
+
     while (orders := line.recv()) is not None:
-        for verb, slot, value in orders:
+        for order in orders:
             try:
-                if slot not in envs:
-                    make, form = pickle.loads(recipe)
-                    envs[slot] = _new(pickle.loads(make)(), envs.values())
-                reply = None, _answer(envs[slot], form, verb, value)
+                reply = None, answer(*order)
             except Exception as error:
                 reply = _fault(error), None  # type: ignore[assignment]
             line.send(reply)
-    for env in envs.values():
+    for instance in instances.values():
         with suppress(Exception):
-            env.close()
+            instance.env.close()
 
 
 if __name__ == "__main__":

@@ -23,8 +23,9 @@ from jaxsaerl.envs.base import EnvError, Stepped
 # Making an environment may import a large library, or start a program.
 _LEAST_START_SECONDS = 120.0
 _CLOSE_SECONDS = 2.0
-# Every episode has a seed, so that a resumed run can repeat it. Tests' seeds are all lower.
-_LATER_SEEDS, _SEED_STRIDE = 2**31, 1_000_003
+# Every episode has a seed, so that a resumed run can repeat it. An instance's later seeds are in
+# the last quarter of int32, where no first episode and no test has one.
+_LATER_SEEDS, _SEED_STRIDE = 2**29, 1_000_003
 
 
 class _Worker(NamedTuple):
@@ -36,7 +37,8 @@ def _start(recipe: bytes) -> _Worker:
     """Not `multiprocessing`, which would run the user's script again, or fork JAX's threads."""
     ours, theirs = socket.socketpair()
     # A simulator that uses JAX or a BLAS must take neither the accelerator nor all the cores.
-    variables = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", **os.environ}
+    variables = {"OMP_NUM_THREADS": "1", **os.environ, "JAX_PLATFORMS": "cpu"}
+    variables.pop("JAX_PLATFORM_NAME", None)
     variables["PYTHONPATH"] = os.pathsep.join(place or str(Path.cwd()) for place in sys.path)
     with theirs:
         process = subprocess.Popen(
@@ -84,7 +86,7 @@ class Workers:
         _end(self._workers)
 
     def run(self, verb: str, slots: Sequence[int], envs: Sequence[int], values: Any) -> list[Any]:
-        """Each slot's answer to "reset" with a seed, or "step" with an action."""
+        """Each slot's answer to a method of `worker.Instance`, such as "step" with an action."""
         with self.lock:
             if not self._workers:
                 self._made.clear()
@@ -158,8 +160,8 @@ class WorkerPool:
         return np.stack(seen)
 
     def skip(self, episodes: np.ndarray) -> None:
-        later = _LATER_SEEDS + (self._seeds + _SEED_STRIDE * episodes.astype(int)) % _LATER_SEEDS
-        self._seeds = np.where(episodes > 0, later, self._seeds)
+        later = (self._seeds + _SEED_STRIDE * episodes.astype(int)) % _LATER_SEEDS
+        self._seeds = np.where(episodes > 0, 3 * _LATER_SEEDS + later, self._seeds)
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
         *columns, infos = zip(*self._run("step", envs.tolist(), actions.tolist()), strict=True)

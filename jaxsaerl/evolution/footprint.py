@@ -25,7 +25,7 @@ _KEPT_STEPS = 4096
 
 
 def kept_steps(env: Environment) -> int:
-    return min(env.max_steps, _KEPT_STEPS)
+    return min(env.usual_steps, _KEPT_STEPS)
 
 
 def _transition_bytes(env: Environment) -> int:

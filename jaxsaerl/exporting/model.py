@@ -23,7 +23,9 @@ def _observations(graph: Graph, layout: Mapping[str, Any], name: str) -> str:
     """`raw.observations`. Each part of a Dict or Tuple is an input of its own."""
     if "parts" in layout:
         parts = [_observations(graph, part, f"{name}.{key}") for key, part in layout["parts"]]
-        return graph("Concat", *(graph("Flatten", part) for part in parts), axis=1)
+        flat = graph("Concat", *(graph("Flatten", part) for part in parts), axis=1)
+        order = raw.joining_order(layout)
+        return flat if order is None else graph("Gather", flat, order, axis=1)
     if "one_hot" in layout:
         count, (numbers, marked) = len(layout["one_hot"]), one_hot_columns(layout)
         given = graph.input(name, np.float32, layout.get("shape", [count] if count > 1 else []))
@@ -73,7 +75,10 @@ def model_of(saved: SavedPolicy) -> onnx.ModelProto:
     loaded, space, shape = policy.load(saved), env.actions, env.observation_shape
     x, mask = _observations(graph, env.layout, "observations"), None
     if env.raw.get("masked"):
-        mask = graph.input("action_mask", bool, [space.size])
+        if path := raw.mask_path(env.layout):
+            mask = graph("Greater", graph("Flatten", ".".join(["observations", *path])), 0.0)
+        else:
+            mask = graph.input("action_mask", bool, [space.size])
         x = _with_mask(graph, env, x, mask)
     state = {}
     if length := env.raw.get("history"):

@@ -23,7 +23,8 @@ from jaxsaerl.settings.environment import PolicySettings
 class TrainedPolicy:
     """Call it on one observation, as its simulator gives it, for the action that the simulator
     takes. Normalisation and the scaling of actions are included. If its environment has action
-    masks, give the current one as `action_mask`. `load_policy` makes one."""
+    masks that are no part of its observations, give the current one as `action_mask`. `load_policy`
+    makes one."""
 
     def __init__(self, saved: SavedPolicy) -> None:
         self._env = Environment.of_spaces(saved.description["spaces"])
@@ -44,7 +45,7 @@ class TrainedPolicy:
         return history, np.zeros((episodes, self._policy.memory), np.float32)
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        env, branches = self._env, self._branches(action_mask)
+        env, (branches, action_mask) = self._env, self._masks(observation, action_mask)
         try:
             given = observation if "observations" in env.raw else np.atleast_1d(observation)
             seen = raw.observation(env.layout, given)
@@ -78,7 +79,7 @@ class TrainedPolicy:
             memory: For a gru or a policy with a history: `initial_memory(n)`, and then what the
                 last call gave. The result is then the actions and the next memory.
         """
-        env, branches = self._env, self._branches(action_mask)
+        env, (branches, action_mask) = self._env, self._masks(observations, action_mask)
         if memory is None and (self._policy.memory or env.raw.get("history")):
             raise InputError("this policy has memory. Give batch `memory=initial_memory(n)`.")
         seen, valid = _encoded(env.layout, observations)
@@ -100,16 +101,18 @@ class TrainedPolicy:
             return actions
         return actions, (where(valid, seen, before[0]), where(valid, hidden, before[1]))
 
-    def _branches(self, action_mask: Any) -> list[int]:
-        """The sizes of a mask's branches, or none if the policy takes no mask."""
+    def _masks(self, observations: Any, action_mask: Any) -> tuple[list[int], Any]:
+        """The sizes of a mask's branches, or none if the policy takes no mask, and the mask."""
         branches = self._env.raw.get("masked") or []
+        if action_mask is None and branches:
+            action_mask = raw.find_mask(observations)
         if action_mask is not None and not branches:
             raise InputError("this policy was trained without action masks. Leave out action_mask.")
         if action_mask is None and branches:
             raise InputError(
                 "this policy was trained with action masks. Give the current one as action_mask."
             )
-        return branches
+        return branches, action_mask
 
 
 def one_hot_columns(layout: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -138,7 +141,8 @@ def _encoded(layout: Mapping[str, Any], given: Any) -> tuple[jax.Array, jax.Arra
             keys = [key for key, _ in layout["parts"]]
             raise InputError(f"batch needs observations with the parts {keys}, each stacked.")
         parts, valid = zip(*(_encoded(*pair) for pair in pairs), strict=True)
-        return jnp.hstack([x.reshape(len(x), -1) for x in parts]), jnp.stack(valid).all(axis=0)
+        flat, order = jnp.hstack([x.reshape(len(x), -1) for x in parts]), raw.joining_order(layout)
+        return flat if order is None else flat[:, order], jnp.stack(valid).all(axis=0)
     values = jnp.asarray(given, jnp.float32)
     shape = tuple(layout["shape"] if "shape" in layout else [len(layout["one_hot"])])
     loose = "one_hot" in layout or shape == (1,)

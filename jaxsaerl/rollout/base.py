@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.base.errors import RunError
+from jaxsaerl.base.estimates import mean_of_known
+from jaxsaerl.envs.base import LONGEST_EPISODE, Environment
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.runtime import hardware
 
@@ -61,7 +63,16 @@ class Episodes(NamedTuple):
     transitions: Transition | None = None
     """Padded with zeros to T steps. Step t leads from observation t to observation t + 1."""
     info: dict[str, dict[str, Array]] | None = None
-    """For each number in the simulator's `info`, its "last" value and its "sum"."""
+    """For each number in the simulator's `info`, its "last" value and its "sum". They are NaN for
+    an episode that never gave it."""
+
+    def info_means(self) -> dict[str, dict[str, float]]:
+        """The means of `info` over the episodes that gave each number, and their count."""
+        return {
+            name: {kind: float(mean_of_known(values)) for kind, values in kinds.items()}
+            | {"episodes": int(np.sum(~np.isnan(kinds["last"])))}
+            for name, kinds in (self.info or {}).items()
+        }
 
 
 class Steps(NamedTuple):
@@ -214,6 +225,18 @@ class Team(NamedTuple):
         seen, memory = (x.reshape(members, -1, *x.shape[1:]) for x in (observations, memory))
         results = jax.vmap(actor.recur, (0, 0, None, 0))(self.own, seen, turn, memory)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+
+
+def refuse_endless(env: Environment, played: Episodes) -> Episodes:
+    """`played`, unless it cut an episode that should have run to its own end."""
+    steps = played.steps
+    if env.open_ended and not isinstance(steps, jax.core.Tracer) and steps.max() >= LONGEST_EPISODE:
+        raise RunError(
+            f"the environment states no time limit, and an episode had not ended after "
+            f"{LONGEST_EPISODE:,} steps. Give --max-episode-frames, to `evaluate` or to a new run. "
+            "With --start-from, that keeps this run's policy."
+        )
+    return played
 
 
 def blank_memory(actor: Actor, episodes: int) -> Any:

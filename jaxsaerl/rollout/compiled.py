@@ -12,6 +12,7 @@ import numpy as np
 from jaxsaerl.base.arrays import where
 from jaxsaerl.envs.actions import is_valid
 from jaxsaerl.envs.base import OUTCOME, TRUNCATED, CompiledEnvironment
+from jaxsaerl.envs.compiled import like
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import (
     Envs,
@@ -21,6 +22,7 @@ from jaxsaerl.rollout.base import (
     Team,
     Transition,
     blank_memory,
+    refuse_endless,
     stream_key,
     welford,
 )
@@ -42,7 +44,8 @@ class CompiledCollector:
     ) -> Episodes:
         if request not in self._programs:
             self._programs[request] = compilation.staged(partial(_episodes, self.env, request))
-        return self._programs[request](jnp.uint32(self.seed), members, context, round_, playing)
+        played = self._programs[request](jnp.uint32(self.seed), members, context, round_, playing)
+        return refuse_endless(self.env, played)
 
     def start(self, key: jax.Array, count: int) -> Envs:
         def start(key: jax.Array) -> Envs:
@@ -65,7 +68,7 @@ class CompiledCollector:
             live = jnp.isfinite(rewards) & jnp.isfinite(seen).reshape(count, -1).all(axis=1)
             cut = info.get(TRUNCATED, np.False_)
             rewards, terminated = jnp.where(live, rewards, 0), (terminated & ~cut) | ~live
-            after = _like(Envs(seen, states, envs.steps + 1, envs.returns + rewards), envs)
+            after = like(Envs(seen, states, envs.steps + 1, envs.returns + rewards), envs)
             truncated = ~terminated & (cut | (after.steps >= self.env.max_steps))
             ended = terminated | truncated
 
@@ -99,11 +102,6 @@ class CompiledCollector:
 def _reset(env: CompiledEnvironment, keys: jax.Array) -> tuple[jax.Array, Any]:
     """With no weak types, which would change in a loop."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), jax.vmap(env.reset)(keys))
-
-
-def _like(new: Any, old: Any) -> Any:
-    """`new` in the types of `old`: some environments' first step changes those of their state."""
-    return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype).reshape(b.shape), new, old)
 
 
 class _Running(NamedTuple):
@@ -196,7 +194,8 @@ def _blank(
     if request.info:
         keys = jax.random.split(jax.random.key(0), count)
         names = jax.eval_shape(jax.vmap(env.step), keys, states, actions)[-1].keys() - {TRUNCATED}
-        info = {name: dict.fromkeys(("last", "sum"), jnp.zeros(count)) for name in names}
+        unknown = jnp.full(count, jnp.nan, float)
+        info = {name: {"last": unknown, "sum": unknown} for name in names}
     if request.transitions:
         transitions = Transition(
             jnp.zeros((count, horizon + 1, *first.shape[1:]), first.dtype).at[:, 0].set(first),
@@ -237,15 +236,15 @@ def _step(
             observation_variance=where(played, variance, before[1]),
         )
     if result.info is not None:
-        result = result._replace(
-            info={
-                name: {
-                    "last": jnp.where(played, info[name], kept["last"]).astype(float),
-                    "sum": kept["sum"] + jnp.where(played, info[name], 0),
-                }
-                for name, kept in result.info.items()
+
+        def counted(kept: dict[str, jax.Array], value: jax.Array) -> dict[str, jax.Array]:
+            given, total = played & ~jnp.isnan(value), jnp.nan_to_num(kept["sum"]) + value
+            return {
+                "last": jnp.where(given, value, kept["last"]),
+                "sum": jnp.where(given, total, kept["sum"]),
             }
-        )
+
+        result = result._replace(info={k: counted(x, info[k]) for k, x in result.info.items()})
     if result.transitions is not None:
 
         def keep(kept: jax.Array, value: jax.Array, place: jax.Array) -> jax.Array:
@@ -255,5 +254,5 @@ def _step(
         places = Transition(t + 1, t, t, t, t, t)
         result = result._replace(transitions=jax.tree.map(keep, result.transitions, new, places))
     live = played & ~terminated & ~truncated & ~jnp.isnan(returns)
-    states = _like(states, running.states)
+    states = like(states, running.states)
     return _Running(live, observations, states, unrewarded, running.memory, result)

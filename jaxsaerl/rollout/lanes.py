@@ -83,7 +83,8 @@ class Lanes:
         devices = hardware.devices() if spreads else [None]
         chunk = min(request.chunk or request.members, -(-request.members // len(devices)))
         # Two halves overlap inference with physics, unless there is to be only one thread.
-        width = 1 if self._alone else max(1, chunk // (2 if env.splits and cores > 1 else 1))
+        halves = 1 if env.shares_instances or cores == 1 else 2
+        width = 1 if self._alone else max(1, chunk // halves)
         together = min(_EPISODES_ALONE, -(-request.members * request.episodes // cores))
         episode_runs = list(_runs(request.episodes, together if self._alone else request.episodes))
         workers = min(len(devices) * (chunk // width) * len(episode_runs), LANES_A_CORE * cores)

@@ -1,5 +1,6 @@
 """The collector of environments that run on the host: EnvPool and Gymnasium."""
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.envs.base import PooledEnvironment
-from jaxsaerl.rollout.base import Envs, Episodes, Request, Steps
+from jaxsaerl.rollout.base import Envs, Episodes, Request, Steps, Stream, refuse_endless
 from jaxsaerl.rollout.lanes import LANES_A_CORE, Lanes, Programs
 from jaxsaerl.rollout.restarting import RestartingPool, unstarted
+
+_logger = logging.getLogger("jaxsaerl")
 
 
 @dataclass
@@ -36,10 +39,22 @@ class PooledCollector:
         self.env, self.seed, self._shared, self._stop = env, seed, shared, threading.Event()
         self._lanes: dict[Request, Lanes] = {}
         self._restarting = RestartingPool(env, int(seed), shared.cores, self._stop)
+        self._has_trained = False
+
+    def _note_training(self, needs_earlier_play: bool) -> None:
+        """Training that begins past its first episodes has been resumed, on new instances."""
+        if not self._has_trained and needs_earlier_play and self.env.keeps_state():
+            _logger.warning(
+                "This environment keeps state between episodes, which a checkpoint cannot hold. "
+                "So the resumed run will not repeat exactly."
+            )
+        self._has_trained = True
 
     def episodes(
         self, request: Request, members: Any, context: Any, round_: Any, playing: Any = None
     ) -> Episodes:
+        if request.stream == Stream.TRAIN:
+            self._note_training(self.env.shares_instances and round_ > 0)
         if (lanes := self._lanes.get(request)) is None:
             shared, seed = self._shared, int(self.seed)
             programs = shared.programs.setdefault(request, Programs.of(request.actor))
@@ -49,7 +64,7 @@ class PooledCollector:
             self._lanes[request] = lanes
         playing = np.ones(request.members, bool) if playing is None else np.asarray(playing)
         try:
-            return lanes.play(members, context, int(round_), playing)
+            return refuse_endless(self.env, lanes.play(members, context, int(round_), playing))
         except BaseException:
             self.close()
             raise
@@ -58,6 +73,7 @@ class PooledCollector:
         return unstarted(self.env, count)
 
     def steps(self, envs: Envs, act: Callable, length: int, key: Any) -> tuple[Envs, Steps]:
+        self._note_training(not self._has_trained and envs.states.resets.any())
         return self._restarting.steps(envs, act, length)
 
     def repeat(self, body: Callable, carry: Any, times: int) -> tuple[Any, Any]:

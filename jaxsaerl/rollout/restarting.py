@@ -20,7 +20,7 @@ from jaxsaerl.rollout.base import Envs, Steps, Stream, Transition
 from jaxsaerl.rollout.starts import episode_seeds
 
 # Of an episode. One that has lasted longer starts again when the run is resumed.
-_KEPT_ACTIONS = 2**15
+_KEPT_ACTIONS, _KEPT_WITH_NO_LIMIT = 2**15, 2**13
 _logger = logging.getLogger("jaxsaerl")
 
 
@@ -33,7 +33,8 @@ class Trail(NamedTuple):
 
 
 def unstarted(env: PooledEnvironment, count: int) -> Envs:
-    kept, zeros = (count, min(env.max_steps, _KEPT_ACTIONS)), np.zeros(count, np.int32)
+    most = _KEPT_WITH_NO_LIMIT if env.open_ended else _KEPT_ACTIONS
+    kept, zeros = (count, min(env.max_steps, most)), np.zeros(count, np.int32)
     actions = np.zeros((*kept, *env.actions.shape), env.actions.dtype)
     observations: np.ndarray = np.zeros((count, *env.observation_shape), env.observation_dtype)
     return Envs(observations, Trail(zeros, actions, zeros), zeros, np.zeros(count, np.float32))
@@ -88,7 +89,10 @@ class RestartingPool:
                 seen[ids], going[ids] = stepped[0], ~(stepped.terminated | stepped.truncated)
         arrived = going & (seen == envs.observations).reshape(count, -1).all(axis=1)
         if (started & ~arrived).any():
-            _logger.warning("The episodes under way do not repeat, so new ones take their place.")
+            _logger.warning(
+                "The episodes under way could not be played again, so new ones take their place, "
+                "and the resumed run will not repeat exactly."
+            )
         self._restart(pool, envs, ~arrived)
         return pool
 

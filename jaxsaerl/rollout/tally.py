@@ -47,10 +47,10 @@ class Tally:
             stalled = self._rewarded[envs] <= t + 1 - self._request.stall_steps
             outcome = outcome._replace(truncated=outcome.truncated | stalled)
         for name, values in outcome.info().items() if self._request.info else ():
-            last, total = self._info.setdefault(name, np.zeros((2, len(self.steps))))
+            last, total = self._info.setdefault(name, np.full((2, len(self.steps)), np.nan))
             given = ~np.isnan(values)
             last[envs[given]] = values[given]
-            total[envs[given]] += values[given]
+            total[envs[given]] = np.nan_to_num(total[envs[given]]) + values[given]
         if self._moments is not None:
             with np.errstate(all="ignore"):  # The normaliser leaves out what is not finite.
                 mean, variance = self._moments[:, envs]

@@ -60,7 +60,7 @@ def evaluate(
     Returns:
         Each episode's `returns` and `frames`, the count that `failed` (their return is None), and
         the `mean` and `std` of the rest. `info` has the mean `last` value and `sum` of each number
-        that the environment's steps report.
+        that the environment's steps report, over the `episodes` that gave it.
     """
     episodes, run = check("episodes", int, episodes), RunFolder(folder)
     devices = DeviceSettings(device=options.pop("device", None))
@@ -84,12 +84,8 @@ def evaluate(
     frames, mean = played.steps[0] * saved.policy.env.frames_per_step, mean_of_known(returns)
     spread = mean_of_known((returns - mean) ** 2) ** 0.5
     failed = np.isnan(returns).sum()
-    info = {
-        name: {kind: mean_of_known(values) for kind, values in kinds.items()}
-        for name, kinds in (played.info or {}).items()
-    }
     result = {"mean": mean, "std": spread, "failed": failed, "returns": returns, "frames": frames}
-    return plain(result | {"info": info})
+    return plain(result | {"info": played.info_means()})
 
 
 def read_trained(path: str | os.PathLike[str]) -> tuple[Path, SavedPolicy]:

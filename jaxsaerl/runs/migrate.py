@@ -29,7 +29,15 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
         settings = _implied_by_format_1(settings) | renamed
     if saved["algorithm"] == "saerl" and "search" in settings:  # Format 3 gave it its own name.
         saved = saved | {"algorithm": "pe-saerl"}
+    if saved["kind"] != "meta" and saved["format_version"] < 3:
+        settings = _with_env_format(settings)
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
+
+
+def _with_env_format(settings: dict[str, Any]) -> dict[str, Any]:
+    """Its policy needs its environment read as it was. Format 1 left out gymnax's wrappers."""
+    implied = {"env_format": 1 if settings.get("wrappers") is False else 2}
+    return implied | {name: value for name, value in settings.items() if name != "wrappers"}
 
 
 def _implied_by_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:

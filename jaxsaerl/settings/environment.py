@@ -1,6 +1,6 @@
 """Settings of the environment, and of the policy that plays it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal, Self
 
 from jaxsaerl.base.errors import InputError
@@ -13,7 +13,7 @@ ATARI_EPISODE_FRAMES = 100_000
 NetworkName = Literal["nature-cnn", "patch-cnn", "small-cnn", "mlp", "gru"]
 Pipeline = Literal["generalized", "mjx", "positional", "spring"]
 # Settings of an environment that shape its observations, and so go where its policy goes.
-OF_THE_NETWORK = ("channels_first", "history", "action_masks")
+OF_THE_NETWORK = ("channels_first", "history", "action_masks", "env_format")
 _READERS = {
     "sticky_actions": "atari",
     "pipeline": "brax",
@@ -31,20 +31,21 @@ class EnvSettings(Settings):
     envpool:CheetahRun-v1, playground:CartpoleBalance or gymnasium:Acrobot-v1, or your own as
     module:function. Arguments may follow, as in 'CartPole-v1(gravity=5.0)'."""
     max_episode_frames: int | None = None
-    """Cut episodes here. By default 100,000 on Atari, and elsewhere the environment's limit."""
+    """Cut episodes here. By default 100,000 on Atari, and elsewhere the environment's limit.
+    One that states none is played to its own end."""
     sticky_actions: Annotated[float, Range(0, 1)] | None = None
     """Atari: the chance that a frame repeats the last action. 0, or 0.25 for ALE/ names."""
     history: Annotated[int, Range(1, 1000)] | None = None
     """The policy sees this many observations: the newest, and those before it."""
     action_masks: bool | None = None
-    """Gymnasium: obey info["action_mask"] or action_masks(). On, except in runs of format 1."""
+    """Obey the environment's action masks. On, except in runs of format 1."""
     pipeline: Pipeline | None = None
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
     channels_first: bool | None = None
-    """Gymnasium and your own: pictures are (channels, height, width). By default they are taken to
-    be if their first axis is the shortest, unless a part of your own reads them."""
-    wrappers: bool | None = None
-    """Your own gymnax environment: play it through its wrappers. On, except in runs of format 1."""
+    """Pictures are (channels, height, width). By default that is told from their shape. With
+    --no-channels-first, or a part of your own that reads them, they are left as they come."""
+    env_format: int | None = field(default=None, metadata={"option": False})
+    """Set by the migration of an older run: its environment is read as in that format."""
     threads: int | None = None
     """EnvPool's cores. By default those that this job was given."""
     workers: Annotated[int, Range(1, 4096)] | None = None

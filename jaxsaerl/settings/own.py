@@ -23,6 +23,7 @@ from jaxsaerl.settings.catalogue import SIMULATORS, parse_arguments
 CUSTOM = "custom:"
 OWN_SETTINGS = ("env", "network", "embedding", "surrogate", "tasks")
 _REFERENCE = re.compile(r"([^:()]+):([\w.]+)(\(.*\))?", re.DOTALL)
+_REGISTERED = re.compile(r"(gymnasium:)?([\w.]+):([\w./-]+)(\(.*\))?", re.DOTALL)
 _logger = logging.getLogger("jaxsaerl")
 
 
@@ -86,8 +87,29 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _make_registered(module: str, name: str, values: list[Any], named: dict[str, Any]) -> Any:
+    options = {"disable_env_checker": True, **named}
+    return import_module("gymnasium").make(f"{module}:{name}", *values, **options)
+
+
+def _registered(text: str) -> Own | None:
+    """Gymnasium's module:ID. It runs that module, so it is a part of the user's own."""
+    match = _REGISTERED.fullmatch(text.strip())
+    if not match or is_own(text) or match[2].lower() in SIMULATORS:
+        return None
+    prefix, module, name, call = match.groups()
+    if not prefix and not (re.search(r"-v\d+$", name) and _locate(module)):
+        return None
+    if not _locate(module):
+        raise InputError(f"--env {text!r}: there is no module {module!r} here.")
+    make = partial(_make_registered, module, name, *parse_arguments(text, call or "()"))
+    return Own.of(text.strip(), make)
+
+
 def _adopted(setting: str, value: Any) -> Any:
     if isinstance(value, str):
+        if setting == "env" and (registered := _registered(value)):
+            return registered
         match = _REFERENCE.fullmatch(value.strip())
         if not match or is_own(value) or match[1].strip().lower() in SIMULATORS:
             return value

@@ -147,7 +147,8 @@ def _from_factory(family: TaskFamily, space: GoalSpace, tasks: GymnasiumTasks) -
     from jaxsaerl.settings.own import Own
 
     make = partial(EachEpisodeATask, tasks.make, np.asarray(family.goals))
-    env = load(EnvSettings(env=Own.of(family.name, make), max_episode_frames=family.horizon))
+    name = Own.of(family.name, make)
+    env = load(EnvSettings(env=name, max_episode_frames=family.horizon, channels_first=False))
     return replace(env, raw=env.raw | {"observations": env.layout["parts"][0][1]})
 
 
