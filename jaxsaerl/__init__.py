@@ -10,9 +10,8 @@ if TYPE_CHECKING:
     from jaxsaerl import esnps, maml
     from jaxsaerl.algorithms.optimiser import Optimiser
     from jaxsaerl.base.errors import InputError, RunError
-    from jaxsaerl.deploy import render
+    from jaxsaerl.deploy import export, render
     from jaxsaerl.envs.tasks.family import Simulator, TaskFamily
-    from jaxsaerl.exporting.export import export
     from jaxsaerl.policies.trained import TrainedPolicy
     from jaxsaerl.reports import report
     from jaxsaerl.runs.evaluation import evaluate, load_policy
@@ -68,7 +67,7 @@ _HOMES = {
     "adapt": "runs.meta_testing",
     "available": "settings.listing",
     "evaluate": "runs.evaluation",
-    "export": "exporting.export",
+    "export": "deploy",
     "load_policy": "runs.evaluation",
     "meta_test": "runs.meta_testing",
     "meta_train": "runs.training",

@@ -43,6 +43,11 @@ class Shows(gymnasium.Env):
         return self.observation_space.sample(), 0.0, False, True, {}
 
 
+class Masks(spaces.MultiBinary):
+    def sample(self):
+        return super().sample() | np.eye(self.n, dtype=np.int8)[self.np_random.integers(self.n)]
+
+
 def showing(observations, actions=None):
     return {"env": partial(Shows, observations, actions or spaces.Box(-1, 2, (2,)))}
 
@@ -131,6 +136,20 @@ WORLDS = {
     "discrete": (showing(spaces.Discrete(9, start=-2), spaces.Discrete(5, start=-1)), {}),
     "multi-discrete": (showing(spaces.MultiDiscrete([[2, 3], [3, 2]])), {}),
     "bytes": (pictures(3, 8, 7), {}),
+    "grey": (pictures(9, 8), {}),
+    "stacked": (pictures(2, 9, 8, 3), {}),
+    "picture-and-numbers": (
+        showing(
+            spaces.Dict(eye=spaces.Box(0, 255, (3, 16, 17), np.uint8), gear=spaces.Discrete(3))
+        ),
+        {},
+    ),
+    "mask-inside": (
+        showing(
+            spaces.Dict(action_mask=Masks(4), level=spaces.Box(-9, 9, (2,))), spaces.Discrete(4)
+        ),
+        {},
+    ),
     "masks": ({"env": Doors}, {}),
     "history": ({"env": partial(Doors, seen=(3, 4, 2)), "history": 2}, {}),
     "gru": ({"env": partial(Doors, 5)}, {"network": "gru", "hidden": [5, 4]}),

@@ -214,6 +214,14 @@ def test_old_runs_are_reused_only_while_their_defaults_hold(then, old_study):
         runs_of_ncs()
 
 
+def test_an_old_study_goes_on_with_its_unfinished_run(old_study):
+    folder, runs_of_ncs = old_study
+    Path(runs_of_ncs()[0]["folder"], "summary.json").unlink()
+    result = jaxsaerl.study(folder / "small.toml", out=folder, part="1/4")
+    assert not result["failures"] and result["runs"][0]["finished"]
+    assert len(list(folder.glob("*/ncs-*"))) == 1
+
+
 def test_runs_are_not_reused_once_their_environment_has_changed(old_study):
     folder, runs_of_ncs = old_study
     edit_configs(folder, "protocol", gravity=5.0)

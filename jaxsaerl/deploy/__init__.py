@@ -1,23 +1,67 @@
 """A run's policy as a film, or as an ONNX model. Input is checked before JAX is imported."""
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.base.files import plain
 from jaxsaerl.deploy.film import Film, FilmSettings, film_path, write_film
-from jaxsaerl.runs.evaluation import played_settings
+from jaxsaerl.runs.evaluation import played_settings, read_trained
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import for_run, parse_goal
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flag, names, refuse_unknown
 from jaxsaerl.settings.launch import DeviceSettings
 from jaxsaerl.settings.meta import AdaptSettings
+from jaxsaerl.settings.own import is_own
 
 _TRAIN_OPTIONS = {"network", "sample_actions", *names(EnvSettings)}
 _META_OPTIONS = {"goal", "tasks", *names(AdaptSettings)}
+
+
+def export(
+    path: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """Write a trained policy as an ONNX model, with its normalisation and scaling of actions.
+
+    Args:
+        path: A run's folder, or a policy's .npz file.
+        out: A .onnx file. By default policy.onnx beside the policy.
+
+    Returns:
+        The file's `path`, and the shapes of its `inputs` and `outputs` by name.
+    """
+    source, saved = read_trained(path)
+    target = source.with_suffix(".onnx") if out is None else RunFolder(out).path
+    if target.suffix.lower() != ".onnx" or target.is_dir():
+        raise InputError(f"--out must name a .onnx file, not {target}.")
+    if is_own(saved.description["network"]):
+        raise InputError(
+            "only the built-in networks can be exported. Convert `load_policy(...).batch` with "
+            "jax.export, or train a built-in one."
+        )
+    if not find_spec("onnx"):
+        raise InputError('ONNX is not installed. In the clone, run: pip install ".[onnx]"')
+
+    from jaxsaerl.deploy.onnx_model import model_of
+
+    model = model_of(saved)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(target) as file:
+            file.write(model.SerializeToString())
+    except OSError as error:
+        raise InputError(
+            f"cannot write {target}: {error.strerror}. Choose another --out."
+        ) from None
+    inputs, outputs = (
+        {x.name: [d.dim_param or d.dim_value for d in x.type.tensor_type.shape.dim] for x in values}
+        for values in (model.graph.input, model.graph.output)
+    )
+    return {"path": str(target), "inputs": inputs, "outputs": outputs}
 
 
 def render(
@@ -57,7 +101,7 @@ def render(
         film, notes = _film_episode(run, shot, devices, given), {}
     returns = [clip.total for clip in film.clips]
     pictures = write_film(film, path)
-    return plain({"path": str(path), "pictures": pictures, "returns": returns, **notes})
+    return files.plain({"path": str(path), "pictures": pictures, "returns": returns, **notes})
 
 
 def _refuse_other_kind(run: RunFolder, given: dict[str, Any], meta: bool) -> None:

@@ -217,7 +217,8 @@ def load_envpool(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
         actions=actions,
         **episode_limit(settings, limit, lambda held: len(play(make_pool([0], 1), held))),
         env_bytes=_env_bytes(name.name, options) + 16 * math.prod(shape),
-        protocol={"task": name.name},
+        protocol={"task": name.name}
+        | {k: options[k] for k in {"partially_observable"} & {*options}},
         raw=form,
         make_pool=make_pool,
         replayable=replayable,

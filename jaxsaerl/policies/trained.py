@@ -164,7 +164,7 @@ def _encoded(layout: Mapping[str, Any], given: Any) -> tuple[jax.Array, jax.Arra
 
 def _with_masks(seen: jax.Array, masks: Any, branches: list[int]) -> tuple[jax.Array, jax.Array]:
     """`raw.with_mask` in JAX, and which rows allow a choice in every branch."""
-    count, *sides, channels = seen.shape
+    count = len(seen)
     by_branch = isinstance(masks, list | tuple) and all(np.ndim(x) == 2 for x in masks)
     allowed = (jnp.hstack(masks) if by_branch else jnp.asarray(masks)) > 0
     if allowed.size != count * sum(branches):
@@ -173,7 +173,4 @@ def _with_masks(seen: jax.Array, masks: Any, branches: list[int]) -> tuple[jax.A
         )
     allowed = allowed.reshape(count, sum(branches))
     allows = [part.any(axis=1) for part in Discrete.several(branches).split(allowed)]
-    width = raw.masked_shape(seen.shape[1:], sum(branches))[-1] - channels
-    padded = jnp.pad(allowed, ((0, 0), (0, math.prod(sides) * width - sum(branches))))
-    joined = jnp.concatenate([seen, padded.reshape(count, *sides, width)], axis=-1)
-    return joined, jnp.stack(allows).all(axis=0)
+    return raw.with_masks(seen, allowed, branches, jnp), jnp.stack(allows).all(axis=0)

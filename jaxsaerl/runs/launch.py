@@ -17,8 +17,8 @@ from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
 
 Callback = Callable[[dict[str, Any]], Any]
 Place = str | os.PathLike[str]
-# These follow from the first budget and the first machine.
-_SET_ONCE = ("schedule_frames", "base_iterations", "chunk")
+# These follow from the first budget, the first machine and the first release.
+_SET_ONCE = ("schedule_frames", "base_iterations", "chunk", "env_format")
 _logger = logging.getLogger("jaxsaerl")
 
 

@@ -9,6 +9,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,10 +92,25 @@ def _differing(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [name for name, value in now.items() if saved.get(name, value) != value]
 
 
+@cache
+def _reads_alike(old: EnvSettings) -> bool:
+    """Whether an earlier release made of a named environment just what this one does."""
+    if own.is_own(old.env):
+        return False
+    envs = _loaded(old), _loaded(replace(old, env_format=None))
+    then, now = ((env.spaces(), env.max_steps, env.protocol) for env in envs)
+    return then == now
+
+
 def _configs(place: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     for folder in sorted(place.glob("seed*")):
         with suppress(InputError):  # A damaged run fails in its turn, and stops no other.
-            yield folder, RunFolder(folder).read_config()
+            config = RunFolder(folder).read_config()
+            if config["settings"].get("env_format") and _reads_alike(
+                EnvSettings.pick(config["settings"])
+            ):
+                config["settings"]["env_format"] = None
+            yield folder, config
 
 
 def _require_same(cell: Cell, given: dict[str, Any], place: Path, now: dict[str, Any]) -> None:

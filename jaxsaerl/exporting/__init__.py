@@ -1,1 +1,0 @@
-"""A saved policy as an ONNX model, which runs without JAX."""
