@@ -270,6 +270,28 @@ def test_each_run_starts_from_the_earlier_variants_run_with_its_seed(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "text",
+    [
+        'algorithms = ["saerl", "sac", "ppo", "pe-saerl"]\nenvs = "Pendulum-v1"\n'
+        "settings = {frames = 1, hidden = [4], max_episode_frames = 5, test_episodes = 1}\n"
+        'report = {floors = false}\n[[variants]]\n[[variants]]\nlabel = "more"\n'
+        'algorithms = "ncs"\nstart_from = "sac"',
+        'tasks = "navigation"\ntests = [{test_tasks = 2}]\n'
+        '[[variants]]\nalgorithms = "goal-search"\n'
+        'settings = {frames = 1, hidden = [4]}\n[[variants]]\nalgorithms = "maml"\n'
+        'start_from = "goal-search"\nsettings = {iterations = 1, meta_batch = 2, rollouts = 2}',
+    ],
+    ids=["train", "meta-train"],
+)
+def test_a_finished_study_knows_its_runs_again_even_once_it_has_moved(text, tmp_path):
+    (tmp_path / "s.toml").write_text(text)
+    assert not jaxsaerl.study("s.toml", out="out")["failures"]
+    (tmp_path / "out").rename(tmp_path / "moved")
+    assert all(run["finished"] for run in listed(text, tmp_path, out="moved"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("paper", ["pe-saerl", "esnps", "learners", "saerl", "goal"])
 def test_every_built_in_study_runs_at_the_smoke_scale(paper, tmp_path):
     names = jaxsaerl.available()["studies"]

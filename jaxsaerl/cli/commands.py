@@ -124,7 +124,9 @@ def evaluate(arguments: Sequence[str]) -> None:
     if result["failed"]:
         print(f"{result['failed']} more met NaN or infinity, and are left out")
     for name, value in result["info"].items():
-        print(f"info {name!r}: {_score(value['last'])} at the end, {_score(value['sum'])} in all")
+        means = f"{_score(value['last'])} at the end, {_score(value['sum'])} in all"
+        some = value["episodes"] < len(result["returns"])
+        print(f"info {name!r}: {means}" + f", in the {value['episodes']} episodes with it" * some)
 
 
 def meta_test(arguments: Sequence[str]) -> None:

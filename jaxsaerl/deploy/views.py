@@ -181,7 +181,7 @@ def _gymnasium_view(name: str, env: Environment) -> View:
             steps = range(len(episode.observations))
             poses = replay(lambda instance: instance.unwrapped.data.qpos.copy(), steps)
             return bodies.body_scene(model, np.stack(list(_aside(poses))))
-        list(_aside(replay(_picture, [0])))  # A rehearsal, while there is still another way.
+        list(_aside(replay(_picture, [0])))  # A trial, while there is still another way.
         return lambda steps: _aside(replay(_picture, steps))
 
     def scene(episode: Recording) -> Scene:
