@@ -15,7 +15,7 @@ from common import save
 
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.policy import REFERENCE_STATES, Context, Policy
-from jaxsaerl.rollout.collectors import reference_batch
+from jaxsaerl.rollout import reference_batch
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
 RANGES, PARENTS, SEED = (5.0, 1.5, 0.5, 0.15), 12, 100

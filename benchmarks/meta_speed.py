@@ -19,9 +19,8 @@ import numpy as np
 from common import save
 
 import jaxsaerl
-from jaxsaerl.envs.tasks import built_in_family
-from jaxsaerl.envs.tasks.brax_body import brax_environment, physics
-from jaxsaerl.envs.tasks.locomotion import BODIES, HORIZON
+from jaxsaerl.envs.locomotion import BODIES, HORIZON, built_in_family
+from jaxsaerl.envs.physics import brax_environment, physics
 from jaxsaerl.meta.sampler import repeat, take
 from jaxsaerl.policies.gaussian import GaussianPolicy
 from jaxsaerl.rollout.tasks import TaskCollector

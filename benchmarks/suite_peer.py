@@ -12,7 +12,7 @@ import optax
 from common import timed_run
 from evosax.algorithms import Open_ES
 
-from jaxsaerl.envs.actions import Discrete
+from jaxsaerl.envs.base import Discrete
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jaxsaerl.algorithms.optimiser import Optimiser
     from jaxsaerl.base.errors import InputError, RunError
     from jaxsaerl.deploy import export, render
-    from jaxsaerl.envs.tasks.family import Simulator, TaskFamily
+    from jaxsaerl.envs.families import Simulator, TaskFamily
     from jaxsaerl.policies.trained import TrainedPolicy
     from jaxsaerl.reports import report
     from jaxsaerl.runs.evaluation import evaluate, load_policy
@@ -60,9 +60,9 @@ _HOMES = {
     "Optimiser": "algorithms.optimiser",
     "Played": "surrogate.base",
     "RunError": "base.errors",
-    "Simulator": "envs.tasks.family",
+    "Simulator": "envs.families",
     "Surrogate": "surrogate.base",
-    "TaskFamily": "envs.tasks.family",
+    "TaskFamily": "envs.families",
     "TrainedPolicy": "policies.trained",
     "adapt": "runs.meta_testing",
     "available": "settings.listing",

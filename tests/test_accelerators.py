@@ -12,8 +12,8 @@ from toys import compiled_walk
 
 import jaxsaerl
 from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime import compilation, hosts, loops, memory
 from jaxsaerl.runtime.loops import Limit

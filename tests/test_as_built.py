@@ -25,8 +25,8 @@ import jaxsaerl
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import ConstantActor, RandomActor
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 

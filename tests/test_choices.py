@@ -18,14 +18,14 @@ from toys import spaces as toy_spaces
 import jaxsaerl
 from jaxsaerl.cli.main import main
 from jaxsaerl.envs import raw
-from jaxsaerl.envs.actions import Discrete, masked
+from jaxsaerl.envs.base import Discrete, masked
 from jaxsaerl.envs.spaces import actions_of, layout_of
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.networks import Layers
 from jaxsaerl.learner.replay import Batch
 from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs import baselines
 from jaxsaerl.settings.environment import EnvSettings
 

@@ -13,15 +13,15 @@ from toys import compiled_walk, spaces
 
 from jaxsaerl.embedding.autoencoder import Autoencoder
 from jaxsaerl.embedding.behaviour import Behaviour
-from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.experience import Experience
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Steps, Transition
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.learner import CriticNetworkSettings, CriticSettings
 from jaxsaerl.surrogate.base import History, Played

@@ -13,7 +13,7 @@ from toys import spaces
 import jaxsaerl
 from jaxsaerl.algorithms.a3c import A3c
 from jaxsaerl.algorithms.ppo import clipped_objective
-from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.gradient import targets
 from jaxsaerl.gradient.agent import Agent
 from jaxsaerl.policies.normaliser import Moments

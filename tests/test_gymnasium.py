@@ -22,9 +22,8 @@ from jaxsaerl.envs import raw
 from jaxsaerl.envs.load import load
 from jaxsaerl.envs.spaces import layout_of
 from jaxsaerl.policies.blind import ConstantActor
-from jaxsaerl.rollout.base import Request, Stream
-from jaxsaerl.rollout.collectors import make_collector
-from jaxsaerl.rollout.starts import episode_seeds
+from jaxsaerl.rollout import make_collector
+from jaxsaerl.rollout.base import Request, Stream, episode_seeds
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 

@@ -8,7 +8,7 @@ from folders import metrics
 from toys import spaces
 
 import jaxsaerl
-from jaxsaerl.envs.actions import Discrete
+from jaxsaerl.envs.base import Discrete
 from jaxsaerl.evolution.footprint import fit_in_memory
 from jaxsaerl.learner.experience import standardised
 from jaxsaerl.policies.normaliser import Moments

@@ -15,7 +15,7 @@ from scipy import stats
 from toys import spaces
 
 import jaxsaerl
-from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.learner import losses, networks
 from jaxsaerl.learner.actor_critic import squashed_gaussian
 from jaxsaerl.learner.batch_norm import batch_norm

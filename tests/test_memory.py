@@ -11,11 +11,10 @@ from puzzles import Cue
 from toys import compiled_walk, pooled_walk
 
 import jaxsaerl
-from jaxsaerl.envs.delayed import delayed
-from jaxsaerl.envs.history import with_history
+from jaxsaerl.envs.load import delayed, with_history
 from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
-from jaxsaerl.rollout.collectors import make_collector
 
 
 def held(env, action):

@@ -14,8 +14,8 @@ import jaxsaerl
 from jaxsaerl.cli.main import main
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import RandomActor
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.algorithms import checked
 from jaxsaerl.settings.catalogue import parse_env
@@ -122,12 +122,12 @@ def test_every_envpool_family_steps_or_says_why_not(name):
 
 @pytest.mark.slow
 def test_a_playground_task_pays_as_its_own_step_does():
-    from jaxsaerl.envs.playground import registry
+    from jaxsaerl.envs.compiled import playground_registry
 
     env, played = random_play("playground:CartpoleBalance(episode_length=5)")
     assert played.steps.tolist() == [[5, 5]] and "reward/upright" in played.info
     own, key = (
-        registry().load("CartpoleBalance", config_overrides={"impl": "jax"}),
+        playground_registry().load("CartpoleBalance", config_overrides={"impl": "jax"}),
         jax.random.key(1),
     )
     wanted = jax.jit(lambda: own.step(own.reset(key), np.ones(1, "f")))()

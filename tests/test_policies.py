@@ -10,7 +10,7 @@ from scipy.signal import correlate
 from toys import spaces
 
 from jaxsaerl import InputError
-from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.cpu import winograd
 from jaxsaerl.policies.normaliser import Moments, merge

@@ -10,9 +10,8 @@ import pytest
 from toys import WalkPool, compiled_walk, pooled_walk
 
 from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.rollout import compiled, make_collector, reference_batch
 from jaxsaerl.rollout.base import Request, Stream, Team
-from jaxsaerl.rollout.collectors import make_collector, reference_batch
-from jaxsaerl.rollout.cpu import compaction
 
 NAN = np.nan
 both_kinds = pytest.mark.parametrize("walk", [compiled_walk, pooled_walk])
@@ -45,8 +44,8 @@ def test_a_state_may_hold_empty_arrays_as_mujocos_do(monkeypatch, chunk):
         return seen, (position, empty), *rest
 
     env = replace(walk, reset=lambda key: (jnp.zeros(1), (jnp.zeros(1), empty)), step=step)
-    monkeypatch.setattr(compaction, "_FIRST_PASS", 1)
-    monkeypatch.setattr(compaction, "_batch_size", lambda team, members: 2)
+    monkeypatch.setattr(compiled, "_FIRST_PASS", 1)
+    monkeypatch.setattr(compiled, "_batch_size", lambda team, members: 2)
     played = play(env, [1, 0.25, 0.75], chunk=chunk)
     np.testing.assert_array_equal(played.returns.T, [[3, 1.5, 3]] * 2)
 
@@ -55,8 +54,8 @@ def test_a_state_may_hold_empty_arrays_as_mujocos_do(monkeypatch, chunk):
 def test_compaction_plays_the_same_episodes_as_one_batch(monkeypatch, spread):
     speeds, keep = [0.25, 1, NAN, 3, 0.75, 0.5, 0.25], {"transitions": True, "moments": True}
     whole, sizes = play(compiled_walk(spread=spread), speeds, **keep), []
-    monkeypatch.setattr(compaction, "_FIRST_PASS", 1)
-    monkeypatch.setattr(compaction, "_batch_size", lambda team, members: sizes.append(members) or 3)
+    monkeypatch.setattr(compiled, "_FIRST_PASS", 1)
+    monkeypatch.setattr(compiled, "_batch_size", lambda team, members: sizes.append(members) or 3)
     regrouped = play(compiled_walk(spread=spread), speeds, **keep)
     assert sizes == [7]
     jax.tree.map(np.testing.assert_array_equal, regrouped, whole)
@@ -70,10 +69,10 @@ def test_compaction_plays_the_same_episodes_as_one_batch(monkeypatch, spread):
 )
 def test_a_compacted_batch_fits_the_cache_but_is_never_tiny(monkeypatch, members, weights, size):
     team = Team(np.broadcast_to(np.float32(0), (members, weights)), None)
-    monkeypatch.setattr(compaction.hardware, "on_cpu", lambda: True)
-    assert compaction._batch_size(team, members) == size
-    monkeypatch.setattr(compaction.hardware, "on_cpu", lambda: False)
-    assert compaction._batch_size(team, members) == members
+    monkeypatch.setattr(compiled.hardware, "on_cpu", lambda: True)
+    assert compiled._batch_size(team, members) == size
+    monkeypatch.setattr(compiled.hardware, "on_cpu", lambda: False)
+    assert compiled._batch_size(team, members) == members
 
 
 @both_kinds
@@ -152,7 +151,7 @@ def test_an_episode_without_rewards_is_truncated_as_stalled(walk):
 def test_testing_the_predicate_once_a_block_plays_the_same_episodes(monkeypatch):
     arguments = compiled_walk(max_steps=21, spread=1.0), [0.1, 1, NAN, 0.15]
     each_step = play(*arguments, transitions=True, moments=True)
-    monkeypatch.setattr(compaction.hardware, "on_cpu", lambda: False)
+    monkeypatch.setattr(compiled.hardware, "on_cpu", lambda: False)
     in_blocks = play(*arguments, transitions=True, moments=True)
     jax.tree.map(np.testing.assert_array_equal, in_blocks, each_step)
     assert each_step.steps.max() == 21

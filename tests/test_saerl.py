@@ -15,14 +15,14 @@ import jaxsaerl
 from jaxsaerl.algorithms.off_policy import OffPolicy
 from jaxsaerl.algorithms.saerl import Saerl
 from jaxsaerl.embedding.head import HeadEmbedding
-from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import Box
 from jaxsaerl.evolution import allocation, validation
 from jaxsaerl.evolution.validation import Best
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream, stream_key
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.search import elitist
 from jaxsaerl.settings.environment import PolicySettings
 

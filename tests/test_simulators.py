@@ -10,14 +10,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsaerl.envs.actions import Discrete
-from jaxsaerl.envs.brax import quietly
+from jaxsaerl.envs.base import Discrete
+from jaxsaerl.envs.compiled import quietly
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import RandomActor
 from jaxsaerl.policies.policy import Context, Policy
-from jaxsaerl.rollout.base import Request, Stream, stream_key
-from jaxsaerl.rollout.collectors import make_collector, reference_batch
-from jaxsaerl.rollout.starts import episode_seeds
+from jaxsaerl.rollout import make_collector, reference_batch
+from jaxsaerl.rollout.base import Request, Stream, episode_seeds, stream_key
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 

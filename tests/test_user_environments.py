@@ -18,8 +18,8 @@ from stock import Stock
 from toys import compiled_walk
 
 import jaxsaerl
-from jaxsaerl.envs import raw
-from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import Box
+from jaxsaerl.envs.worker import attributes_of
 from jaxsaerl.gradient.targets import RewardScale
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.runs import baselines
@@ -41,9 +41,9 @@ def test_saturated_actions_stay_within_their_bounds(low, width):
 def test_arrays_dictionaries_and_private_attributes_tell_environments_apart():
     env, other = Stock(np.float32([1, 2])), Stock(np.float32([1, 2]))
     env._costs, env.generator = {"order": np.float32(0.5)}, np.random.default_rng()
-    assert raw.attributes_of([env]) == {"Stock.best": [1, 2], "Stock._costs": {"order": 0.5}}
+    assert attributes_of([env]) == {"Stock.best": [1, 2], "Stock._costs": {"order": 0.5}}
     env.demand, other.demand = np.zeros(10_000), np.arange(10_000) == 5000.0
-    first, second = (raw.attributes_of([x])["Stock.demand"] for x in (env, other))
+    first, second = (attributes_of([x])["Stock.demand"] for x in (env, other))
     assert first != second and len(first) < 20
 
 

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.envs.actions import Box
-from jaxsaerl.envs.base import CompiledEnvironment, Environment, PooledEnvironment, Stepped
+from jaxsaerl.envs.base import Box, CompiledEnvironment, Environment, PooledEnvironment, Stepped
 
 
 def spaces(shape, actions, screen=False):

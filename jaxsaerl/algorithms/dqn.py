@@ -5,8 +5,7 @@ from typing import Any
 
 from jaxsaerl.algorithms.off_policy import OffPolicy
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.actions import Discrete
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.networks import Layers
 from jaxsaerl.learner.q_learner import QLearner

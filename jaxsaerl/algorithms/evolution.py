@@ -21,8 +21,8 @@ from jaxsaerl.evolution.trial import try_own_parts
 from jaxsaerl.policies import normaliser
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import REFERENCE_STATES, Context
+from jaxsaerl.rollout import reference_batch
 from jaxsaerl.rollout.base import Collector, Episodes, Request, Stream
-from jaxsaerl.rollout.collectors import reference_batch
 from jaxsaerl.runtime import compilation
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.fields import flatten

@@ -12,8 +12,7 @@ from jaxsaerl.algorithms.off_policy import OffPolicyState
 from jaxsaerl.algorithms.sac import Sac
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.base import Environment
-from jaxsaerl.envs.tasks.family import TaskFamily
-from jaxsaerl.envs.tasks.goal_space import GoalSpace
+from jaxsaerl.envs.families import GoalSpace, TaskFamily
 from jaxsaerl.meta.goal_search import GoalSearcher
 from jaxsaerl.meta.models import GoalPolicy
 from jaxsaerl.meta.sampler import MetaStream, draw_tasks

@@ -14,7 +14,7 @@ import numpy as np
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
-from jaxsaerl.envs.tasks.family import TaskFamily, slices, uniform
+from jaxsaerl.envs.families import TaskFamily, slices, uniform
 from jaxsaerl.esnps import partition
 from jaxsaerl.maml import LineSearch, Params, Task, outer_step
 from jaxsaerl.meta.models import GoalPolicy, MamlModels

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for
 from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
 from jaxsaerl.base.storage import stored_as
-from jaxsaerl.envs.actions import Discrete
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.gradient import targets
 from jaxsaerl.gradient.agent import Agent, Decision, Params
 from jaxsaerl.policies.module import make_policy

@@ -6,8 +6,7 @@ from typing import Any
 
 from jaxsaerl.algorithms.off_policy import OffPolicy
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.actions import Box
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Box, Environment
 from jaxsaerl.learner.actor_critic import ActorCritic, ActorCriticState
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.networks import Layers

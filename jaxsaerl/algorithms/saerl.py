@@ -19,8 +19,7 @@ from jaxsaerl.algorithms.off_policy import OffPolicy, OffPolicyState
 from jaxsaerl.algorithms.sac import Sac
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.embedding.head import HeadEmbedding
-from jaxsaerl.envs.actions import Box
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Box, Environment
 from jaxsaerl.evolution import allocation, validation
 from jaxsaerl.evolution.allocation import Ledger
 from jaxsaerl.evolution.elite import Entrant

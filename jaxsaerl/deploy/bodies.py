@@ -26,7 +26,7 @@ from jaxsaerl.deploy.scenes import (
     each,
     mix,
 )
-from jaxsaerl.envs.brax import quietly
+from jaxsaerl.envs.compiled import quietly
 
 _GEOM, _JOINT = mujoco.mjtGeom, mujoco.mjtJoint
 _COLOURS = (ORANGE, BLUE, GREEN, GREY)

@@ -16,21 +16,20 @@ from jaxsaerl.deploy.film import Clip, Film, FilmSettings
 from jaxsaerl.deploy.scenes import Recording
 from jaxsaerl.deploy.views import view_of
 from jaxsaerl.envs.base import CompiledEnvironment, Environment
-from jaxsaerl.envs.tasks.family import (
+from jaxsaerl.envs.families import (
     GymnasiumTasks,
     PooledSimulator,
     Simulator,
     TaskFamily,
     uniform,
 )
-from jaxsaerl.envs.tasks.locomotion import BODIES
+from jaxsaerl.envs.locomotion import BODIES
 from jaxsaerl.maml import Params
 from jaxsaerl.meta.models import AdaptedPolicy
 from jaxsaerl.meta.sampler import MetaStream, subkey, take
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream
-from jaxsaerl.rollout.starts import episode_seeds
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, episode_seeds
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import open_tester
@@ -183,7 +182,7 @@ def _model(tasks: TaskSettings) -> Any:
     body = BODIES[tasks.tasks.split("-")[0]]
     if tasks.physics == "brax":
         return bodies.brax_model(body.name)
-    from jaxsaerl.envs.tasks.mujoco_body import gym_model
+    from jaxsaerl.envs.physics import gym_model
 
     return bodies.load_model(gym_model(body))
 

@@ -12,8 +12,7 @@ from onnx import helper, numpy_helper
 
 from jaxsaerl import __version__
 from jaxsaerl.envs import raw
-from jaxsaerl.envs.actions import FORBIDDEN, Box, Discrete
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import FORBIDDEN, Box, Discrete, Environment
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.actions import Discrete
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import restack
 from jaxsaerl.surrogate.base import History, Played

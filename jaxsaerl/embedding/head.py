@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import Box
 from jaxsaerl.policies.policy import Policy
 
 _RIDGE = 1e-2

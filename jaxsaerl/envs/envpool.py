@@ -16,10 +16,12 @@ from envpool.registration import registry
 
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.envs import raw
-from jaxsaerl.envs.actions import Box, Discrete
 from jaxsaerl.envs.base import (
     LONGEST_EPISODE,
+    Box,
+    Discrete,
     Info,
+    Pool,
     PooledEnvironment,
     Stepped,
     TracedStep,
@@ -62,7 +64,7 @@ _BOOKKEEPING = ("env_id", "elapsed_step", "reward", "terminated")
 _RESERVED = ("num_envs", "batch_size", "num_threads", "seed", "env_seed", "max_num_players")
 
 
-class _Pool:
+class _EnvPool(Pool):
     def __init__(
         self, task: str, options: dict, form: dict | None, seeds: Sequence[int], threads: int
     ) -> None:
@@ -151,7 +153,7 @@ def load_atari(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
         frames_per_step=ATARI_FRAME_SKIP,
         env_bytes=_LEAST_BYTES,
         protocol={"task": task, **options},
-        make_pool=partial(_Pool, task, options | NO_LIMIT, None),
+        make_pool=partial(_EnvPool, task, options | NO_LIMIT, None),
         replayable=replayable,
         keeps_state=lambda: not replayable,
     )
@@ -167,7 +169,7 @@ def load_mujoco(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
         max_steps=settings.max_episode_frames or spec.config.max_episode_steps,
         env_bytes=_env_bytes(name.name, options),
         protocol={"task": name.name, "physics_steps": spec.config.frame_skip},
-        make_pool=partial(_Pool, name.name, options | NO_LIMIT, None),
+        make_pool=partial(_EnvPool, name.name, options | NO_LIMIT, None),
         replayable=True,
     )
 
@@ -206,7 +208,7 @@ def load_envpool(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
                 "Ignore it with --no-action-masks."
             )
         form["masked"] = actions.sizes
-    make_pool, shape = partial(_Pool, name.name, options, form), observed_shape(form)
+    make_pool, shape = partial(_EnvPool, name.name, options, form), observed_shape(form)
     # Its own limit stays, since a task may pay by it, as MiniGrid does. BabyAI's, which differs
     # between episodes, is given as 0.
     limit = spec.config.max_episode_steps % NO_LIMIT["max_episode_steps"] or None
@@ -227,7 +229,7 @@ def load_envpool(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
 
 
 def _trial(
-    actions: Discrete | Box, form: dict, pool: _Pool, held: bool, most: int = LONGEST_EPISODE
+    actions: Discrete | Box, form: dict, pool: _EnvPool, held: bool, most: int = LONGEST_EPISODE
 ) -> list[int]:
     """A hash of each step of one episode, in a pool of one environment."""
     draw, seen, ended = raw.trial_actions(asdict(actions), held), pool.reset(), False
@@ -240,7 +242,7 @@ def _trial(
     return steps
 
 
-def _is_replayable(task: str, make_pool: Callable[..., _Pool], play: Callable) -> bool:
+def _is_replayable(task: str, make_pool: Callable[..., _EnvPool], play: Callable) -> bool:
     """Whether a second episode is the same after a first was played as after it was skipped."""
 
     def forgets(seed: int) -> bool:

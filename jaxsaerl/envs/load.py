@@ -1,34 +1,43 @@
-"""From settings to an environment."""
+"""From settings to an environment, with the wrappers that any simulator can have."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs import raw
-from jaxsaerl.envs.base import CompiledEnvironment, Environment
-from jaxsaerl.envs.compiled import check_sizes
-from jaxsaerl.envs.delayed import delayed
-from jaxsaerl.envs.history import with_history
+from jaxsaerl.envs.base import (
+    CompiledEnvironment,
+    Environment,
+    Pool,
+    PooledEnvironment,
+    Stepped,
+    pushed,
+)
 from jaxsaerl.settings import own
 from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.environment import EnvSettings
 
-_MODULES = {"atari": "envpool", "mujoco": "envpool"}
+_MODULES = {"gymnasium": "gymnasium"}
+_MODULES |= dict.fromkeys(("atari", "mujoco", "envpool"), "envpool")
+_MODULES |= dict.fromkeys(("gymnax", "brax", "playground"), "compiled")
 
 
 def load(settings: EnvSettings) -> Environment:
-    env = _simulated(settings.canonical())
-    env = with_history(env, settings.history) if settings.history else env
-    return delayed(env) if not own.is_own(settings.env) and parse_env(settings.env).delayed else env
+    settings, custom = settings.canonical(), own.is_own(settings.env)
+    env = with_history(_custom(settings) if custom else _named(settings), settings.history or 1)
+    return delayed(env) if not custom and parse_env(settings.env).delayed else env
 
 
-def _simulated(settings: EnvSettings) -> Environment:
+def _named(settings: EnvSettings) -> Environment:
     """Import only the simulator that is named, so that a broken one stops no other."""
-    if own.is_own(settings.env):
-        return _load_own(own.part("env", settings.env), settings)
     name = parse_env(settings.env)
-    module = import_module(f"jaxsaerl.envs.{_MODULES.get(name.simulator, name.simulator)}")
+    module = import_module(f"jaxsaerl.envs.{_MODULES[name.simulator]}")
     try:
         return getattr(module, f"load_{name.simulator}")(name, settings)
     except Exception as error:
@@ -40,42 +49,114 @@ def _simulated(settings: EnvSettings) -> Environment:
         ) from error
 
 
-def _load_own(made: Any, settings: EnvSettings) -> Environment:
+def _custom(settings: EnvSettings) -> Environment:
+    from jaxsaerl.envs.compiled import from_compiled
+    from jaxsaerl.envs.gymnasium import from_gymnasium
+
+    made = own.part("env", settings.env)
     env, params = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not hasattr(env, "step_env") and hasattr(env, "observation_space"):
-        from jaxsaerl.envs.gymnasium import from_gymnasium
-
         assert isinstance(settings.env, own.Own)
         return from_gymnasium(env, settings.env.make, settings)
-    if not hasattr(env, "step_env") and not hasattr(env, "action_size"):
-        raise InputError(
-            f"--env {settings.env} gives a {type(env).__name__}, which is no Gymnasium, gymnax or "
-            "Brax environment."
-        )
-    if settings.workers or settings.step_timeout:
-        raise InputError(f"{settings.env} is compiled. Leave out --workers and --step-timeout.")
-    try:
-        loaded = _traced(env, params, settings)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"the environment {settings.env} fails when JAX traces it: {type(error).__name__}: "
-            + str(error).partition("\n")[0]
-        ) from error
-    core = getattr(env, "unwrapped", env)
-    return replace(loaded, protocol=loaded.protocol | {"arguments": raw.attributes_of([core, env])})
+    if hasattr(env, "step_env") or hasattr(env, "action_size"):
+        return from_compiled(env, params, settings)
+    raise InputError(
+        f"--env {settings.env} gives a {type(env).__name__}, which is no Gymnasium, gymnax or "
+        "Brax environment."
+    )
 
 
-def _traced(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment:
-    if hasattr(env, "step_env"):
-        from jaxsaerl.envs.gymnax import from_gymnax
+def with_history(env: Environment, length: int) -> Environment:
+    """`env`, whose observation is its latest few. Before an episode's first they are zeros."""
+    if length == 1:
+        return env
+    if env.screen:
+        raise InputError("an Atari screen already holds four frames. Leave out --history.")
+    shape = (*env.observation_shape[:-1], env.observation_shape[-1] * length)
 
-        loaded = from_gymnax(env, env.default_params if params is None else params, settings)
-    else:
-        from jaxsaerl.envs.brax import from_brax
+    def start(xp: Any, batch: tuple[int, ...], seen: Any) -> tuple[Any, ...]:
+        history = pushed(xp.zeros((*batch, *shape), np.float32), seen)
+        return (history,), history
 
-        loaded = from_brax(env, settings)
-    if not settings.env_format:  # A step of Brax's physics would take long to compile.
-        check_sizes(loaded, settings.env, rewards=hasattr(env, "step_env"))
-    return loaded
+    def step(xp: Any, kept: tuple, seen: Any, reward: Any, ended: Any) -> tuple[Any, ...]:
+        history = pushed(kept[0], seen)
+        return (history,), history, reward
+
+    return replace(
+        _wrapped(env, _Wrapper(start, step)),
+        observation_shape=shape,
+        raw=env.raw | {"observations": env.layout, "history": length},
+        env_bytes=env.env_bytes + 16 * math.prod(shape),
+    )
+
+
+def delayed(env: Environment) -> Environment:
+    """`env`, which pays an episode's whole return at its last step."""
+
+    def start(xp: Any, batch: tuple[int, ...], seen: Any) -> tuple[Any, ...]:
+        return (xp.zeros(batch), xp.zeros(batch, np.int32)), seen
+
+    def step(xp: Any, kept: tuple, seen: Any, reward: Any, ended: Any) -> tuple[Any, ...]:
+        owed, steps = kept[0] + reward, kept[1] + 1
+        paid = xp.where(ended | (steps == env.max_steps), owed, 0)
+        return (owed, steps), seen, paid.astype(np.float32)
+
+    return _wrapped(env, _Wrapper(start, step))
+
+
+class _Wrapper(NamedTuple):
+    """Pure functions that keep a tuple of arrays through an episode. `xp` is NumPy or JAX's."""
+
+    start: Callable[..., tuple[Any, ...]]
+    """xp, the shape of the batch, observations -> kept, observations"""
+    step: Callable[..., tuple[Any, ...]]
+    """xp, kept, observations, rewards, ends -> kept, observations, rewards"""
+
+
+class _WrappedPool(Pool):
+    def __init__(self, pool: Pool, wrapper: _Wrapper, blank: np.ndarray) -> None:
+        self._pool, self._wrapper = pool, wrapper
+        self._kept = wrapper.start(np, (len(blank),), blank)[0]
+
+    def _keep(self, envs: Any, kept: tuple) -> None:
+        for every, some in zip(self._kept, kept, strict=True):
+            every[envs] = some
+
+    def reset(self, envs: np.ndarray | None = None) -> np.ndarray:
+        seen = self._pool.reset(envs)
+        kept, seen = self._wrapper.start(np, (len(seen),), seen)
+        self._keep(slice(None) if envs is None else envs, kept)
+        return seen
+
+    def skip(self, episodes: np.ndarray) -> None:
+        self._pool.skip(episodes)
+
+    def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
+        stepped, kept = self._pool.step(actions, envs), tuple(x[envs] for x in self._kept)
+        ended = stepped.terminated | stepped.truncated
+        kept, seen, rewards = self._wrapper.step(np, kept, *stepped[:2], ended)
+        self._keep(envs, kept)
+        return stepped._replace(observations=seen, rewards=rewards)
+
+
+def _wrapped(env: Environment, wrapper: _Wrapper) -> Environment:
+    if isinstance(env, PooledEnvironment):
+
+        def make_pool(seeds: Any, threads: int) -> Pool:
+            blank = np.zeros((len(seeds), *env.observation_shape), np.float32)
+            return _WrappedPool(env.make_pool(seeds, threads), wrapper, blank)
+
+        return replace(env, make_pool=make_pool)
+    assert isinstance(env, CompiledEnvironment)
+
+    def reset(key: jax.Array) -> tuple[jax.Array, Any]:
+        seen, state = env.reset(key)
+        kept, seen = wrapper.start(jnp, (), seen)
+        return seen, (state, *kept)
+
+    def step(key: jax.Array, states: Any, action: jax.Array) -> tuple[Any, ...]:
+        seen, state, reward, ended, info = env.step(key, states[0], action)
+        kept, seen, reward = wrapper.step(jnp, states[1:], seen, reward, ended)
+        return seen, (state, *kept), reward, ended, info
+
+    return replace(env, reset=reset, step=step)

@@ -12,11 +12,8 @@ A form is an environment's layout as "observations", with "masked", "history" an
 need. Worker processes import this file, so it imports no JAX: `xp` is NumPy or `jax.numpy`.
 """
 
-import json
 import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -27,7 +24,6 @@ LARGEST = 1e18
 MASK_NAMES = ("action_mask", "action_masks", "legal_action_mask")
 # The numbers that come with a picture each fill a channel, and beyond this many they share.
 _MOST_FILLED_CHANNELS = 16
-_LONGEST_ATTRIBUTE = 200
 
 Layout = Mapping[str, Any]
 
@@ -236,20 +232,3 @@ def trial_actions(choices: Any, held: bool) -> Callable[[np.ndarray | None], np.
         return np.array([x.argmax() for x in np.split(scores, np.cumsum(choices["branches"])[:-1])])
 
     return choice if "size" in choices else numbers
-
-
-def attributes_of(layers: Sequence[Any]) -> dict[str, Any]:
-    """The plain attributes of an environment and its wrappers, which tell its variants apart."""
-    found = {}
-    for layer in layers:
-        # The private attributes of Gymnasium's wrappers differ between its versions.
-        library = type(layer).__module__.startswith("gymnasium.")
-        for name, value in getattr(layer, "__dict__", {}).items():
-            if value is None or (library and name.startswith("_")):
-                continue
-            with suppress(TypeError, ValueError, AttributeError):
-                text = json.dumps(value, default=lambda array: array.tolist(), sort_keys=True)
-                short = len(text) <= _LONGEST_ATTRIBUTE
-                kept = json.loads(text) if short else f"checksum {zlib.crc32(text.encode()):08x}"
-                found[f"{type(layer).__name__}.{name}"] = kept
-    return found

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import raw
-from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.settings.environment import EnvSettings
 
 _MOST_CHOICES = 100_000

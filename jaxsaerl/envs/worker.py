@@ -1,6 +1,10 @@
-"""The program of a worker process: it makes, resets and steps Gymnasium environments."""
+"""The program of a worker process: it makes, resets and steps Gymnasium environments.
+
+It imports no JAX, so that it starts quickly.
+"""
 
 import fcntl
+import json
 import numbers
 import os
 import pickle
@@ -12,7 +16,7 @@ import time
 import traceback
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,11 +24,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
 from jaxsaerl.envs import raw
 
 # A trial episode answers this often, so that it is not taken for a hung step.
 _TRIAL_SECONDS = 0.1
+_LONGEST_ATTRIBUTE = 200
 
 
 class _WrongError(Exception):
@@ -52,6 +58,23 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from layers(env.env)
+
+
+def attributes_of(layers: Sequence[Any]) -> dict[str, Any]:
+    """The plain attributes of an environment and its wrappers, which tell its variants apart."""
+    found = {}
+    for layer in layers:
+        # The private attributes of Gymnasium's wrappers differ between its versions.
+        library = type(layer).__module__.startswith("gymnasium.")
+        for name, value in getattr(layer, "__dict__", {}).items():
+            if value is None or (library and name.startswith("_")):
+                continue
+            with suppress(TypeError, ValueError, AttributeError):
+                text = json.dumps(value, default=lambda array: array.tolist(), sort_keys=True)
+                short = len(text) <= _LONGEST_ATTRIBUTE
+                kept = json.loads(text) if short else f"checksum {zlib.crc32(text.encode()):08x}"
+                found[f"{type(layer).__name__}.{name}"] = kept
+    return found
 
 
 def _seed_globally(seed: int) -> None:
@@ -157,7 +180,39 @@ class Instance:
     def trial_result(self, _: None) -> Any:
         """A checksum of what the trial showed, and the attributes that it left."""
         own = (x for x in layers(self.env) if not type(x).__module__.startswith("gymnasium."))
-        return self._digest, raw.attributes_of(list(own))
+        return self._digest, attributes_of(list(own))
+
+
+def as_given(task: np.ndarray) -> Any:
+    """A task of one number is a float."""
+    return np.asarray(task, float) if np.ndim(task) else float(task)
+
+
+class EachEpisodeATask(gymnasium.Env):
+    """Each reset makes the environment of a new task, whose code is observed beside its own."""
+
+    def __init__(self, make: Callable[[Any], Any], goals: np.ndarray) -> None:
+        self._make, (self._low, self._high) = make, goals
+        self._env = make(as_given(goals.mean(axis=0)))
+        code = spaces.Box(-1, 1, (np.size(self._low),))
+        self.observation_space = spaces.Tuple([self._env.observation_space, code])
+        self.action_space = self._env.action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        # A stream of its own, or the task would follow from the start.
+        code = np.random.default_rng([seed or 0, 1]).uniform(-1, 1, np.shape(self._low))
+        self._env.close()
+        self._env = self._make(as_given(self._low + (code + 1) / 2 * (self._high - self._low)))
+        self._code = np.ravel(code)
+        observation, info = self._env.reset(seed=seed)
+        return (observation, self._code), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = self._env.step(action)
+        return (observation, self._code), *rest
+
+    def close(self) -> None:
+        self._env.close()
 
 
 def _numbers(info: Any) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.actions import Discrete, masked
+from jaxsaerl.envs.base import Discrete, masked
 from jaxsaerl.maml import Gaussian
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.settings.environment import PolicySettings

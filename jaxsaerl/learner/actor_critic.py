@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import Box
 from jaxsaerl.learner import losses
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.networks import Layers, Params

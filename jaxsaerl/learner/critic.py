@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.envs.actions import Discrete, masked
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment, masked
 from jaxsaerl.learner import losses
 from jaxsaerl.learner.batch_norm import Statistics
 from jaxsaerl.learner.networks import Layers, Params

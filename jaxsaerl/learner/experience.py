@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.actions import Box
+from jaxsaerl.envs.base import Box
 from jaxsaerl.learner.replay import Batch, Replay, Store
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Transition

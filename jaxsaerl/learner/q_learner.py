@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.actions import masked
+from jaxsaerl.envs.base import masked
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.networks import Params
 from jaxsaerl.learner.replay import Batch

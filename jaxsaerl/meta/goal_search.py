@@ -15,13 +15,13 @@ from scipy.stats import qmc
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.families import GymnasiumTasks, TaskFamily
 from jaxsaerl.envs.load import load
-from jaxsaerl.envs.tasks.family import GymnasiumTasks, TaskFamily
 from jaxsaerl.meta.models import Adapted, GoalPolicy, as_plain_policy
 from jaxsaerl.meta.sampler import subkeys
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.rollout.tasks import Summary, TaskCollector
 from jaxsaerl.search.base import Draw, beats, mix
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
@@ -169,7 +169,7 @@ class GoalSearcher:
     def _playing(self, policy: GoalPolicy, keys: jax.Array, goals: np.ndarray) -> Any:
         family = self._family
         if isinstance(family.simulator, GymnasiumTasks):
-            from jaxsaerl.envs.gymnasium_tasks import as_given
+            from jaxsaerl.envs.worker import as_given
 
             made = Own.of(family.name, partial(family.simulator.make, as_given(goals[0])))
             return self._playing_in(policy, keys, EnvSettings(env=made, workers=1), family.horizon)

@@ -11,10 +11,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from numpy.typing import ArrayLike
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.actions import Box
-from jaxsaerl.envs.base import Environment
-from jaxsaerl.envs.tasks.family import GymnasiumTasks, TaskFamily
-from jaxsaerl.envs.tasks.goal_space import GoalSpace
+from jaxsaerl.envs.base import Box, Environment
+from jaxsaerl.envs.families import GoalSpace, GymnasiumTasks, TaskFamily
 from jaxsaerl.maml import Params
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.gaussian import GaussianPolicy

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl import maml
-from jaxsaerl.envs.tasks.family import TaskFamily
+from jaxsaerl.envs.families import TaskFamily
 from jaxsaerl.maml import Params, Samples
 from jaxsaerl.policies.gaussian import GaussianPolicy, Policy
 from jaxsaerl.rollout.base import Transition

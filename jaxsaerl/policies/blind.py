@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.envs.actions import Discrete, masked
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment, masked
 from jaxsaerl.policies.turn import Turn
 
 

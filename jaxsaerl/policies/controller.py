@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from jaxsaerl.envs import raw
-from jaxsaerl.envs.actions import Discrete
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.policies.blind import Weightless
 from jaxsaerl.policies.turn import Turn
 

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.actions import Discrete
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.settings.environment import NetworkName, PolicySettings
 from jaxsaerl.settings.own import is_own
 

@@ -11,8 +11,7 @@ from flax import traverse_util
 
 from jaxsaerl.base.arrays import split, where
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.actions import Discrete, masked
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Discrete, Environment, masked
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.cpu import lone
 from jaxsaerl.policies.network import ACTIVATIONS, Network, resolve

@@ -11,9 +11,7 @@ import numpy as np
 from jaxsaerl.base.arrays import where
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import raw
-from jaxsaerl.envs.actions import Discrete, is_valid
-from jaxsaerl.envs.base import Environment
-from jaxsaerl.envs.history import pushed
+from jaxsaerl.envs.base import Discrete, Environment, is_valid, pushed
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn

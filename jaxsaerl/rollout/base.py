@@ -20,6 +20,9 @@ Array = Any
 Carry = TypeVar("Carry")
 # Members that share weights. With more, a convolution's activations would leave a CPU's cache.
 _IMAGES_AT_ONCE = 64
+# Saved runs' tests depend on these. Validation, which is part of training, shares its range.
+_RANGES = 4
+_SEEDS_A_STREAM = 2**31 // _RANGES - 1
 
 
 class Stream(IntEnum):
@@ -34,6 +37,13 @@ class Stream(IntEnum):
 
 def stream_key(seed: Any, stream: Stream, index: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), index)
+
+
+def episode_seeds(seed: int, stream: Stream, round_: int, count: int) -> np.ndarray:
+    """One positive int32 an episode, from a range that tests and training never share."""
+    sequence = np.random.SeedSequence([seed, stream, round_])
+    drawn = sequence.generate_state(count) % _SEEDS_A_STREAM
+    return (1 + stream % _RANGES * _SEEDS_A_STREAM + drawn).astype(np.uint32)
 
 
 class Transition(NamedTuple):

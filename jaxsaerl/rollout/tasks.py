@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.envs.tasks.family import Outcome, Pool, PooledSimulator, Simulator, TaskFamily
+from jaxsaerl.envs.families import PooledSimulator, Simulator, StatePool, StepOutcome, TaskFamily
 from jaxsaerl.maml import Params
 from jaxsaerl.policies.gaussian import Policy
 from jaxsaerl.rollout.base import Transition
@@ -26,21 +26,21 @@ class Summary(NamedTuple):
     blown_up: jax.Array
 
 
-class _Episodes(NamedTuple):
-    """What the simulator did [R, H], before it is judged by the goal."""
+class _Motion(NamedTuple):
+    """What the simulator did [R, H], before the goal scores it."""
 
     observations: jax.Array
     actions: jax.Array
-    outcomes: Outcome
+    outcomes: StepOutcome
     stopped: jax.Array
 
 
-def _score(family: TaskFamily, goal: jax.Array, played: _Episodes) -> tuple[Transition, Summary]:
-    def judge(outcome: Outcome, action: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _score(family: TaskFamily, goal: jax.Array, played: _Motion) -> tuple[Transition, Summary]:
+    def pay(outcome: StepOutcome, action: jax.Array) -> tuple[jax.Array, jax.Array]:
         reward = family.reward(goal, outcome, jnp.clip(action, -1, 1))
         return jnp.asarray(reward, action.dtype), jnp.asarray(family.ends(goal, outcome), bool)
 
-    rewards, ends = jax.vmap(jax.vmap(judge))(played.outcomes, played.actions)
+    rewards, ends = jax.vmap(jax.vmap(pay))(played.outcomes, played.actions)
     ends |= played.stopped
     running = jnp.cumsum(ends, axis=1) == ends
     sane = (
@@ -92,7 +92,7 @@ def play_tasks(
     def by_task(tree: Any) -> Any:
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), tree)
 
-    def step(carry: tuple[Any, jax.Array], noise: jax.Array) -> tuple[Any, _Episodes]:
+    def step(carry: tuple[Any, jax.Array], noise: jax.Array) -> tuple[Any, _Motion]:
         last, ended = carry
         seen = by_task(last[1])
         actions = jax.vmap(lambda p, o, z: policy(p, o).shift(z))(params, seen, noise)
@@ -103,7 +103,7 @@ def play_tasks(
             last = jax.vmap(simulator.step)(last[0], moves)
         outcomes = by_task(last[2])
         ended |= jax.vmap(jax.vmap(family.ends, (None, 0)))(goals, outcomes).astype(bool)
-        return (last, ended), _Episodes(seen, actions, outcomes, ended)
+        return (last, ended), _Motion(seen, actions, outcomes, ended)
 
     start_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
     start_keys = jax.vmap(partial(jax.random.split, num=rollouts))(start_keys).ravel()
@@ -131,7 +131,7 @@ class _PooledPlayer:
 
         def score(goal: Any, states: Any, seen: Any, actions: Any, stopped: Any) -> Any:
             outcomes = jax.vmap(jax.vmap(simulator.outcome))(states[:, :-1], states[:, 1:])
-            return _score(family, goal, _Episodes(seen, actions, outcomes, stopped))
+            return _score(family, goal, _Motion(seen, actions, outcomes, stopped))
 
         self._noise = jit(partial(_noise, family, rollouts))
         self._act, self._score = jit(jax.vmap(act)), jit(jax.vmap(score))
@@ -142,10 +142,10 @@ class _PooledPlayer:
         seeds = jax.random.bits(jax.random.fold_in(key, 0), (tasks * self._rollouts,), jnp.uint32)
         return (np.asarray(seeds) >> 1).reshape(tasks, -1)
 
-    def open(self, seeds: np.ndarray) -> Pool:
+    def open(self, seeds: np.ndarray) -> StatePool:
         return self._simulator.open(seeds.ravel().tolist())
 
-    def __call__(self, pool: Pool, params: Params, goals: Any, keys: jax.Array) -> Any:
+    def __call__(self, pool: StatePool, params: Params, goals: Any, keys: jax.Array) -> Any:
         shape = (len(keys), self._rollouts)
         state = pool.reset().reshape(*shape, -1)
         stopped = np.zeros(shape, bool)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxsaerl.base import files
-from jaxsaerl.envs.actions import Box, Discrete
+from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.policies.blind import ConstantActor, RandomActor
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.saved import Opened, opened

@@ -10,14 +10,18 @@ import numpy as np
 from jaxsaerl.algorithms.goal_search import GoalSearch
 from jaxsaerl.algorithms.maml import Maml
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.actions import Box
-from jaxsaerl.envs.tasks import built_in_family
-from jaxsaerl.envs.tasks.checks import check_shapes, checked
-from jaxsaerl.envs.tasks.conditioned import conditioned
-from jaxsaerl.envs.tasks.family import GymnasiumTasks, TaskFamily
-from jaxsaerl.envs.tasks.goal_space import GoalSpace
+from jaxsaerl.envs.base import Box
+from jaxsaerl.envs.families import (
+    GoalSpace,
+    GymnasiumTasks,
+    TaskFamily,
+    check_shapes,
+    checked,
+    conditioned,
+)
+from jaxsaerl.envs.locomotion import built_in_family
 from jaxsaerl.meta.models import MamlModels, open_models
-from jaxsaerl.rollout.collectors import make_collector
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import Job

@@ -25,7 +25,7 @@ from jaxsaerl.settings.meta import (
 )
 
 if TYPE_CHECKING:
-    from jaxsaerl.envs.tasks.family import TaskFamily
+    from jaxsaerl.envs.families import TaskFamily
     from jaxsaerl.meta.models import AdaptedPolicy
     from jaxsaerl.meta.tester import Tester
 

@@ -11,8 +11,8 @@ from jaxsaerl.envs.base import Environment
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Actor, Collector, Episodes, Request, Stream
-from jaxsaerl.rollout.collectors import make_collector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.signals import TESTING, Watch
 from jaxsaerl.runtime import compilation, memory

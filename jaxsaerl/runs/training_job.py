@@ -11,7 +11,7 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import CompiledEnvironment
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.policy import Policy
-from jaxsaerl.rollout.collectors import make_collector
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import Job

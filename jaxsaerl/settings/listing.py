@@ -39,7 +39,7 @@ def _registered() -> dict[str, list[str]]:
         "gymnasium": import_module("gymnasium").registry,
     }
     if find_spec("mujoco_playground"):
-        names["playground"] = import_module("jaxsaerl.envs.playground").registry().ALL_ENVS
+        names["playground"] = import_module("jaxsaerl.envs.compiled").playground_registry().ALL_ENVS
     return {f"{x} environments": [f"{x}:{name}" for name in sorted(names[x])] for x in names}
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.storage import INLINE, stored_as
-from jaxsaerl.envs.actions import Discrete, masked
+from jaxsaerl.envs.base import Discrete, masked
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
 from jaxsaerl.learner.replay import Replay

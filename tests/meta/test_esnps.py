@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxsaerl import esnps
-from jaxsaerl.envs.tasks.family import halve
+from jaxsaerl.envs.families import halve
 
 STATES = jnp.array([[1.0, 1.0], [-1.0, 1.0]])
 

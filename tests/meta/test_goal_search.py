@@ -15,14 +15,12 @@ from puzzles import Wind
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.envs.tasks import built_in_family
-from jaxsaerl.envs.tasks.conditioned import conditioned
-from jaxsaerl.envs.tasks.goal_space import GoalSpace
-from jaxsaerl.envs.tasks.navigation import NAVIGATION
+from jaxsaerl.envs.families import GoalSpace, conditioned
+from jaxsaerl.envs.locomotion import NAVIGATION, built_in_family
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.meta import goal_search
 from jaxsaerl.meta.models import MamlModels
-from jaxsaerl.rollout.collectors import make_collector
+from jaxsaerl.rollout import make_collector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.meta import TaskSettings
 

@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxsaerl.envs.tasks import built_in_family
-from jaxsaerl.envs.tasks.brax_body import brax_environment
-from jaxsaerl.envs.tasks.kinematics import centre_of_mass, root_rotation
-from jaxsaerl.envs.tasks.locomotion import BODIES, locomotion
-from jaxsaerl.envs.tasks.mujoco_body import gym_model, mujoco_simulator
+from jaxsaerl.envs.locomotion import (
+    BODIES,
+    built_in_family,
+    centre_of_mass,
+    locomotion,
+    root_rotation,
+)
+from jaxsaerl.envs.physics import brax_environment, gym_model, mujoco_simulator
 from jaxsaerl.maml import Gaussian
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runtime.compilation import jit
@@ -161,7 +164,7 @@ def test_brax_moves_as_mujoco_does(body, tmp_path, monkeypatch):
     # Gym's ant has a contact margin that Brax's lacks, and that alone holds it 2 cm higher.
     bare = tmp_path / "model.xml"
     bare.write_text(gym_model(BODIES[body]).read_text().replace('margin="0.01"', ""))
-    monkeypatch.setattr("jaxsaerl.envs.tasks.mujoco_body.gym_model", lambda body: bare)
+    monkeypatch.setattr("jaxsaerl.envs.physics.gym_model", lambda body: bare)
     (played, brax), (truth, real) = (
         flail(f"{body}-velocity", physics=p) for p in ("brax", "mujoco")
     )
@@ -194,7 +197,7 @@ def assert_solves_follow_the_loop(program):
 def test_a_generalized_substep_in_contact_is_mujocos_on_the_same_model(body):
     substeps = TaskSettings(tasks=f"{body}-velocity").resolve().substeps
     env = brax_environment(BODIES[body], "generalized", substeps)
-    from jaxsaerl.envs.tasks.generalized import Joints, substep
+    from jaxsaerl.envs.physics import Joints, substep
 
     model, random, steps = env.sys.mj_model, np.random.default_rng(0), []
     model.opt.timestep = {"cheetah": 0.01, "ant": 0.005}[body]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxsaerl.envs.tasks.family import PooledSimulator, Simulator, TaskFamily
-from jaxsaerl.envs.tasks.navigation import NAVIGATION
+from jaxsaerl.envs.families import PooledSimulator, Simulator, TaskFamily
+from jaxsaerl.envs.locomotion import NAVIGATION
 from jaxsaerl.maml import Gaussian, task_samples
 from jaxsaerl.rollout.tasks import TaskCollector
 

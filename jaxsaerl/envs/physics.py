@@ -1,28 +1,136 @@
-"""The cheetah and the ant on real MuJoCo, through EnvPool.
-
-EnvPool can only reset to a model's own pose, and has one scale s for the noise: U(±s) on
-positions and N(0, s²) on velocities. Two edits of the model give the original resets. The ant
-is drawn in its starting pose, which changes nothing but the softness that MuJoCo derives from
-that pose for contacts. And time is counted in a unit that makes s right for both noises, whose
-ratio is a time; that changes no motion.
-"""
+"""What moves the cheetah and the ant: one of Brax's pipelines, or MuJoCo through EnvPool."""
 
 import math
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-import envpool
 import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
+from jax.scipy.linalg import solve
 
-from jaxsaerl.envs.tasks.family import Outcome, PooledSimulator
-from jaxsaerl.envs.tasks.kinematics import centre_of_mass
-from jaxsaerl.envs.tasks.locomotion import POSITION_NOISE, VELOCITY_NOISE, Body
+from jaxsaerl.envs.compiled import quietly
+from jaxsaerl.envs.families import PooledSimulator, Simulator, StepOutcome
+from jaxsaerl.envs.locomotion import POSITION_NOISE, VELOCITY_NOISE, Body, centre_of_mass
 from jaxsaerl.runtime.memory import usable_cores
+
+# Brax, fully compiled
+
+_BLOCK = 25
+
+
+def brax_environment(body: Body, pipeline: str, substeps: int | None = None) -> Any:
+    """Brax's environment for `body`, used only for its physics, at the original length of step."""
+    with quietly():
+        from brax import envs
+
+        env = envs.get_environment(body.name.replace("_", ""), backend=pipeline)
+    # Each pipeline has a longest substep at which it is stable.
+    env._n_frames = substeps or math.ceil(round(body.seconds / float(env.sys.opt.timestep), 3))
+    env.sys = env.sys.tree_replace({"opt.timestep": body.seconds / env._n_frames})
+    return env
+
+
+def physics(env: Any) -> tuple[Callable[..., Any], Callable[[Any, jax.Array], Any]]:
+    """(q, qd) to a state, and (state, action) to the state after all the substeps of one step."""
+    if env.backend != "generalized":
+        return env.pipeline_init, env.pipeline_step
+    return Joints, lambda joints, action: jax.lax.fori_loop(
+        0, env._n_frames, lambda _, last: substep(env.sys, last, action), joints
+    )
+
+
+def brax_simulator(body: Body, pipeline: str, substeps: int | None) -> Simulator:
+    """`body` on Brax, which reports no contact forces: their cost is 0."""
+    env = brax_environment(body, pipeline, substeps)
+    system, (start, move) = env.sys, physics(env)
+
+    def look(moved: Any) -> tuple[tuple[Any, jax.Array], jax.Array]:
+        centre = centre_of_mass(system.mj_model, moved.q)
+        return (moved, centre), body.observe(moved.q, moved.qd, centre)
+
+    def reset(key: jax.Array) -> tuple[Any, jax.Array]:
+        q_key, qd_key = jax.random.split(key)
+        q = system.init_q + POSITION_NOISE * jax.random.normal(q_key, (system.q_size(),))
+        qd = VELOCITY_NOISE * jax.random.normal(qd_key, (system.qd_size(),))
+        with jax.default_matmul_precision("highest"):
+            return look(start(q, qd))
+
+    def step(state: tuple[Any, jax.Array], action: jax.Array) -> tuple[Any, jax.Array, StepOutcome]:
+        with jax.default_matmul_precision("highest"):
+            (moved, centre), seen = look(move(state[0], action))
+        return (moved, centre), seen, body.outcome(state[1], centre, moved.q, jnp.zeros(()))
+
+    # Blocks pay only by skipping episodes that have ended, and the cheetah's never do.
+    return Simulator(system.act_size(), reset, step, block=_BLOCK if body.heights else 0)
+
+
+# Brax's generalized pipeline, with contacts and joint limits solved as MuJoCo solves them.
+#
+# Brax builds MuJoCo's constraints, but then takes four gradient steps on another objective. A gait
+# that runs on MuJoCo goes nowhere on the result. All but that solve is Brax's own.
+
+# With four, 99% of the steps of a flailing ant or cheetah are those of a converged solve.
+_NEWTON_STEPS = 4
+
+
+class Joints(NamedTuple):
+    """The whole state. Brax's own adds what follows from these, which is costly to move around."""
+
+    q: jax.Array
+    qd: jax.Array
+
+
+def constraint_force(state: Any) -> jax.Array:
+    """M·a − f, where a minimises ½·aᵀMa − fᵀa + Σ ½·min(0, Jᵢ·a − arefᵢ)² / Rᵢ.
+
+    The cost is quadratic while the same rows push, so a Newton step is one linear solve.
+    """
+    jacobian, touching = state.con_jac, state.con_diag > 0
+    stiffness = 1 / jnp.where(touching, state.con_diag, jnp.inf)
+
+    def newton(_: jax.Array, last: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        weighted = jacobian.T * jnp.where(last[0], stiffness, 0)[None]
+        acceleration = solve(
+            state.mass_mx + weighted @ jacobian,
+            state.qf_smooth + weighted @ state.con_aref,
+            assume_a="pos",
+        )
+        return jacobian @ acceleration < state.con_aref, acceleration
+
+    _, acceleration = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, (touching, state.qdd))
+    return state.mass_mx @ acceleration - state.qf_smooth
+
+
+def substep(system: Any, joints: Joints, action: jax.Array) -> Joints:
+    """One of the system's time steps, with damping integrated implicitly as in MuJoCo."""
+    from brax import actuator
+    from brax.generalized import dynamics, integrator, pipeline
+
+    system = system.replace(matrix_inv_iterations=0)
+    state = pipeline.init(system, *joints)
+    torque = actuator.to_tau(system, action, *joints)
+    state = state.replace(qf_smooth=dynamics.forward(system, state, torque))
+    force = constraint_force(state)
+    # The integrator's solve must wait for the force's. On a CPU, a large batch of solves holds one
+    # of XLA's threads while it waits for the others, so two at once deadlock two cores.
+    state = state.replace(qf_constraint=force, mass_mx=state.mass_mx + 0 * force[0])
+    state = integrator.integrate(system, state)
+    return Joints(state.q, state.qd)
+
+
+# The cheetah and the ant on real MuJoCo, through EnvPool.
+#
+# EnvPool can only reset to a model's own pose, and has one scale s for the noise: U(±s) on
+# positions and N(0, s²) on velocities. Two edits of the model give the original resets. The ant
+# is drawn in its starting pose, which changes nothing but the softness that MuJoCo derives from
+# that pose for contacts. And time is counted in a unit that makes s right for both noises, whose
+# ratio is a time; that changes no motion.
 
 _TASKS = {"half_cheetah": "HalfCheetah-v4", "ant": "Ant-v4"}
 _MODELS = Path("mujoco", "assets_gym")
@@ -45,6 +153,8 @@ _TIME_POWERS = {
 
 def gym_model(body: Body) -> Path:
     """Gym's model of `body`, as EnvPool ships it."""
+    import envpool
+
     assets = envpool.make_spec(_TASKS[body.name]).config.base_path
     return Path(assets, _MODELS, f"{body.name}.xml")
 
@@ -105,10 +215,12 @@ def _edited_model(body: Body) -> ElementTree.Element:
     return model
 
 
-class _Pool:
+class _MujocoPool:
     """States are [joint positions, their velocities per second, the step's contact cost]."""
 
     def __init__(self, body: Body, xml: str, model: Any, seeds: list[int]) -> None:
+        import envpool
+
         self._positions, self._size = model.nq, model.nq + model.nv
         with tempfile.TemporaryDirectory() as assets:
             Path(assets, _MODELS).mkdir(parents=True)
@@ -166,8 +278,8 @@ def mujoco_simulator(body: Body) -> PooledSimulator:
     def observe(state: jax.Array) -> jax.Array:
         return body.observe(state[: model.nq], state[model.nq : -1], centre(state))
 
-    def outcome(before: jax.Array, after: jax.Array) -> Outcome:
+    def outcome(before: jax.Array, after: jax.Array) -> StepOutcome:
         return body.outcome(centre(before), centre(after), after[: model.nq], after[-1])
 
     size = jax.eval_shape(observe, np.zeros(model.nq + model.nv + 1, np.float32)).shape[0]
-    return PooledSimulator(model.nu, size, partial(_Pool, body, xml, model), observe, outcome)
+    return PooledSimulator(model.nu, size, partial(_MujocoPool, body, xml, model), observe, outcome)

@@ -1,1 +1,0 @@
-"""What only makes rollouts faster on a CPU. Results are the same without it."""
