@@ -15,13 +15,13 @@ import psutil
 from common import timed_run
 
 import jaxsaerl
+from jaxsaerl import es
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.perturbed import LowRank, Perturbed
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout.base import Team
 from jaxsaerl.runtime import compilation, hardware
 from jaxsaerl.runtime.memory import usable_cores
-from jaxsaerl.search import noise
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
 MEMBERS, ROUNDS, STEPS = 256, 9, 8
@@ -34,9 +34,9 @@ def low_rank() -> dict[str, Any]:
     """One step of Nature CNN inference for 256 members, each on a screen of its own."""
     policy = Policy(PolicySettings(virtual_batch_norm=False), load(EnvSettings(env="atari:Pong")))
     context = policy.blank_context(), policy.initial(jax.random.key(0), 0)
-    members = noise.members(jax.random.key(1), MEMBERS, mirrored=True)
+    members = es.noise_keys(jax.random.key(1), MEMBERS, mirrored=True)
     screens = jax.random.bits(jax.random.key(2), (MEMBERS, *policy.env.observation_shape), "uint8")
-    full = Perturbed(policy, noise.FullNoise(policy.size), 0.01)
+    full = Perturbed(policy, es.FullNoise(policy.size), 0.01)
 
     def as_a_team(actor: Any) -> Any:
         team = jax.jit(partial(Team.of, actor))(members, context)
@@ -49,7 +49,7 @@ def low_rank() -> dict[str, Any]:
         return lambda: list(threads.map(lambda pair: np.asarray(act(*pair, 0)), pairs))
 
     sides = {
-        "low_rank": as_a_team(LowRank(policy, noise.LowRankNoise(policy.shapes, 1), 0.01)),
+        "low_rank": as_a_team(LowRank(policy, es.LowRankNoise(policy.shapes, 1), 0.01)),
         # As training plays them: on a CPU one by one, a thread a core, which is faster there.
         "separate": one_by_one() if policy.alone else as_a_team(full),
     }

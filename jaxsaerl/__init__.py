@@ -7,22 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxsaerl import esnps, maml
+    from jaxsaerl import embedding, es, esnps, maml, ncs, surrogate
     from jaxsaerl.algorithms.optimiser import Optimiser
     from jaxsaerl.base.errors import InputError, RunError
     from jaxsaerl.deploy import export, render
     from jaxsaerl.envs.families import Simulator, TaskFamily
+    from jaxsaerl.ncs import NCS
     from jaxsaerl.policies.trained import TrainedPolicy
     from jaxsaerl.reports import report
     from jaxsaerl.runs.evaluation import evaluate, load_policy
     from jaxsaerl.runs.launch import resume
     from jaxsaerl.runs.meta_testing import adapt, meta_test
     from jaxsaerl.runs.training import meta_train, train
-    from jaxsaerl.search.ncs import NCS
+    from jaxsaerl.search.embeddings import Embedding
+    from jaxsaerl.search.surrogates import Played, Surrogate
     from jaxsaerl.settings.listing import available
     from jaxsaerl.studies import study
-    from jaxsaerl.surrogate.base import Played, Surrogate
-    from jaxsaerl.surrogate.embedded import Embedding
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,6 +38,8 @@ __all__ = [
     "TrainedPolicy",
     "adapt",
     "available",
+    "embedding",
+    "es",
     "esnps",
     "evaluate",
     "export",
@@ -45,23 +47,25 @@ __all__ = [
     "maml",
     "meta_test",
     "meta_train",
+    "ncs",
     "render",
     "report",
     "resume",
     "study",
+    "surrogate",
     "train",
 ]
 
 # Imported on first use, because JAX takes seconds and `--help` does not need it.
 _HOMES = {
-    "Embedding": "surrogate.embedded",
+    "Embedding": "search.embeddings",
     "InputError": "base.errors",
-    "NCS": "search.ncs",
+    "NCS": "ncs",
     "Optimiser": "algorithms.optimiser",
-    "Played": "surrogate.base",
+    "Played": "search.surrogates",
     "RunError": "base.errors",
     "Simulator": "envs.families",
-    "Surrogate": "surrogate.base",
+    "Surrogate": "search.surrogates",
     "TaskFamily": "envs.families",
     "TrainedPolicy": "policies.trained",
     "adapt": "runs.meta_testing",

@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from toys import compiled_walk, spaces
 
-from jaxsaerl.embedding.autoencoder import Autoencoder
-from jaxsaerl.embedding.behaviour import Behaviour
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.learner.critic import Critic
@@ -22,11 +20,12 @@ from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Steps, Transition
+from jaxsaerl.search.critic import CriticSurrogate
+from jaxsaerl.search.embeddings import Autoencoder, Behaviour
+from jaxsaerl.search.surrogates import Played, Spoiled
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.learner import CriticNetworkSettings, CriticSettings
-from jaxsaerl.surrogate.base import History, Played
-from jaxsaerl.surrogate.controls import Spoiled
-from jaxsaerl.surrogate.critic import CriticSurrogate
+from jaxsaerl.surrogate import History
 
 KEY, HORIZON = jax.random.key(0), 6
 LINEAR = PolicySettings(hidden=(), normalise_observations=False)

@@ -4,7 +4,6 @@ import ast
 import re
 import runpy
 import shlex
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import Mock
@@ -135,11 +134,10 @@ def test_imports_point_down_the_map():
 
 def test_each_line_of_algorithm_1_maps_to_a_function_that_exists():
     page = (ROOT / "docs/pe-saerl.md").read_text()
-    rows = re.findall(r"^\| ([^|]+) \|.*\| `([\w.]+)` \| `([\w/]+)\.py` \|$", page, re.MULTILINE)
-    for _, name, path in rows:
-        module = import_module(f"jaxsaerl.{path.replace('/', '.')}")
-        assert callable(reduce(getattr, name.split("."), module))
-    assert {int(n) for row in rows for n in re.findall(r"\d+", row[0])} == set(range(1, 18))
+    names = re.findall(r"`js\.(\w+)\.(\w+)`", page)
+    assert names and all(name in getattr(jaxsaerl, module).__all__ for module, name in names)
+    lines = re.findall(r"^\| ([\d, ]+) \|", page, re.MULTILINE)
+    assert {int(n) for row in lines for n in row.split(",")} == set(range(1, 18))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

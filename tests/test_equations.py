@@ -11,7 +11,7 @@ import pytest
 
 import jaxsaerl as js
 
-MODULES = ["esnps", "maml"]
+MODULES = ["embedding", "es", "esnps", "maml", "ncs", "surrogate"]
 
 
 @pytest.mark.parametrize("name", MODULES)

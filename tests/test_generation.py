@@ -9,29 +9,40 @@ from hypothesis import strategies as st
 from scipy import stats
 from searches import build as build_any
 
+from jaxsaerl import embedding
 from jaxsaerl.algorithms.pe_saerl import Outcome
-from jaxsaerl.embedding.random import RandomEmbedding
 from jaxsaerl.evolution.elite import MOST_DEFENCES, Elite, Entrant, break_tie, challenge, validate
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY, SIZE, CODE = jax.random.key(0), 203, 8
 START = np.random.default_rng(0).normal(size=(6, SIZE)).astype(np.float32)
-draw = jax.jit(RandomEmbedding.draw, static_argnums=(0, 2))
+draw = jax.jit(embedding.random, static_argnums=(1, 2))
 
 
 @given(st.integers(0, 1000), st.sampled_from([(203, 8), (64, 5), (5, 12)]))
 def test_encoding_is_least_squares_and_decoding_a_product(seed, sizes):
-    embedding = RandomEmbedding(*sizes)
-    basis = draw(embedding, jax.random.key(seed), True)
-    matrix = np.asarray(basis.matrix, float)[: sizes[0]]
+    basis = draw(jax.random.key(seed), *sizes)
+    matrix = np.asarray(basis.matrix, float)
     vectors = np.random.default_rng(seed).normal(size=(3, sizes[0]))
     codes = np.linalg.lstsq(matrix, vectors.T)[0].T
     np.testing.assert_allclose(embedding.encode(basis, vectors), codes, atol=2e-4)
     np.testing.assert_allclose(embedding.decode(basis, codes), codes @ matrix.T, atol=1e-4)
 
 
+def test_the_embedding_works_under_vmap_and_grad_and_refuses_other_sizes():
+    bases, code = jax.vmap(draw, (0, None, None))(jax.random.split(KEY), 64, 5), jnp.arange(5.0)
+    there_and_back = jax.vmap(lambda basis: embedding.encode(basis, embedding.decode(basis, code)))
+    np.testing.assert_allclose(jax.jit(there_and_back)(bases), [code, code], atol=1e-4)
+    basis = draw(KEY, 64, 5)
+    np.testing.assert_allclose(jax.jacrev(embedding.decode, 1)(basis, code), basis.matrix, 1e-6)
+    with pytest.raises(AssertionError, match="shape"):
+        embedding.encode(basis, code)
+    with pytest.raises(TypeError, match="only decodes"):
+        embedding.encode(embedding.random(KEY, 5, 5, encodes=False), code)
+
+
 def test_the_matrix_is_standard_normal_and_its_slabs_differ():
-    matrix = np.asarray(RandomEmbedding(2000, 10).draw(KEY, False).matrix)
+    matrix = np.asarray(draw(KEY, 2000, 10).matrix)
     assert stats.kstest(matrix.ravel(), "norm").pvalue > 0.01
     assert len(np.unique(matrix, axis=0)) == len(matrix)
 
@@ -59,7 +70,7 @@ def generations(saerl, count, objective=closeness):
             state = rebase(KEY, state, basis, START[0])
         proposal = ask(keys[1], state, basis)
         after, metrics = tell(keys[2], state, basis, proposal, Outcome(objective(proposal.vectors)))
-        yield state, basis and np.asarray(basis.matrix, float)[:SIZE], proposal, metrics
+        yield state, basis and np.asarray(basis.matrix, float), proposal, metrics
         state = after
 
 

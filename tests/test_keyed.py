@@ -8,7 +8,9 @@ from folders import metrics
 from toys import spaces
 
 import jaxsaerl
+from jaxsaerl import es
 from jaxsaerl.envs.base import Discrete
+from jaxsaerl.es import log_weights
 from jaxsaerl.evolution.footprint import fit_in_memory
 from jaxsaerl.learner.experience import standardised
 from jaxsaerl.policies.normaliser import Moments
@@ -16,8 +18,7 @@ from jaxsaerl.policies.perturbed import LowRank
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Team
 from jaxsaerl.runs.job import prepare
-from jaxsaerl.search import noise
-from jaxsaerl.search.keyed import KeyedSearch, log_weights
+from jaxsaerl.search.strategies import KeyedSearch
 from jaxsaerl.settings.algorithms import checked
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.parts import Parts
@@ -36,10 +37,19 @@ def test_the_weights_are_logarithmic_in_rank():
     np.testing.assert_allclose(log_weights(2), np.log([2.5, 1.25]) / np.log(3.125), rtol=1e-6)
 
 
+def test_the_steps_by_hand_with_a_failure_last():
+    noise, returns = jnp.array([[1.0, 0], [0, 2], [-4, 0]]), jnp.array([5, np.nan, -1])
+    mean = jax.jit(es.canonical_step, static_argnums=4)(jnp.ones(2), noise, returns, 0.5, 3)
+    first, second = np.log([3.5, 1.75]) / np.log(3.5**3 / 6)
+    np.testing.assert_allclose(mean, [1 + 0.5 * (first - 4 * second), 1], rtol=1e-6)
+    # The ranks are 1/2, −1/2 and 0.
+    np.testing.assert_allclose(es.open_es_gradient(noise, returns, 0.5), [1 / 3, -2 / 3], 1e-6)
+
+
 @pytest.mark.parametrize("keyed", [False, True])
 def test_canonical_es_moves_to_the_weighted_mean_of_its_best(keyed):
     def search(keyed):
-        return KeyedSearch(4, noise.FullNoise(5), 0.1, 1.0, parents=2, keyed=keyed)
+        return KeyedSearch(4, es.FullNoise(5), 0.1, 1.0, parents=2, keyed=keyed)
 
     points, _ = step(search(False), [0] * 4)
     _, mean = step(search(keyed), [1, -np.inf, 7, 3])
@@ -49,8 +59,8 @@ def test_canonical_es_moves_to_the_weighted_mean_of_its_best(keyed):
 
 
 def test_low_rank_noise_has_its_rank_a_variance_of_one_and_exact_mirrors():
-    low = noise.LowRankNoise({"bias": (20,), "kernel": (30, 20)}, rank=2)
-    members = noise.members(KEY, 400, mirrored=True)
+    low = es.LowRankNoise({"bias": (20,), "kernel": (30, 20)}, rank=2)
+    members = es.noise_keys(KEY, 400, mirrored=True)
     drawn = np.asarray(jax.vmap(lambda member: low.combine(member[None], jnp.ones(1)))(members))
     assert np.linalg.matrix_rank(drawn[0, 20:].reshape(30, 20), tol=1e-4) == 2
     assert drawn.var() == pytest.approx(1, abs=0.05) and (drawn[:200] == -drawn[200:]).all()
@@ -68,7 +78,7 @@ def test_low_rank_noise_has_its_rank_a_variance_of_one_and_exact_mirrors():
 )
 def test_a_low_rank_member_acts_as_its_formed_weights_would(env, settings):
     policy = Policy(PolicySettings(**settings), env)
-    low, (member,) = noise.LowRankNoise(policy.shapes, rank=2), noise.members(KEY, 1, False)
+    low, (member,) = es.LowRankNoise(policy.shapes, rank=2), es.noise_keys(KEY, 1, False)
     seen = np.random.default_rng(0).integers(0, 9, (128, *env.observation_shape))
     seen, blank = seen.astype(env.observation_dtype), policy.blank_context()
     moments = blank.moments and Moments(jnp.ones(()), jnp.ones(3), jnp.full(3, 4.0))
@@ -133,9 +143,9 @@ def test_they_learn_cartpole(settings, tmp_path):
 def test_low_rank_members_act_in_groups_as_they_do_alone(monkeypatch):
     monkeypatch.setattr("jaxsaerl.rollout.base._IMAGES_AT_ONCE", 2)
     policy = Policy(PolicySettings(hidden=8), spaces((10, 10, 4), Discrete(16)))
-    actor = LowRank(policy, noise.LowRankNoise(policy.shapes, 1), 1.0)
+    actor = LowRank(policy, es.LowRankNoise(policy.shapes, 1), 1.0)
     context = policy.blank_context(), policy.initial(KEY, 0)
-    members, seen = noise.members(KEY, 5, mirrored=False), jax.random.normal(KEY, (5, 2, 10, 10, 4))
+    members, seen = es.noise_keys(KEY, 5, mirrored=False), jax.random.normal(KEY, (5, 2, 10, 10, 4))
     act = jax.jit(lambda some, x: Team.of(actor, some, context).act(actor, x, 0))
     alone = np.concatenate([act(member[None], x) for member, x in zip(members, seen, strict=True)])
     assert len(np.unique(alone)) > 2

@@ -1,7 +1,5 @@
 """Diversity, acceptance and NCS as an evosax algorithm."""
 
-import doctest
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,12 +7,11 @@ import pytest
 from evosax.algorithms.population_based.base import PopulationBasedAlgorithm
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 from scipy import integrate, stats
 
 from jaxsaerl import NCS, InputError
-from jaxsaerl.search import ncs as ncs_module
-from jaxsaerl.search.acceptance import Standing, accepts_normalised, accepts_raw, one_fifth_rule
-from jaxsaerl.search.diversity import bhattacharyya, diversity
+from jaxsaerl.ncs import acceptance, bhattacharyya, diversity, one_fifth_rule, raw_acceptance
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY = jax.random.key(0)
@@ -38,6 +35,20 @@ def test_distance_keeps_its_digits_in_millions_of_dimensions():
     assert bhattacharyya(x, s, x, t) == pytest.approx(expected, rel=1e-3)
 
 
+def test_distance_and_diversity_have_the_gradients_of_finite_differences():
+    a, b = jnp.array([0.5, -1.0]), jnp.array([2.0, 0.0])
+    check_grads(jax.jit(bhattacharyya), (a, 0.7, b, 1.3), order=1, eps=1e-2)
+    means, parents = jnp.stack([a, b, a - b]), jnp.stack([a + 1, 2 * b, -a])
+    check_grads(jax.jit(diversity), (means, parents, jnp.array([1, 1.5, 2])), order=1, eps=1e-2)
+
+
+def test_shapes_that_do_not_fit_are_refused():
+    with pytest.raises(AssertionError, match="rank"):
+        bhattacharyya(jnp.zeros(2), jnp.ones(2), jnp.zeros(2), 1.0)
+    with pytest.raises(AssertionError, match="shape"):
+        diversity(jnp.zeros((3, 2)), jnp.zeros((3, 2)), jnp.ones(2))
+
+
 def test_diversity_is_the_least_distance_to_another_parent():
     parents, stds = jnp.array([[0.0], [4.0], [12.0]]), jnp.ones(3)
     np.testing.assert_allclose(diversity(parents, parents, stds), [16 / 8, 16 / 8, 64 / 8])
@@ -47,27 +58,28 @@ def test_diversity_is_the_least_distance_to_another_parent():
 
 @given(POSITIVE, POSITIVE, POSITIVE, POSITIVE, st.floats(0.75, 1.25), st.floats(0, 3))
 def test_acceptance_is_each_published_rule(gap, parent_gap, spread, parent_spread, noise, phi):
-    child, parent = Standing(gap - 7, spread), Standing(parent_gap - 7, parent_spread)
+    terms = tuple(map(jnp.float32, (7 - gap, 7 - parent_gap, spread, parent_spread)))
     f, c = gap / (gap + parent_gap), spread / (spread + parent_spread)
     # Each margin is positive where its rule accepts.
     rules = [
-        (accepts_normalised(child, parent, -7, 1, noise), noise - f / c),
-        (accepts_normalised(child, parent, -7, phi, 1), (1 - f + phi * c) - (f + phi * (1 - c))),
-        (
-            accepts_raw(child, parent, phi),
-            (phi * spread - gap) - (phi * parent_spread - parent_gap),
-        ),
+        (acceptance(*terms, 7, 1, noise), noise - f / c),
+        (acceptance(*terms, 7, phi, 1), (1 - f + phi * c) - (f + phi * (1 - c))),
+        (raw_acceptance(*terms, phi), (phi * spread - gap) - (phi * parent_spread - parent_gap)),
     ]
     for accepted, margin in rules:
         assert abs(margin) < 1e-4 or bool(accepted) == (margin > 0)
 
 
 def test_diversity_alone_decides_between_tied_returns():
-    child, parent = (
-        Standing(jnp.ones(3), jnp.array([3.0, 1, 0])),
-        Standing(1.0, jnp.array([2, 2, 0.0])),
-    )
-    assert accepts_normalised(child, parent, 1.0, 1, 1).tolist() == [True, False, False]
+    tied, apart = jnp.ones(3), (jnp.array([3.0, 1, 0]), jnp.array([2, 2, 0.0]))
+    assert acceptance(tied, tied, *apart, 1.0).tolist() == [True, False, False]
+
+
+def test_a_failed_child_loses_and_a_failed_parent_gives_way():
+    children, parents = jnp.array([np.nan, np.inf, 0, 0]), jnp.array([0, 0, np.nan, -np.inf])
+    terms = children, parents, jnp.ones(4), jnp.ones(4)
+    for accepted in (acceptance(*terms, 0.0), raw_acceptance(*terms)):
+        assert accepted.tolist() == [False, False, True, True]
 
 
 def test_one_fifth_rule():
@@ -75,8 +87,8 @@ def test_one_fifth_rule():
     np.testing.assert_allclose(found, [5, 6, 7.2], rtol=1e-6)
 
 
-def search(function, key, generations, size=2, acceptance="ratio", **settings):
-    ncs = NCS(6, jnp.zeros(size), acceptance=acceptance)
+def search(function, key, generations, size=2, rule="ratio", **settings):
+    ncs = NCS(6, jnp.zeros(size), acceptance=rule)
     params = ncs.default_params.replace(**settings)
 
     def generation(state, keys):
@@ -92,11 +104,6 @@ def search(function, key, generations, size=2, acceptance="ratio", **settings):
 
 def sphere(x):
     return jnp.sum(x**2, axis=1)
-
-
-def test_the_docstring_example():
-    failed, attempted = doctest.testmod(ncs_module)
-    assert attempted > 0 and failed == 0
 
 
 def test_it_searches_a_pytree_as_evosax_does():
@@ -128,13 +135,13 @@ def test_children_are_mirrored_at_the_bounds():
     np.testing.assert_allclose(bounded, mirrored.clip(-0.5, 1), atol=1e-6)
 
 
-@pytest.mark.parametrize("acceptance", ["ratio", "weighted", "raw"])
+@pytest.mark.parametrize("rule", ["ratio", "weighted", "raw"])
 @pytest.mark.parametrize("broken", [np.nan, np.inf, -np.inf])
-def test_a_fitness_that_is_not_finite_is_never_kept(acceptance, broken):
+def test_a_fitness_that_is_not_finite_is_never_kept(rule, broken):
     def function(x):
         return jnp.where(x[:, 0] > 1, broken, sphere(x))
 
-    state, _ = search(function, KEY, 300, acceptance=acceptance, std_min=1.0, lower=-5, upper=5)
+    state, _ = search(function, KEY, 300, rule=rule, std_min=1.0, lower=-5, upper=5)
     assert (state.population[:, 0] <= 1).all()
     np.testing.assert_allclose(state.fitness, sphere(state.population), rtol=1e-5)
     assert 0 <= state.best_fitness < 25

@@ -14,7 +14,6 @@ from toys import compiled_walk, spaces
 import jaxsaerl
 from jaxsaerl.algorithms.off_policy import OffPolicy
 from jaxsaerl.algorithms.saerl import Saerl
-from jaxsaerl.embedding.head import HeadEmbedding
 from jaxsaerl.envs.base import Box
 from jaxsaerl.evolution import allocation, validation
 from jaxsaerl.evolution.validation import Best
@@ -23,7 +22,8 @@ from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream, stream_key
-from jaxsaerl.search import elitist
+from jaxsaerl.search import head
+from jaxsaerl.search.head import HeadEmbedding
 from jaxsaerl.settings.environment import PolicySettings
 
 HERE = Path(__file__).parent
@@ -59,7 +59,7 @@ def test_a_policy_without_its_head_keeps_its_features_and_puts_out_zeros():
 
 def test_survivors_are_the_best_and_ties_and_failures_are_ordered():
     fitness = jnp.array([5, 1, jnp.nan, 5, 2, jnp.inf])
-    assert elitist.survivors(jnp.arange(6), fitness).tolist() == [3, 0]
+    assert head.survivors(jnp.arange(6), fitness).tolist() == [3, 0]
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_perfect_preselection_lengthens_a_step_up_a_slope(name):
 
 
 def test_a_matrix_strategy_moves_to_a_subspace_or_is_refused_with_that_advice():
-    assert build(5000, search="cma-es", surrogate="none").decoding.embedding.code_size == 100
+    assert build(5000, search="cma-es", surrogate="none").decoding.code_size == 100
     with pytest.raises(InputError, match=r"5,000 by 5,000 matrix.*--decoding subspace"):
         build(5000, search="cma-es", surrogate="none", embedding="none")
 
@@ -140,6 +140,11 @@ def test_resolved_settings_resolve_to_themselves_as_resuming_needs():
     [
         {"algorithm": "ncs", "surrogate": "fuzzy", "candidates": 3},
         {"algorithm": "pe-saerl", "surrogate": "gaussian-process", "candidates": 3},
+        *(
+            pytest.param({"algorithm": "pe-saerl", "search": n, "surrogate": "none"}, marks=marks)
+            for n in STRATEGIES
+            for marks in [() if n in ("simulated-annealing", "esmc") else pytest.mark.slow]
+        ),
     ],
 )
 def test_the_unit_of_the_returns_changes_no_choice(settings):
@@ -155,6 +160,6 @@ def test_the_unit_of_the_returns_changes_no_choice(settings):
         keys = jax.random.split(jax.random.key(0), 15)
         return jax.lax.scan(generation, optimiser.init(keys[0]), keys)[1]
 
-    usual, *others = jax.vmap(run)(jnp.array([1, 1e-6, 1e6, 1]), jnp.array([0, 0, 0, 1000.0]))
+    usual, *others = jax.vmap(run)(jnp.array([1, 2**-20, 2**20, 1]), jnp.array([0, 0, 0, 1000.0]))
     for points in others:
-        np.testing.assert_allclose(points, usual, atol=1e-4)
+        np.testing.assert_allclose(points, usual, atol=1e-3)

@@ -6,17 +6,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 from scipy import stats
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist, pdist
 
-from jaxsaerl.search.base import Draw, beats, mix
-from jaxsaerl.surrogate import gaussian_process
-from jaxsaerl.surrogate.base import Played, rank_correlation
-from jaxsaerl.surrogate.controls import RandomScores
-from jaxsaerl.surrogate.fuzzy import FuzzyNeighbours, membership, promising
-from jaxsaerl.surrogate.preselection import preselect
-from jaxsaerl.surrogate.trust import Record
+from jaxsaerl import Played
+from jaxsaerl.search.strategies import Draw, keep_better, preselect
+from jaxsaerl.search.surrogates import FuzzyNeighbours, RandomScores, TrackRecord
+from jaxsaerl.surrogate import (
+    confidence_bound,
+    fuzzy_scores,
+    gaussian_process,
+    membership,
+    promising,
+    rank_correlation,
+)
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 NAN, KEY = np.nan, jax.random.key(0)
@@ -72,6 +77,20 @@ def test_scores_are_kellers_rule_over_the_latest_evaluations(seed, settings):
     np.testing.assert_allclose(score(fuzzy, archive, queries), expected, atol=1e-5)
 
 
+def test_scores_keep_leading_axes_and_have_the_gradient_of_finite_differences():
+    known, returns = jnp.array([[0.0, 0], [1, 0], [NAN, 2], [0, 3]]), jnp.array([1, 5, NAN, 3])
+    codes = jnp.array([[[0.4, 0.3]], [[0.7, 1.5]]])
+    for score in (
+        lambda codes: fuzzy_scores(codes, known, returns),
+        lambda codes: confidence_bound(gaussian_process(known, returns), codes),
+    ):
+        score = jax.jit(score)
+        np.testing.assert_allclose(score(codes), jax.vmap(score)(codes[:, 0])[:, None], 1e-5)
+        check_grads(score, (codes,), order=1, eps=1e-2)
+    with pytest.raises(AssertionError, match="shape"):
+        fuzzy_scores(jnp.zeros((2, 3)), known, returns)
+
+
 def test_failed_members_take_no_place_in_the_archive():
     fuzzy = FuzzyNeighbours(archive_size=3)
     archive = fuzzy.observe(fuzzy.init(KEY, 1), played([[1.0], [2.0]], [1, 2]))
@@ -86,7 +105,7 @@ def test_preselection_takes_the_best_of_three_and_breaks_ties_at_random(informed
         points = jax.random.uniform(jax.random.fold_in(KEY, index), (4000, 1))
         return Draw(points, 2 * points, points[:, 0] * informed, None)
 
-    chosen = preselect(draw, lambda held, new: mix(beats(new.scores, held.scores), new, held), 3)
+    chosen = preselect(draw, keep_better, 3)
     assert chosen.points.mean() == pytest.approx(mean, abs=0.015)
     np.testing.assert_array_equal(chosen.codes, 2 * chosen.points)
 
@@ -105,25 +124,21 @@ def test_rank_correlation_is_spearmans(scores, returns):
 
 @jax.jit
 def process_scores(codes, returns, queries):
-    """Three generations of four, in an archive with room to spare."""
-    process = gaussian_process.GaussianProcess(archive_size=16, optimism=0.7)
-    state = process.init(KEY, 3)
-    for number, part in enumerate(np.split(np.arange(12), 3)):
-        state = process.observe(state, played(codes[part], returns[part], number))
-    return process.score(state, queries)
+    """Three generations of four."""
+    return confidence_bound(gaussian_process(codes, returns, jnp.arange(12) // 4), queries, 0.7)
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0, 100]))
 def test_the_gaussian_process_is_the_textbook_posterior_without_the_failures(seed, offset):
     random = np.random.default_rng(seed)
     codes, returns, queries = (random.normal(size=s) + offset for s in ((12, 3), 12, (5, 3)))
-    returns[5] = NAN
+    codes[11], returns[11] = NAN, -np.inf
     found = process_scores(codes, returns, queries)
-    codes, returns, groups = (np.delete(x, 5, 0) for x in (codes, returns, np.arange(12) // 4))
+    codes, returns, groups = (x[:11] for x in (codes, returns, np.arange(12) // 4))
     length = np.sqrt(np.mean(pdist(codes) ** 2))
     own, across = (np.exp(-cdist(x, codes) / length) for x in (codes, queries))
-    own += gaussian_process.LUCK * np.equal.outer(groups, groups)
-    weights = across @ np.linalg.inv(own + gaussian_process.NOISE * np.eye(11))
+    own += 0.5 * np.equal.outer(groups, groups)
+    weights = across @ np.linalg.inv(own + 0.05 * np.eye(11))
     deviation = np.sqrt(1 - (weights * across).sum(axis=1))
     np.testing.assert_allclose(found, weights @ stats.zscore(returns) + 0.7 * deviation, atol=2e-3)
 
@@ -154,7 +169,7 @@ def test_random_scores_are_normal_and_new_in_each_generation():
     ],
 )
 def test_trust_by_hand(correlations, agreement, trust, refuted):
-    record, after = Record.new(), jax.jit(Record.after)
+    record, after = TrackRecord.new(), jax.jit(TrackRecord.after)
     for correlation in correlations:
         record = after(record, float(correlation))
     assert (record.agreement, record.trust) == pytest.approx((agreement, trust), abs=1e-5)

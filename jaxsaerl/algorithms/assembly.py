@@ -7,28 +7,34 @@ import jax.numpy as jnp
 
 from jaxsaerl.algorithms.guided import Guided
 from jaxsaerl.algorithms.pe_saerl import PeSaerl
-from jaxsaerl.embedding import decoding
-from jaxsaerl.embedding.autoencoder import Autoencoder
-from jaxsaerl.embedding.behaviour import Behaviour
-from jaxsaerl.embedding.random import RandomEmbedding
+from jaxsaerl.es import FullNoise, LowRankNoise
 from jaxsaerl.evolution.rl_actor import ActorTraining
 from jaxsaerl.learner.critic import Critic
+from jaxsaerl.ncs import NCS
 from jaxsaerl.policies.perturbed import LowRank, Perturbed
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout.base import Actor
-from jaxsaerl.search.bridge import Bridge
-from jaxsaerl.search.keyed import KeyedSearch
-from jaxsaerl.search.ncs import NCS
-from jaxsaerl.search.noise import FullNoise, LowRankNoise
-from jaxsaerl.search.processes import Processes
+from jaxsaerl.search.critic import CriticSurrogate
+from jaxsaerl.search.embeddings import (
+    Autoencoder,
+    Behaviour,
+    CandidateDecoding,
+    Decoding,
+    Embedded,
+    LiteralDecoding,
+    SharedSubspace,
+    Subspace,
+)
+from jaxsaerl.search.strategies import Bridge, KeyedSearch, NcsSearch
+from jaxsaerl.search.surrogates import (
+    FuzzyNeighbours,
+    GaussianProcess,
+    Preselection,
+    RandomScores,
+    Spoiled,
+)
 from jaxsaerl.settings import own
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.surrogate.controls import RandomScores, Spoiled
-from jaxsaerl.surrogate.critic import CriticSurrogate
-from jaxsaerl.surrogate.embedded import Embedded
-from jaxsaerl.surrogate.fuzzy import FuzzyNeighbours
-from jaxsaerl.surrogate.gaussian_process import GaussianProcess
-from jaxsaerl.surrogate.preselection import Preselection
 
 
 def _search(parts: Parts, size: int, policy: Policy | None, preselected: bool) -> Any:
@@ -68,22 +74,20 @@ def _search(parts: Parts, size: int, policy: Policy | None, preselected: bool) -
         lower=-bound,
         upper=bound,
     )
-    return Processes(ncs, params)
+    return NcsSearch(ncs, params)
 
 
-def _decoding(parts: Parts, size: int) -> decoding.Decoding:
+def _decoding(parts: Parts, size: int) -> Decoding:
     if not parts.uses_matrix:
-        return decoding.Decoding()
+        return Decoding()
     search, settings = parts.search, parts.embedding
-    embedding = RandomEmbedding(size, settings.code_size)
+    sizes = size, settings.code_size
     if settings.decoding != "subspace":
-        return (decoding.Literal if settings.decoding == "literal" else decoding.Candidate)(
-            embedding
-        )
+        return (LiteralDecoding if settings.decoding == "literal" else CandidateDecoding)(*sizes)
     if search.search == "ncs":
-        return decoding.Subspace(embedding, settings.phase)
+        return Subspace(*sizes, settings.phase)
     assert search.population and search.step_size
-    return decoding.SharedSubspace(embedding, search.population, search.step_size, settings.phase)
+    return SharedSubspace(*sizes, search.population, search.step_size, settings.phase)
 
 
 def _surrogate(parts: Parts, size: int, policy: Policy | None, episodes: int) -> Any:

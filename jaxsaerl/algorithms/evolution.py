@@ -12,7 +12,7 @@ from jaxsaerl.algorithms.assembly import actor_for, assemble
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for
 from jaxsaerl.algorithms.pe_saerl import Outcome, PeSaerlState, Proposal
 from jaxsaerl.base.storage import stored_as
-from jaxsaerl.embedding.random import Basis
+from jaxsaerl.embedding import Basis
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.evolution import elite
 from jaxsaerl.evolution.elite import Elite, Entrant
@@ -24,11 +24,11 @@ from jaxsaerl.policies.policy import REFERENCE_STATES, Context
 from jaxsaerl.rollout import reference_batch
 from jaxsaerl.rollout.base import Collector, Episodes, Request, Stream
 from jaxsaerl.runtime import compilation
+from jaxsaerl.search.surrogates import PreselectionState
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.strategies import is_centred
-from jaxsaerl.surrogate.preselection import PreselectionState
 
 _INIT, _BASIS, _ASK, _TELL, _REBASE = range(5)
 _ATARI_VALIDATION = 10

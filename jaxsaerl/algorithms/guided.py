@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.algorithms.pe_saerl import Known, Metrics, Outcome, PeSaerl, PeSaerlState, Proposal
-from jaxsaerl.embedding.decoding import Space
-from jaxsaerl.embedding.random import Basis
+from jaxsaerl.embedding import Basis
 from jaxsaerl.evolution.rl_actor import ActorTraining, RlActor, burden_of_proof, plays
 from jaxsaerl.learner.critic import CriticState
-from jaxsaerl.search.base import Draw
-from jaxsaerl.surrogate.critic import CriticSurrogate
+from jaxsaerl.search.critic import CriticSurrogate
+from jaxsaerl.search.embeddings import Space
+from jaxsaerl.search.strategies import Draw
 
 # A critic that is refuted goes on learning at this share of its rate, to earn trust back.
 _LEAST_EFFORT = 0.125

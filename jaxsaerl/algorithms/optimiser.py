@@ -10,7 +10,7 @@ from jaxsaerl.algorithms.assembly import assemble
 from jaxsaerl.algorithms.pe_saerl import Outcome, PeSaerlState, Proposal
 from jaxsaerl.base.arrays import where
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.embedding.random import Basis
+from jaxsaerl.embedding import Basis
 from jaxsaerl.evolution.trial import try_own_parts
 from jaxsaerl.settings import own
 from jaxsaerl.settings.algorithms import ALGORITHMS

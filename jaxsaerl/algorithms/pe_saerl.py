@@ -14,15 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.storage import INLINE, stored_as
-from jaxsaerl.embedding.decoding import Decoding, DecodingState, Space
-from jaxsaerl.embedding.random import Basis
+from jaxsaerl.embedding import Basis
 from jaxsaerl.evolution.rl_actor import RlActor
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Episodes
 from jaxsaerl.runtime.compilation import staged
-from jaxsaerl.search.base import Draw, Search, SearchState, sample, select
-from jaxsaerl.surrogate.base import Played
-from jaxsaerl.surrogate.preselection import Preselection, PreselectionState, preselect
+from jaxsaerl.search.embeddings import Decoding, DecodingState, Space
+from jaxsaerl.search.strategies import Draw, Search, SearchState, preselect, sample, select
+from jaxsaerl.search.surrogates import Played, Preselection, PreselectionState
 
 Metrics = dict[str, jax.Array]
 Known = jax.Array | None
@@ -120,7 +119,7 @@ class PeSaerl:
         outcome: Outcome,
     ) -> tuple[PeSaerlState, Metrics]:
         draw, number, returns = proposal.draw, state.generation, outcome.fitness
-        # Lines 11 to 15: diversity, acceptance and the 1/5 rule, in search/ncs.py.
+        # Lines 11 to 15: diversity, acceptance and the 1/5 rule, in jaxsaerl/ncs.py.
         search = select(self.search, key, draw, returns, number == 0, outcome.progress)
         decoding = self.decoding.observe(state.decoding, proposal.vectors, returns)
         # The surrogate learns from the real returns.

@@ -18,7 +18,6 @@ from jaxsaerl.algorithms.dqn import Dqn
 from jaxsaerl.algorithms.off_policy import OffPolicy, OffPolicyState
 from jaxsaerl.algorithms.sac import Sac
 from jaxsaerl.base.estimates import mean_of_known
-from jaxsaerl.embedding.head import HeadEmbedding
 from jaxsaerl.envs.base import Box, Environment
 from jaxsaerl.evolution import allocation, validation
 from jaxsaerl.evolution.allocation import Ledger
@@ -29,9 +28,10 @@ from jaxsaerl.evolution.validation import Best
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Collector, Request, Stream
 from jaxsaerl.runtime import hosts
+from jaxsaerl.search.head import HeadEmbedding
+from jaxsaerl.search.surrogates import TrackRecord
 from jaxsaerl.settings.population import standard_population
-from jaxsaerl.surrogate.base import rank_correlation
-from jaxsaerl.surrogate.trust import Record
+from jaxsaerl.surrogate import rank_correlation
 
 _INJECT, _ASK = range(2)
 # What a turn logs where it has nothing to say, so that every line has every key.
@@ -68,7 +68,7 @@ class SaerlState(NamedTuple):
     """Whether the elite came from the population."""
     ledger: Ledger
     due: Due
-    record: Record
+    record: TrackRecord
     """Of the critic's rankings."""
 
 
@@ -300,7 +300,7 @@ class Saerl(Algorithm[SaerlState]):
         population = self.population.blank()
         due = Due(*map(np.float32, (0, first_validation, math.inf)))
         return SaerlState(
-            learning, population, elite, np.False_, Ledger().changed(), due, Record.new()
+            learning, population, elite, np.False_, Ledger().changed(), due, TrackRecord.new()
         )
 
     def reported(self, state: SaerlState) -> tuple[Any, Context]:

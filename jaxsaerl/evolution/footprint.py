@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxsaerl.embedding import autoencoder
 from jaxsaerl.envs.base import Environment, PooledEnvironment
+from jaxsaerl.es import LowRankNoise
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.policy import REFERENCE_STATES, Policy
 from jaxsaerl.runtime import hardware, hosts, memory
-from jaxsaerl.search.noise import LowRankNoise
+from jaxsaerl.search.embeddings import AUTOENCODER_WIDTH
 from jaxsaerl.settings.environment import RolloutSettings
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.strategies import has_matrix
@@ -68,7 +68,7 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
             _ARCHIVE_COPIES * _FLOAT * use.archive_size * code
         )
         if embedding.embedding == "autoencoder":  # Two halves, each with Adam's two moments.
-            weights = 6 * autoencoder.WIDTH * (size + embedding.code_size)
+            weights = 6 * AUTOENCODER_WIDTH * (size + embedding.code_size)
             needs["the autoencoder: use a smaller network"] = _WEIGHT_COPIES * _FLOAT * weights
     if use.surrogate == "critic":
         store = Replay(env, parts.critic.replay_size or 0).bytes

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.arrays import where
-from jaxsaerl.embedding.head import HeadEmbedding, HeadSpace
 from jaxsaerl.evolution.elite import Entrant
 from jaxsaerl.learner.base import Learner
 from jaxsaerl.learner.experience import Experience, standardised
@@ -15,8 +14,9 @@ from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.runtime import compilation
-from jaxsaerl.search import elitist
-from jaxsaerl.search.base import beats
+from jaxsaerl.search import head
+from jaxsaerl.search.head import HeadEmbedding, HeadSpace
+from jaxsaerl.search.strategies import beats
 
 
 class PopulationState(NamedTuple):
@@ -43,7 +43,7 @@ class Population:
     size: int
 
     def blank(self) -> PopulationState:
-        parents = jnp.zeros((elitist.parent_count(self.size), *self.embedding.code_shape))
+        parents = jnp.zeros((head.parent_count(self.size), *self.embedding.code_shape))
         moments = self.embedding.policy.blank_context().moments
         return PopulationState(self.embedding.blank(), moments, parents)
 
@@ -83,7 +83,7 @@ class Population:
         policy, (probe_key, step_key, key) = self.embedding.policy, jax.random.split(key, 3)
         probes = self._probes(probe_key, experience)
         inputs = standardised(policy, experience.context, probes)
-        steps = elitist.step_sizes(step_key, self.size - 1, first)
+        steps = head.step_sizes(step_key, self.size - 1, first)
 
         def score(code: jax.Array) -> jax.Array:
             vector = self.embedding.decode(state.space, code)
@@ -91,7 +91,7 @@ class Population:
             return self.learner.value(learner, inputs, outputs)
 
         def preselect(index: jax.Array, held: tuple[jax.Array, jax.Array]) -> tuple:
-            children = elitist.mutate(jax.random.fold_in(key, index), state.parents, steps)
+            children = head.mutate(jax.random.fold_in(key, index), state.parents, steps)
             codes = jnp.concatenate([state.parents[:1], children])
             scores = policy.each(score, codes)
             better = beats(scores, held[1])
@@ -104,4 +104,4 @@ class Population:
 
     @compilation.method()
     def tell(self, state: PopulationState, codes: jax.Array, fitness: jax.Array) -> PopulationState:
-        return state._replace(parents=elitist.survivors(codes, fitness))
+        return state._replace(parents=head.survivors(codes, fitness))

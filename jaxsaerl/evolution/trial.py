@@ -11,10 +11,9 @@ from jaxsaerl.envs.base import Environment
 from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout.base import Transition
+from jaxsaerl.search.surrogates import Played, Preselection
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.surrogate.base import Played
-from jaxsaerl.surrogate.preselection import Preselection
 
 
 def _blank_steps(env: Environment, episodes: tuple[int, int]) -> Transition:

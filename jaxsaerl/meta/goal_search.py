@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.stats import qmc
 
+from jaxsaerl import surrogate
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.base import Environment
@@ -23,12 +24,8 @@ from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream
 from jaxsaerl.rollout.tasks import Summary, TaskCollector
-from jaxsaerl.search.base import Draw, beats, mix
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.own import Own
-from jaxsaerl.surrogate.base import Played
-from jaxsaerl.surrogate.gaussian_process import GaussianProcess
-from jaxsaerl.surrogate.preselection import preselect
 
 # Training's codes lie within ±1. The search may go a little beyond, as a new task may.
 BOUND = 1.6
@@ -64,22 +61,14 @@ def _first_codes(count: int, size: int) -> np.ndarray:
 @jax.jit
 def _next_code(key: jax.Array, codes: jax.Array, returns: jax.Array, step: Any) -> jax.Array:
     """A mutation of the best of `codes`, pre-selected by a Gaussian process. NaN is not played."""
-    surrogate = GaussianProcess(len(codes), _OPTIMISM)
     # All had one start. A cliff between two goals must not hide the gradient near the best.
     ranks = jnp.where(jnp.isnan(returns), jnp.nan, (returns[:, None] > returns[None]).sum(axis=1))
-    played = Played(codes, ranks, jnp.zeros(len(codes), int))
-    model = surrogate.observe(surrogate.init(key, codes.shape[1]), played)
+    posterior = surrogate.gaussian_process(codes, ranks)
     best = codes[jnp.nan_to_num(returns, nan=-jnp.inf).argmax()]
-
-    def candidate(index: jax.Array) -> Draw:
-        noise = jax.random.normal(jax.random.fold_in(key, index), best.shape)
-        point = jnp.clip(best + step * noise, -BOUND, BOUND)[None]
-        return Draw(point, point, surrogate.score(model, point), None)
-
-    def choose(held: Draw, new: Draw) -> Draw:
-        return mix(beats(new.scores, held.scores), new, held)
-
-    return preselect(candidate, choose, _CANDIDATES).points[0]
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(_CANDIDATES))
+    noise = jax.vmap(partial(jax.random.normal, shape=best.shape))(keys)
+    candidates = jnp.clip(best[None] + step * noise, -BOUND, BOUND)
+    return candidates[surrogate.confidence_bound(posterior, candidates, _OPTIMISM).argmax()]
 
 
 def search(

@@ -72,4 +72,6 @@ def checkpoint(
                 arrays[key] = arrays[key][None]
         if "games/steps" not in arrays:  # PPO and A3C did not save a pool's episodes.
             arrays |= {key: value for key, value in blank.items() if key.startswith("games/")}
+    if version < 3:  # evosax saw the returns as they were.
+        arrays |= {key: np.ones((), "f") for key in blank if key.endswith("search/unit")}
     return arrays

@@ -1,1 +1,1 @@
-"""Search strategies, as evosax algorithms."""
+"""PE-SAERL's parts, with their states: searches, embeddings and surrogates."""

@@ -17,8 +17,8 @@ from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.search.surrogates import Played
 from jaxsaerl.settings.learner import CriticSettings
-from jaxsaerl.surrogate.base import Played
 
 _RATE = 1e-3
 # Updates for each real step have halved after this many steps, and end at this share.

@@ -1,1 +1,0 @@
-"""From a policy to a short vector, and back."""

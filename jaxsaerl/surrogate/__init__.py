@@ -1,1 +1,0 @@
-"""Cheap scores for candidates."""
