@@ -19,14 +19,15 @@ def tagged(notebook, tag):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_through_and_shows_a_plot_and_an_animation(path, tmp_path, monkeypatch):
+def test_a_notebook_runs_through_and_shows_its_plots_and_films(path, tmp_path, monkeypatch):
     # Importing EnvPool sets this, and a kernel that inherits it shows no plots.
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, 4)
     tagged(notebook, "parameters").source += "\nQUICK = True"
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
-    assert {"image/png", "image/gif"} <= {kind for x in outputs for kind in x.get("data", ())}
+    kinds = {kind for x in outputs for kind in x.get("data", ())}
+    assert "image/png" in kinds and ("image/gif" in kinds or ".render(" not in path.read_text())
 
 
 @pytest.mark.parametrize(
