@@ -14,10 +14,10 @@ import numpy as np
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
-from jaxsaerl.envs.families import TaskFamily, slices, uniform
+from jaxsaerl.envs.families import Simulator, TaskFamily, slices, uniform
 from jaxsaerl.esnps import partition
 from jaxsaerl.maml import LineSearch, Params, Task, outer_step
-from jaxsaerl.meta.models import GoalPolicy, MamlModels
+from jaxsaerl.meta.models import GoalPolicy, MamlModels, Scaling
 from jaxsaerl.meta.sampler import MetaStream, Sampler, exact_jit, repeat, subkey, subkeys, take
 from jaxsaerl.policies.gaussian import GaussianPolicy
 from jaxsaerl.policies.saved import SavedPolicy
@@ -70,7 +70,12 @@ class Maml(Algorithm[MetaState]):
         self._meta_batch = settings.meta_batch
         self._rates = [settings.inner_rate] * settings.inner_steps
         self.regions = partition(family.goals, family.split, parts.depth if parts else 0)
-        self.sampler = Sampler.within_memory(family, settings, self._meta_batch, len(self.regions))
+        self.scaling = Scaling.none(family.observation_size)
+        if settings.normalise_observations and isinstance(family.simulator, Simulator):
+            self.scaling = Scaling.of_random_play(family)
+        self.sampler = Sampler.within_memory(
+            family, self.scaling, settings, self._meta_batch, len(self.regions)
+        )
         size, tasks = family.action_size, self.sampler.collector.chunk
         self.network = GaussianPolicy(size, settings.hidden, settings.initial_std)
         self.models_at_once = max(tasks * len(hardware.devices()) // settings.meta_batch, 1)
@@ -155,13 +160,13 @@ class Maml(Algorithm[MetaState]):
             widths = " ".join(map(str, given.network.hidden))
             raise InputError(f"{source} has other layers than this run. Add --hidden {widths}.")
         if isinstance(given, MamlModels):
-            return take(given.base, None)
+            return self.scaling.unfolded(take(given.base, None))
         if self.family.sample is not uniform:
             raise InputError(f"the goals of {source} are not those of this run's box of goals.")
         codes = np.stack([given.goals.code(region.mean(axis=0)) for region in self.regions])
         models = jax.vmap(given.at)(jnp.asarray(codes, float))
         spread = jnp.full_like(models["log_std"], np.log(self.network.initial_std))
-        return models | {"log_std": spread}
+        return self.scaling.unfolded(models | {"log_std": spread})
 
     def reported(self, state: MetaState) -> tuple[Params, Any]:
         return take(state.models, np.zeros(1, int)), None
@@ -173,8 +178,9 @@ class Maml(Algorithm[MetaState]):
         return {"test_return": float(mean_of_known(summaries[-1].returns))}
 
     def saved(self, state: MetaState) -> SavedPolicy:
-        size = self.family.observation_size
-        return MamlModels(self.network, size, *state, self.regions).pack()
+        size, models = self.family.observation_size, self.scaling.folded(state.models)
+        about = state.iterations, self.regions, self.scaling
+        return MamlModels(self.network, size, models, *about).pack()
 
 
 def _keys(seed: Any, models: Sequence[int] | np.ndarray, *path: int) -> jax.Array:

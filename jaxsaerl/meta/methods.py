@@ -114,7 +114,8 @@ class GradientMethods:
             base, noises, seen, live, key = task
             odds = live.ravel() / live.sum()
             states = jax.random.choice(key, seen.reshape(live.size, -1), (_PROBE_STATES,), p=odds)
-            return esnps.find_scale(self._sampler.policy, base, noises, states, threshold)
+            policy, scaled = self._sampler.policy, self._sampler.scaling(states)
+            return esnps.find_scale(policy, base, noises, scaled, threshold)
 
         played, summary = self._play(base, _PROBE, 0)
         stacked = jax.tree.map(lambda *x: jnp.stack(x, axis=1), *noises)

@@ -13,26 +13,75 @@ from numpy.typing import ArrayLike
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Box, Environment
 from jaxsaerl.envs.families import GoalSpace, GymnasiumTasks, TaskFamily
-from jaxsaerl.maml import Params
+from jaxsaerl.maml import Gaussian, Params
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.gaussian import GaussianPolicy
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.saved import SavedPolicy, policy_file, write_policy
-from jaxsaerl.rollout.tasks import Summary
+from jaxsaerl.rollout.tasks import Summary, play_tasks
+from jaxsaerl.runtime.compilation import jit
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
 
 _NO_SPREAD = -1e3
+_RANDOM_EPISODES = 100
+
+
+class Scaling(NamedTuple):
+    """MAML learns on (observation − middle) / half, so that no unit matters. Both are [O]."""
+
+    middle: np.ndarray
+    half: np.ndarray
+
+    @classmethod
+    def none(cls, size: int) -> "Scaling":
+        return cls(np.zeros(size, "f"), np.ones(size, "f"))
+
+    @classmethod
+    def of_random_play(cls, family: TaskFamily) -> "Scaling":
+        """What it sees lies within ±1. A constant becomes ±1, since zeros leave ReLUs dead."""
+
+        def at_random(_: None, seen: jax.Array) -> Gaussian:
+            return Gaussian(jnp.zeros((len(seen), family.action_size)), jnp.zeros(1))
+
+        def play(keys: jax.Array) -> Any:
+            goals = jax.vmap(family.sample, (0, None))(keys[0], jnp.asarray(family.goals))
+            return play_tasks(family, at_random, 1, None, goals, keys[1])[0]
+
+        played = jit(play)(jax.random.split(jax.random.key(0), (2, _RANDOM_EPISODES)))
+        if not len(seen := np.asarray(played.observations)[played.live]):
+            return cls.none(family.observation_size)
+        low, high = seen.min(axis=0), seen.max(axis=0)
+        half = np.where(low < high, (high - low) / 2, np.where(low == 0, 1, abs(low)))
+        return cls(np.where(low < high, (high + low) / 2, 0), half)
+
+    def __call__(self, observations: jax.Array) -> jax.Array:
+        middle, half = (jnp.broadcast_to(x, observations.shape) for x in self)
+        return (observations - middle) / half
+
+    def folded(self, params: Params) -> Params:
+        """The weights that do to raw observations what `params` do to scaled ones."""
+        name = "hidden_0" if "hidden_0" in params else "mean"
+        kernel = np.asarray(params[name]["kernel"], float) / self.half[:, None]
+        layer = {"kernel": kernel, "bias": np.asarray(params[name]["bias"]) - self.middle @ kernel}
+        return params | {name: {part: jnp.asarray(x, float) for part, x in layer.items()}}
+
+    def unfolded(self, params: Params) -> Params:
+        """The inverse of `folded`."""
+        half = self.half.astype(float)
+        return Scaling(-self.middle / half, 1 / half).folded(params)
 
 
 class MamlModels(NamedTuple):
-    """The M models of a `maml` or `esnps` run. The first is the base. Arrays start [M]."""
+    """The M models of a `maml` or `esnps` run. The first is the base. Arrays start [M], and
+    the weights take raw observations."""
 
     network: GaussianPolicy
     observation_size: int
     params: Params
     iterations: Any
     regions: Any
+    scaling: Scaling
 
     def pack(self) -> SavedPolicy:
         description = {
@@ -41,14 +90,18 @@ class MamlModels(NamedTuple):
             "observation_size": self.observation_size,
             "action_size": self.network.action_size,
         }
-        arrays = flatten_dict({name: getattr(self, name) for name in self._fields[2:]}, sep="/")
+        parts = {"params": self.params, "iterations": self.iterations, "regions": self.regions}
+        arrays = flatten_dict(parts | {"scaling": self.scaling._asdict()}, sep="/")
         return SavedPolicy(description, {name: np.asarray(x) for name, x in arrays.items()})
 
     @classmethod
     def unpack(cls, saved: SavedPolicy) -> "MamlModels":
         about, arrays = saved.description, unflatten_dict(dict(saved.arrays), sep="/")
         network = GaussianPolicy(about["action_size"], tuple(about["hidden"]))
-        return cls(network, about["observation_size"], **arrays)
+        size, scaling = about["observation_size"], arrays.pop("scaling", None)
+        return cls(
+            network, size, **arrays, scaling=Scaling(**scaling) if scaling else Scaling.none(size)
+        )
 
     @property
     def base(self) -> Params:

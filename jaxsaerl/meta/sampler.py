@@ -14,6 +14,7 @@ import numpy as np
 from jaxsaerl import maml
 from jaxsaerl.envs.families import TaskFamily
 from jaxsaerl.maml import Params, Samples
+from jaxsaerl.meta.models import Scaling
 from jaxsaerl.policies.gaussian import GaussianPolicy, Policy
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.rollout.tasks import Summary, TaskCollector
@@ -78,17 +79,28 @@ def draw_tasks(
 
 
 class Sampler:
-    """Plays policies on goals, `chunk` tasks at once, and learns from `batch` tasks at once."""
+    """Plays policies on goals, `chunk` tasks at once, and learns from `batch` tasks at once.
+
+    `policy` and the samples have observations after `scaling`.
+    """
 
     compiled, seed = False, 0
 
     def __init__(
-        self, family: TaskFamily, policy: Policy, settings: MamlSettings, chunk: int, batch: int = 1
+        self,
+        family: TaskFamily,
+        policy: Policy,
+        scaling: Scaling,
+        settings: MamlSettings,
+        chunk: int,
+        batch: int = 1,
     ) -> None:
         def prepare(played: Transition) -> Samples:
-            return maml.task_samples(
-                *played[:3], played.live, settings.discount, settings.gae_lambda
-            )
+            steps = scaling(played.observations), played.actions, played.rewards, played.live
+            return maml.task_samples(*steps, settings.discount, settings.gae_lambda)
+
+        def act(params: Params, observations: jax.Array) -> maml.Gaussian:
+            return policy(params, scaling(observations))
 
         def step(params: Params, samples: Samples, rate: float) -> Params:
             each = self.over_tasks(lambda pair: maml.inner_step(policy, pair[0], pair[1], rate))
@@ -96,13 +108,20 @@ class Sampler:
 
         assert settings.rollouts
         self.policy, self.rollouts, self._batch = policy, settings.rollouts, batch
-        self.collector = TaskCollector(family, policy, settings.rollouts, chunk)
+        self.scaling = scaling
+        self.collector = TaskCollector(family, act, settings.rollouts, chunk)
         self.goals = jit(jax.vmap(family.sample))
         self._prepare, self._step = exact_jit(self.over_tasks(prepare)), exact_jit(step)
 
     @classmethod
     def within_memory(
-        cls, family: TaskFamily, settings: MamlSettings, tasks: int, models: int, kept: int = 4
+        cls,
+        family: TaskFamily,
+        scaling: Scaling,
+        settings: MamlSettings,
+        tasks: int,
+        models: int,
+        kept: int = 4,
     ) -> "Sampler":
         """For `models` models with `tasks` tasks each, and `kept` policies for each task."""
         assert settings.rollouts
@@ -126,7 +145,7 @@ class Sampler:
         }
         memory.require(needs, free)
         policy = GaussianPolicy(family.action_size, settings.hidden).distribution
-        return cls(family, policy, settings, chunk, batch)
+        return cls(family, policy, scaling, settings, chunk, batch)
 
     def for_seed(self, seed: Any) -> "Sampler":
         """The same for the driver of another seed, which closes it by itself."""

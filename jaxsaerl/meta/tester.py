@@ -1,6 +1,7 @@
 """Meta-testing: runs a method by name, on held-out goals or a given task, and reports."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -52,7 +53,7 @@ class Tester:
         self._candidates = len(models.iterations) - 1 or _PAPER_CANDIDATES
         self._esnps_steps = (2 * self._candidates + 1) * how.steps
         kept = how.steps + 1 if how.method == "maml" else 2 * self._esnps_steps
-        self._sampler = Sampler.within_memory(family, training, count, 1, kept)
+        self._sampler = Sampler.within_memory(family, models.scaling, training, count, 1, kept)
 
     def test(self, how: AdaptSettings) -> dict[str, Any]:
         """Run a method on the held-out tasks. `how` keeps this tester's steps, rate and seed."""
@@ -85,7 +86,8 @@ class Tester:
         goals = _checked_goal(goal, like[0])[None]
         if how.method == "goal-search":
             return self._best(self._searcher.on_goals(self.models, keys, goals, how.episodes))
-        return self._best(self._by_gradients(self._methods(keys, goals), how))
+        best = self._best(self._by_gradients(self._methods(keys, goals), how))
+        return replace(best, params=self.models.scaling.folded(best.params))
 
     def adapt_to(self, env: EnvSettings, horizon: int, how: AdaptSettings) -> AdaptedPolicy:
         """Run goal-search on one environment."""
@@ -104,7 +106,7 @@ class Tester:
         return draw_tasks(self.family, self._key, stream, count)
 
     def _methods(self, keys: jax.Array, goals: jax.Array) -> GradientMethods:
-        params = self.models.params
+        params = self.models.scaling.unfolded(self.models.params)
         return GradientMethods(self._sampler, params, keys, goals, self._steps, self._rates)
 
     @cached_property

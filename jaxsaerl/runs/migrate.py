@@ -24,6 +24,8 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
         settings = {"substeps": 2 if coarse else None} | settings
         if settings.get("inner_steps") == 0:  # It was taken, and did nothing.
             settings["first_order"] = False
+        if "iterations" in settings:  # MAML saw observations as they were.
+            settings.setdefault("normalise_observations", False)
     elif saved["format_version"] < 2:
         renamed = {_RENAMED_IN_2.get(name, name): value for name, value in settings.items()}
         settings = _implied_by_format_1(settings) | renamed

@@ -150,6 +150,9 @@ class MamlSettings(Settings):
     """The share of each task's steps, but at least 200, that estimates the Fisher matrix."""
     hidden: tuple[int, ...] = (100, 100)
     """Widths of the policy's ReLU layers."""
+    normalise_observations: bool | None = None
+    """For your own family, and then on by default: the policy sees each observation scaled so that
+    random play keeps it within ±1."""
     initial_std: float | None = None
     """The standard deviation of a new policy's actions. By default 1, and 0.4 for the ant."""
     start_from: str | None = None
@@ -204,6 +207,10 @@ def checked(
         raise InputError("maml trains no specialists. Use esnps for --depth and --warm-start.")
     if maml.first_order and not maml.inner_steps:
         raise InputError("--first-order is about the inner steps, and there are 0. Leave it out.")
+    if maml.normalise_observations and not is_own(tasks.tasks):
+        raise InputError("--normalise-observations is for your own family. Leave it out.")
+    if maml.normalise_observations is None:
+        maml = replace(maml, normalise_observations=is_own(tasks.tasks))
     by_family = ("meta_batch", "rollouts", "inner_rate", "max_kl", "initial_std")
     maml = replace(maml, **{x: getattr(maml, x) or getattr(tasks.defaults, x) for x in by_family})
     return run, tasks, maml, parts.resolve(maml.iterations, pretrained=maml.start_from is not None)

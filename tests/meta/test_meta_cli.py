@@ -35,6 +35,7 @@ def test_meta_test_prints_a_table_or_json(navigation_run, capsys):
         ("maml --tasks navigation --initial-std 0", "--initial-std must be"),
         ("maml --tasks navigation --warm-start 1", "Use esnps"),
         ("maml --tasks ant-velocity --physics mujoco --pipeline spring", "--pipeline is for"),
+        ("maml --tasks navigation --normalise-observations", "for your own family"),
         ("maml --tasks navigation --depth 3", "Use esnps"),
         ("maml --tasks navigation --physics brax", "--physics is for"),
         ("maml --tasks navigation --inner-steps 0 --first-order", "there are 0"),

@@ -12,6 +12,7 @@ import jaxsaerl
 from jaxsaerl.base.estimates import interval
 from jaxsaerl.maml import Gaussian
 from jaxsaerl.meta.methods import GradientMethods
+from jaxsaerl.meta.models import Scaling
 from jaxsaerl.meta.sampler import Sampler
 from jaxsaerl.runs.meta_testing import held_out, open_tester
 from jaxsaerl.settings.meta import MamlSettings, MetaTestSettings
@@ -26,7 +27,9 @@ def trial(dial):
     def policy(params, seen):
         return Gaussian(params["push"] * seen, params["log_std"])
 
-    sampler = Sampler(dial, policy, MamlSettings(iterations=1, rollouts=16), chunk=40)
+    sampler = Sampler(
+        dial, policy, Scaling.none(1), MamlSettings(iterations=1, rollouts=16), chunk=40
+    )
 
     def make(pushes, goals, log_std=-20.0):
         log_stds = jnp.full((len(pushes), 1), float(log_std))
@@ -140,3 +143,25 @@ def test_the_rewards_unit_changes_nothing_that_esnps_learns(
     how = {"method": "esnps", "steps": 2}
     usual, other = (jaxsaerl.adapt(dial_run, 0.5, tasks=x, **how) for x in (dial, family))
     assert_allclose(other([1.0]), usual([1.0]), atol=0.01)
+
+
+def test_the_observations_unit_changes_nothing_that_esnps_learns(small, tmp_path):
+    # Three readings of one speed, so that a single run tries three units.
+    def run(name, scales, offsets):
+        def step(speed, action):
+            speed = 0.5 * speed + 0.5 * action[0]
+            return speed, speed * scales + offsets, {"speed": speed}
+
+        def reward(goal, outcome, action):
+            return -jnp.abs(outcome["speed"] - goal)
+
+        simulator = jaxsaerl.Simulator(1, lambda key: (jnp.zeros(()), offsets), step)
+        family = jaxsaerl.TaskFamily("cruise", simulator, 6, (-0.5, 0.5), reward)
+        settings = small | {"depth": 1, "cg_iterations": 3, "out": tmp_path / name}
+        jaxsaerl.meta_train("esnps", family, 3, **settings)
+        policy = jaxsaerl.adapt(tmp_path / name, 0.4, tasks=family, method="esnps", steps=1)
+        return [*policy.returns, *policy(0.3 * scales + offsets)]
+
+    usual = run("usual", jnp.ones(3), jnp.zeros(3))
+    other = run("other", jnp.array([1e-6, 1e7, 1]), jnp.array([0, 0, 1000.0]))
+    assert_allclose(other, usual, atol=0.02)

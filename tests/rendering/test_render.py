@@ -19,7 +19,7 @@ from jaxsaerl.cli.main import main
 from jaxsaerl.deploy import bodies, scenes, views
 from jaxsaerl.deploy.film import Clip, Film, FilmSettings, Pace, write_film
 from jaxsaerl.deploy.scenes import BLUE, GREEN, ORANGE, View, each
-from jaxsaerl.meta.models import AdaptedPolicy, MamlModels
+from jaxsaerl.meta.models import AdaptedPolicy, MamlModels, Scaling
 from jaxsaerl.meta.tester import Tester
 from jaxsaerl.policies.gaussian import GaussianPolicy
 from jaxsaerl.runs.folder import RunFolder
@@ -127,7 +127,9 @@ def meta_run(folder, tasks, **physics):
     (folder / "config.json").write_text(json.dumps(config))
     network = GaussianPolicy(6, (4,))
     params = jax.tree.map(lambda x: x[None], network.initial(jax.random.key(0), 20))
-    RunFolder(folder).write_policy(MamlModels(network, 20, params, [1], [[0.0, 2.0]]).pack())
+    RunFolder(folder).write_policy(
+        MamlModels(network, 20, params, [1], [[0.0, 2.0]], Scaling.none(20)).pack()
+    )
     return folder
 
 
