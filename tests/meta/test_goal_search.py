@@ -116,6 +116,7 @@ def cruise(tmp_path_factory):
 def test_it_adapts_in_ten_episodes_and_resumes_exactly(cruise, tmp_path):
     result = jaxsaerl.meta_test(cruise, tasks=CRUISE, rollouts=1)
     assert (result["episodes"], result["frames"], len(result["returns"])) == (10, 200, 11)
+    assert len(result["goals"]) == 40
     # The middle goal is off by 0.25 at each of 20 steps.
     assert result["returns"][0] < -4 and result["returns"][-1] > -1 < result["oracle_return"]
     beyond = jaxsaerl.meta_test(cruise, tasks=CRUISE, rollouts=1, goal_low=0.8, goal_high=0.9)
@@ -167,7 +168,8 @@ def test_a_run_refuses_a_family_of_other_sizes(tmp_path):
 
 def test_a_gymnasium_factory_is_a_family_and_any_environment_is_a_task(tmp_path):
     winds = jaxsaerl.TaskFamily.from_gymnasium("wind", Wind, goals=(1.0, 3.0), horizon=5)
-    jaxsaerl.meta_train("goal-search", winds, frames=2500, discount=0.5, **SMALL, out=tmp_path)
+    with mock.patch("jaxsaerl.algorithms.goal_search.CHECK_TASKS", 2):
+        jaxsaerl.meta_train("goal-search", winds, frames=2500, discount=0.5, **SMALL, out=tmp_path)
     policy = jaxsaerl.adapt(tmp_path, env="puzzles:Wind(2.7)")
     assert (policy.episodes, policy.frames) == (10, 50)
     policy.save(tmp_path / "gale.npz")

@@ -11,9 +11,10 @@ from jaxsaerl.cli.main import main
 
 def test_meta_test_prints_a_table_or_json(navigation_run, capsys):
     command = ["meta-test", str(navigation_run), "--method", "psne", "--steps", "1"]
+    command += ["--test-tasks", "2"]
     assert main([*command, "--json"]) == 0
     result = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
-    assert len(result["goals"]) == 40 and result["gradient_steps"] == 15
+    assert len(result["goals"]) == 2 and result["gradient_steps"] == 15
     assert result["rollouts"] == 20  # navigation is tested with twice the training's
     assert main(command) == 0
     table = capsys.readouterr().out

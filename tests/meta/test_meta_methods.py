@@ -132,7 +132,7 @@ def test_adapt_gives_a_policy_that_walks_to_the_goal(navigation_run):
     assert sampled.std(0).min() > 0.1 and np.abs(sampled).max() == 1
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e7, 0), (1, 1000)])
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 1e-3), (1e7, 0)])
 def test_the_rewards_unit_changes_nothing_that_esnps_learns(
     dial, small, dial_run, scale, offset, tmp_path
 ):

@@ -15,14 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxsaerl
 from jaxsaerl.meta.sampler import Sampler
-from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runtime.loops import Limit
-from jaxsaerl.settings import meta, own
-
-
-def prepare(algorithm, settings):
-    return job.prepare(algorithm, own.adopt(settings))
+from jaxsaerl.settings import meta
 
 
 def log(run):
@@ -78,12 +72,6 @@ def test_the_base_of_esnps_is_plain_maml_and_vmapping_models_only_changes_roundi
     assert_array_equal(weights(tmp_path / "maml")[0], weights(tmp_path / "4")[0])
     returns = [log(tmp_path / name)[-1]["model_returns"] for name in ("4", "12")]
     assert_allclose(*returns, rtol=0.02)
-
-
-def test_warm_starts_train_the_base_then_each_level_and_then_all(dial, small, tmp_path):
-    settings = small | {"depth": 2, "warm_start": 1, "base_iterations": 1, "chunk": 4}
-    jaxsaerl.meta_train("esnps", dial, 4, out=tmp_path, **settings)
-    assert [line["models"] for line in log(tmp_path)] == [[0], [1, 2], [3, 4, 5, 6], [*range(7)]]
 
 
 def test_warm_specialists_start_as_their_parents_and_stopping_changes_nothing(
@@ -146,23 +134,17 @@ def test_a_family_whose_every_episode_blows_up_is_an_error(dial, small, tmp_path
         jaxsaerl.meta_train("maml", family, 1, out=tmp_path, **small)
 
 
-def test_when_all_rewards_tie_the_log_says_so_and_the_policy_stays(dial, small):
+def test_when_all_rewards_tie_the_log_says_so_and_the_policy_stays(dial, small, tmp_path):
     family = replace(dial, reward=lambda goal, outcome, action: goal)
-    warm = {"iterations": 3, "depth": 2, "warm_start": 1, "chunk": 4}
-    driver = prepare("esnps", small | warm | {"tasks": family}).driver
-    start = driver.init()
-    state, (record,) = driver.advance(start, 0, Limit(1, 1))
-    assert record.metrics["failed_line_searches"] == 1
-    jax.tree.map(assert_array_equal, state.models, start.models)
-    # With no learning to blur it, the last level is seen to be a copy of its parents.
-    state, _ = driver.advance(start, 2, Limit(1, 1))
-    parents = np.array([0, 1, 2, 1, 1, 2, 2])
-    jax.tree.map(lambda x, y: assert_array_equal(x, y[parents]), state.models, start.models)
-
-
-def test_a_new_policy_has_the_given_spread(dial, small):
-    settings = small | {"tasks": dial, "iterations": 1, "initial_std": 0.25}
-    assert_allclose(np.exp(prepare("maml", settings).driver.init().models["log_std"]), 0.25, 1e-6)
+    settings = small | {"depth": 2, "warm_start": 1, "chunk": 4, "initial_std": 0.25}
+    jaxsaerl.meta_train("esnps", family, 4, out=tmp_path, base_iterations=1, **settings)
+    lines = log(tmp_path)
+    # Warm starts train the base, then each level, and then all.
+    assert [line["models"] for line in lines] == [[0], [1, 2], [3, 4, 5, 6], [*range(7)]]
+    assert [line["failed_line_searches"] for line in lines] == [1, 2, 4, 7]
+    assert_allclose([line["action_std"] for line in lines], 0.25, 1e-6)
+    # With no learning to blur it, every level is seen to be a copy of its parents.
+    assert_array_equal(weights(tmp_path), weights(tmp_path)[[0] * 7])
 
 
 @pytest.mark.parametrize(
@@ -178,29 +160,30 @@ def test_only_the_ant_departs_from_the_original_settings(given, batch, spread, b
     assert (maml.meta_batch, maml.initial_std, maml.max_kl) == (batch, spread, bound)
 
 
-def test_a_stratified_batch_has_a_goal_in_each_slice_of_each_models_region(dial, small):
-    settings = small | {"tasks": dial, "iterations": 1, "depth": 1, "stratified": True}
-    driver = prepare("esnps", settings).driver
-    driver.collector.collect = Mock(side_effect=InterruptedError)
-    with pytest.raises(InterruptedError):
-        driver.advance(driver.init(), 0, Limit(1, 1))
-    goals = driver.collector.collect.call_args.args[1].reshape(3, 4)
+def test_a_stratified_batch_has_a_goal_in_each_slice_of_each_models_region(dial, small, tmp_path):
+    def reset(key, goal):
+        jax.debug.callback(lambda goal: goals.append(float(goal)), goal)
+        return dial.simulator.reset(key)
+
+    goals, family = [], replace(dial, simulator=replace(dial.simulator, reset=reset))
+    settings = small | {"depth": 1, "stratified": True, "rollouts": 1, "inner_steps": 0}
+    jaxsaerl.meta_train("esnps", family, 1, out=tmp_path, normalise_observations=False, **settings)
     lows, widths = np.array([[-0.8], [-0.8], [0]]), np.array([[0.4], [0.2], [0.2]])
-    assert_array_equal((goals - lows) // widths, [[0, 1, 2, 3]] * 3)
+    assert_array_equal((np.reshape(goals[:12], (3, 4)) - lows) // widths, [[0, 1, 2, 3]] * 3)
+    family = replace(dial, sample=lambda key, box: box[0])
     with pytest.raises(jaxsaerl.InputError, match="Leave out --stratified"):
-        prepare("esnps", settings | {"tasks": replace(dial, sample=lambda key, box: box[0])})
+        jaxsaerl.meta_train("esnps", family, 1, out=tmp_path / "own", **settings)
 
 
-def test_a_family_may_have_its_own_sampler_and_split(dial, small):
+def test_a_family_may_have_its_own_sampler_and_split(dial, small, tmp_path):
     family = replace(
         dial,
         goals=[1, 1, 1, 1],  # which of four settings are possible
         sample=lambda key, on: jax.random.choice(key, jnp.array([-9, -3, 3, 9.0]), p=on / on.sum()),
         split=lambda on: (on * [1, 0, 0, 1], on * [0, 1, 1, 0]),
     )
-    driver = prepare("esnps", small | {"tasks": family, "iterations": 1, "depth": 1}).driver
-    _, (record,) = driver.advance(driver.init(), 0, Limit(1, 1))
-    assert_allclose(record.metrics["model_returns"][1:], [-4 * 9, -4 * 3], atol=3)
+    jaxsaerl.meta_train("esnps", family, 1, depth=1, out=tmp_path, **small)
+    assert_allclose(log(tmp_path)[0]["model_returns"][1:], [-4 * 9, -4 * 3], atol=3)
 
 
 @pytest.mark.slow
