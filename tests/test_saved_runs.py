@@ -35,6 +35,7 @@ def test_every_array_of_format_1_reaches_the_resumed_state(copy):
     config, saved = RunFolder(copy).read_config(), newest(copy)
     driver = job.prepare(config["algorithm"], config["settings"]).driver
     restored = to_arrays(checkpoint.restore(RunFolder(copy), driver.init())[0])
+    assert restored.pop("saerl/search/unit", 1) == 1  # It is new, and 1 changes nothing.
     assert restored.keys() == saved.keys()
     for key, array in saved.items():
         np.testing.assert_array_equal(np.ravel(restored[key]), array.ravel(), key)
