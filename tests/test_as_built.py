@@ -1,6 +1,7 @@
 """An environment is played as its author built it, or refused."""
 
 import json
+import random
 import shutil
 import sys
 from contextlib import closing
@@ -26,7 +27,7 @@ from jaxsaerl.envs import raw
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.blind import ConstantActor, RandomActor
 from jaxsaerl.rollout import make_collector
-from jaxsaerl.rollout.base import Request, Stream
+from jaxsaerl.rollout.base import Request, Stream, episode_seeds
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 
@@ -84,6 +85,8 @@ def test_compiled_environments_with_no_limit_are_played_to_their_own_ends():
     assert held(loaded(brax_clock(450), max_episode_frames=2000), [1.0]).steps == 1500
     with pytest.raises(jaxsaerl.InputError, match="Give --max-episode-frames"):
         loaded(brax_clock(np.inf))
+    with pytest.raises(jaxsaerl.InputError, match="no episode_length"):
+        loaded(type(brax_clock(0)).__base__)
 
 
 def test_an_environment_that_never_ends_asks_for_a_limit():
@@ -185,7 +188,11 @@ def test_running_statistics_are_refused(wrapper):
 def test_global_generators_follow_each_episodes_seed_however_many_workers_there_are():
     quick = {"max_episode_frames": 5, "action_masks": False}
     one, two = (at_random(loaded(Gambler, workers=n, **quick)).returns[0] for n in (1, 2))
-    assert one.tolist() == two.tolist() and len({*one}) == 4
+    assert one.tolist() == two.tolist()
+    for seed, found in zip(episode_seeds(0, Stream.TRAIN, 0, 4).tolist(), one, strict=True):
+        normal, python = np.random.RandomState(seed).normal(size=5), random.Random(seed)
+        stake = np.random.RandomState(0).random()
+        assert found == pytest.approx(sum(stake + x + python.random() for x in normal), rel=1e-5)
 
 
 def test_workers_keep_off_the_accelerator_and_info_counts_the_episodes_that_gave_it(monkeypatch):

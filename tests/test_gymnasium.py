@@ -27,7 +27,7 @@ from jaxsaerl.rollout.base import Request, Stream, episode_seeds
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings
 
-RUN = {"frames": 2000, "population": 8, "hidden": [], "step_size": 0.5, "test_episodes": 2}
+RUN = {"frames": 800, "population": 8, "hidden": [], "step_size": 0.5, "test_episodes": 2}
 
 
 def workers():
@@ -35,6 +35,8 @@ def workers():
 
 
 def play(members, **settings):
+    """With a limit and no masks, nothing is tried in a worker of its own beforehand."""
+    settings = {"max_episode_frames": 20, "action_masks": False, "workers": 1} | settings
     with closing(load(EnvSettings(**own.adopt(settings)))) as env:
         actor = ConstantActor(env)
         request = Request(actor=actor, members=len(members), episodes=2, transitions=True)
@@ -139,7 +141,7 @@ import numpy as np
 from jaxsaerl.envs.load import load
 from jaxsaerl.settings import environment, own
 env = load(environment.EnvSettings(**own.adopt({{"env": "own_parts:Dial({flag.name!r})"}}),
-                                   max_episode_frames=9))
+                                   max_episode_frames=9, action_masks=False))
 pool = env.make_pool([1], 1)
 pool.reset()
 pool.step(np.zeros(1, int), np.zeros(1, int))

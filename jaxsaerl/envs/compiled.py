@@ -5,6 +5,7 @@ Each library is imported only when it is asked for, so that a broken one stops n
 
 import inspect
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
@@ -340,21 +341,24 @@ def load_brax(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
     return _from_brax(env, settings, settings.max_episode_frames or _EPISODE_STEPS)
 
 
-def _without_episodes(env: Any) -> tuple[Any, int | None]:
-    """`env` with no automatic reset, which hides the last observation, and its own time limit."""
-    from brax.envs.wrappers.training import AutoResetWrapper, EpisodeWrapper
-
-    env, limits = env.env if isinstance(env, AutoResetWrapper) else env, []
-    layer = env
-    while layer is not None:
-        if isinstance(layer, EpisodeWrapper):
-            limits.append(-(-layer.episode_length // layer.action_repeat))
-        layer = getattr(layer, "__dict__", {}).get("env")
-    return env, min(limits, default=None)
+def _brax_layers(env: Any) -> Iterator[Any]:
+    while env is not None:
+        yield env
+        env = getattr(env, "__dict__", {}).get("env")
 
 
 def _from_brax(env: Any, settings: EnvSettings, limit: int | None = None) -> CompiledEnvironment:
-    env, own_limit = _without_episodes(env)
+    from brax.envs.wrappers.training import AutoResetWrapper, EpisodeWrapper
+
+    env = env.env if isinstance(env, AutoResetWrapper) else env  # It hides the last observation.
+    cutting = (x for x in _brax_layers(env) if isinstance(x, EpisodeWrapper))
+    limit = min((math.ceil(x.episode_length / x.action_repeat) for x in cutting), default=limit)
+    stock = all(type(x).__module__.startswith("brax.") for x in _brax_layers(env))
+    if stock and not limit and not settings.max_episode_frames:  # This spares a long trial.
+        raise InputError(
+            f"{settings.env} has no episode_length, and a good policy never ends its episodes. "
+            "Give --max-episode-frames, or make it with `brax.envs.create`."
+        )
 
     # On a GPU, the default precision of a matrix product can wreck the physics.
     @jax.default_matmul_precision("highest")
@@ -374,9 +378,7 @@ def _from_brax(env: Any, settings: EnvSettings, limit: int | None = None) -> Com
     # Brax's environments scale this range to their actuators' own.
     actions = Box.of(-1.0, 1.0, (env.action_size,))
     protocol = {"step_duration": round(float(env.dt), 6)} if hasattr(env, "dt") else {}
-    return _compiled(
-        reset, step, actions, own_limit or limit, settings, bytes_a_value=80, protocol=protocol
-    )
+    return _compiled(reset, step, actions, limit, settings, bytes_a_value=80, protocol=protocol)
 
 
 # MuJoCo Playground, which is an extra

@@ -3,6 +3,7 @@
 It imports no JAX, so that it starts quickly.
 """
 
+import ctypes
 import fcntl
 import json
 import numbers
@@ -17,7 +18,7 @@ import traceback
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -82,23 +83,41 @@ def _seed_globally(seed: int) -> None:
     np.random.seed(seed)
 
 
+class _GlobalGenerators:
+    """One instance's state of `random` and `numpy.random`, which they have inside a `with`."""
+
+    _BYTES = 625 * 4  # A Mersenne Twister's words, and its place among them.
+
+    def __init__(self) -> None:
+        _seed_globally(0)  # So that what a constructor draws is the same in every instance.
+        self._twister, self._words = np.random.mtrand.get_bit_generator(), b""
+        self._python: Any = None
+        self._numpy: Any = None
+        self.__exit__()
+
+    def __enter__(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    def __exit__(self, *_: Any) -> None:
+        self._python = random.getstate()
+        # `get_state` takes as long as a simple step, so it is called only after a draw. A draw
+        # that uses up a spare normal value changes no word.
+        words = ctypes.string_at(self._twister.ctypes.state_address, self._BYTES)
+        if words != self._words or self._numpy[3]:
+            name, keys, *rest = np.random.get_state()
+            self._numpy, self._words = (name, np.asarray(keys).tolist(), *rest), words
+
+
 class Instance:
-    """One environment. NumPy's and Python's global generators are its own while it has `turn`."""
+    """One environment. Its public methods are the orders that a worker takes."""
 
     def __init__(self, make: Callable[[], Any], form: Mapping[str, Any]) -> None:
-        _seed_globally(0)  # So that what a constructor draws is the same in every instance.
-        self.env, self._form = make(), form
-        self._generators: Any = None
+        self.generators = _GlobalGenerators()
+        with self.generators:
+            self.env, self._form = make(), form
         asked = (getattr(layer, "action_masks", None) for layer in layers(self.env))
         self._mask_method = next(filter(callable, asked), None)
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        if self._generators:
-            random.setstate(self._generators[0])
-            np.random.set_state(self._generators[1])
-        yield
-        self._generators = random.getstate(), np.random.get_state()
 
     def _raw_reset(self, seed: int) -> tuple[Any, Any]:
         _seed_globally(seed)
@@ -251,7 +270,7 @@ def serve(line: Connection) -> None:
                     "one object for two environments. Its factory must make a new one each time"
                 )
             instances[slot] = new
-        with instances[slot].turn():
+        with instances[slot].generators:
             return getattr(instances[slot], verb)(value)
 
     while (orders := line.recv()) is not None:

@@ -22,9 +22,8 @@ _REFERENCE_STEPS = 512
 def make_collector(env: Environment, seed: int, threads: int | None = None) -> Collector:
     local: Any
     if isinstance(env, PooledEnvironment):
-        local = PooledCollector(
-            env, np.uint32(seed), PoolResources(threads or memory.usable_cores())
-        )
+        resources = PoolResources(threads or memory.usable_cores())
+        local = PooledCollector(env, np.uint32(seed), resources)
     else:
         assert isinstance(env, CompiledEnvironment)
         local = CompiledCollector(env, np.uint32(seed))

@@ -77,7 +77,7 @@ class PooledCollector:
         return Envs(observations, Trail(zeros, actions, zeros), zeros, np.zeros(count, np.float32))
 
     def steps(self, envs: Envs, act: Callable, length: int, key: Any) -> tuple[Envs, Steps]:
-        self._note_training(not self._has_trained and envs.states.resets.any())
+        self._note_training(envs.states.resets.any())
         return self._restarting.steps(envs, act, length)
 
     def repeat(self, body: Callable, carry: Any, times: int) -> tuple[Any, Any]:
@@ -180,11 +180,8 @@ class _RestartingPool:
             live &= np.isfinite(seen).reshape(len(seen), -1).all(axis=1)
         rewards, terminated = np.where(live, rewards, 0).astype(np.float32), terminated | ~live
         trail.actions[ids, np.minimum(ages, trail.actions.shape[1] - 1)] = actions
-        envs.observations[:], envs.steps[:], envs.returns[:] = (
-            seen,
-            ages + 1,
-            envs.returns + rewards,
-        )
+        envs.observations[:], envs.steps[:] = seen, ages + 1
+        envs.returns[:] += rewards
         truncated = ~terminated & (truncated | (envs.steps >= self._env.max_steps))
         ended = terminated | truncated
         if lives is not None:  # The standard on Atari: a lost life ends what is learnt from.
@@ -193,6 +190,5 @@ class _RestartingPool:
         returns = np.where(ended & live, envs.returns, np.nan)
         self._restart(pool, envs, ended)
         step = Transition(before, actions, rewards, terminated, truncated, live)
-        return Steps(
-            step, seen, ages, returns, extras, info()[OUTCOME] if self._env.relabelling else None
-        )
+        outcomes = info()[OUTCOME] if self._env.relabelling else None
+        return Steps(step, seen, ages, returns, extras, outcomes)
