@@ -1,10 +1,12 @@
 """From a study's TOML file to its checked runs. A mistake is given its place in the file."""
 
-import codecs
+import io
+import json
 import math
 import os
 import re
 import tomllib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -37,13 +39,24 @@ _FORMS = {dict: "a table", list: "a list of tables", str: "text", bool: "true or
 
 def _decoded(data: bytes) -> str:
     """Windows' editors and shells write byte-order marks, UTF-16 and CRLF."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    return data.decode(encoding).replace("\r\n", "\n")
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+
+
+def _not_toml(path: Path, text: str, error: Exception) -> InputError:
+    """The parser gives only a place, and what is wrong there may be invisible."""
+    message = f"{path} is not valid TOML: {error}."
+    if not (place := re.search(r"at line (\d+), column (\d+)", str(error))):
+        return InputError(message)
+    number, column = map(int, place.groups())
+    line = text.split("\n")[number - 1]
+    if count := _BARE_COUNT.match(line):
+        return InputError(
+            f'{path}, line {number}: a count with a letter needs quotes. Write "{count[1]}".'
+        )
+    if not (found := line[column - 1 : column]).isascii():
+        name = unicodedata.name(found, ascii(found)).lower()
+        return InputError(f"{message} That character is the {name}. Type a plain one in its place.")
+    return InputError(f"{message} That line is {line[:80]!r}.")
 
 
 def _check_size(value: Any, depth: int = 0) -> None:
@@ -125,13 +138,7 @@ class StudyFile(NamedTuple):
             top = tomllib.loads(self.text)
             _check_size(top)
         except (ValueError, RecursionError) as error:
-            for number, line in enumerate(self.text.splitlines(), 1):
-                if (count := _BARE_COUNT.match(line)) and f"line {number}," in str(error):
-                    raise InputError(
-                        f"{self.path}, line {number}: a count with a letter needs quotes. Write "
-                        f'"{count[1]}".'
-                    ) from None
-            raise InputError(f"{self.path} is not valid TOML: {error}.") from None
+            raise _not_toml(self.path, self.text, error) from None
         self._check(top, _TOP, "")
         found: dict[str | None, dict[str, Any]] = {}
         for name, table in top.pop("scales", {}).items():
