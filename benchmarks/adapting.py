@@ -1,16 +1,13 @@
 """The tables and the figures of meta-tests. `record.py` writes them."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from jaxsaerl.base.estimates import interval
-from jaxsaerl.reports.document import number
-from jaxsaerl.reports.runs import ReportedRun
+from cells import interval, number
+from run_files import Run
 
 # Each holds a list of numbers: one for each step, or the last step's for each task.
 COLUMNS = ("step_episodes", "returns", "intervals", "task_returns")
@@ -28,18 +25,13 @@ _RIVALS = ("maml", "psne", "best-specialist", "maml-long")
 Test = dict[str, np.ndarray]
 
 
-def tests_of(run: ReportedRun) -> list[dict[str, Any]]:
-    """The finished meta-tests that its study lists, or all those of a single run."""
-    labels = {run.path / file: label or Path(file).stem for file, label in run.tests.items()}
-    return [json.loads(x.read_bytes()) | {"label": labels[x]} for x in labels if x.exists()]
-
-
-def rows_of(run: ReportedRun) -> Iterator[dict[str, Any]]:
-    frames = json.loads((run.path / "summary.json").read_bytes())["frames"]
-    for test in tests_of(run):
+def rows_of(run: Run) -> Iterator[dict[str, Any]]:
+    frames = run.read("summary.json")["frames"]
+    seed = run.read("config.json")["settings"]["seed"]
+    for test in run.meta_tests():
         test["task_returns"] = test["task_returns"][-1]
         lists = {key: " ".join(f"{x:.5g}" for x in test[key]) for key in COLUMNS}
-        names = {"env": test["tasks"], "algorithm": test["method"], "seed": run.seed}
+        names = {"env": test["tasks"], "algorithm": test["method"], "seed": seed}
         scores = {
             "test_return": test["returns"][-1],
             "selected": (test.get("selected_returns") or [""])[-1],
@@ -47,7 +39,7 @@ def rows_of(run: ReportedRun) -> Iterator[dict[str, Any]]:
         yield names | lists | scores | {"frames": frames, "test": test["label"]}
 
 
-def labelled_rows_of(run: ReportedRun) -> Iterator[dict[str, Any]]:
+def labelled_rows_of(run: Run) -> Iterator[dict[str, Any]]:
     """For a study that tests one method on several runs, or with several settings."""
     for row in rows_of(run):
         method = METHODS.get(row["test"].removeprefix("method="), [row["test"]])[0]

@@ -8,33 +8,44 @@ import argparse
 import json
 from pathlib import Path
 
+import envpool
 import jax
-import jax.numpy as jnp
 import numpy as np
 from common import save
-
-from jaxsaerl.envs.load import load
-from jaxsaerl.policies.policy import REFERENCE_STATES, Context, Policy
-from jaxsaerl.rollout import reference_batch
-from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+from jax.flatten_util import ravel_pytree
+from networks import nature_cnn
 
 RANGES, PARENTS, SEED = (5.0, 1.5, 0.5, 0.15), 12, 100
+# As in the reference batch of a run.
+SCREENS, EPISODES, STEPS = 128, 4, 512
+
+
+def random_play(game: str, count: int) -> tuple[np.ndarray, int]:
+    """So many screens, and the number of the game's actions."""
+    pool = envpool.make_gymnasium(f"{game}-v5", num_envs=EPISODES, seed=SEED)
+    random, choices = np.random.default_rng(SEED), int(pool.action_space.n)
+    pool.reset()
+    seen = [pool.step(actions)[0] for actions in random.integers(choices, size=(STEPS, EPISODES))]
+    return random.choice(np.concatenate(seen), count, replace=False), choices
 
 
 def changes(game: str) -> dict[str, float]:
-    policy = Policy(PolicySettings(), load(EnvSettings(env=f"atari:{game}")))
-    reference, screens = np.split(reference_batch(policy.env, SEED, 2 * REFERENCE_STATES)[0], 2)
+    seen, choices = random_play(game, 2 * SCREENS)
+    network, (reference, screens) = nature_cnn(choices), np.split(seen, 2)
+    like, unravel = ravel_pytree(jax.jit(network.init)(jax.random.key(0), screens[:1])["params"])
 
     @jax.jit
     def actions(vector: jax.Array) -> jax.Array:
-        variables = policy.variables(vector, Context(None, jnp.asarray(reference)))
-        return policy.network.apply(variables, screens).argmax(axis=1)
+        params = {"params": unravel(vector)}
+        _, statistics = network.apply(params, reference, calibrate=True, mutable=["batch_stats"])
+        return network.apply(params | statistics, screens).argmax(axis=1)
 
     shares = []
     for keys in jax.random.split(jax.random.key(SEED), (PARENTS, 3)):
         # Normalised layers ignore scale, so one parent stands for every range.
-        parent, noise = policy.initial(keys[0], 1), jax.random.normal(keys[1], (policy.size,))
-        others = [*(parent + 0.1 / bound * noise for bound in RANGES), policy.initial(keys[2], 1)]
+        parent, unrelated = (jax.random.uniform(key, like.shape, minval=-1) for key in keys[::2])
+        noise = jax.random.normal(keys[1], like.shape)
+        others = [*(parent + 0.1 / bound * noise for bound in RANGES), unrelated]
         own = actions(parent)
         shares.append([np.mean(actions(other) != own) for other in others])
     return dict(
@@ -45,6 +56,7 @@ def changes(game: str) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", type=Path)
+    path = parser.parse_args().save
     result = {game: changes(game) for game in ("BeamRider", "Bowling", "Freeway")}
     print(json.dumps(result, indent=2))
-    save(parser.parse_args().save, result)
+    save(path, result)

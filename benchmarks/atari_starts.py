@@ -1,7 +1,7 @@
 """Which Atari games' starts depend on what was played before the reset.
 
 Those games must be in `REMEMBERING` in jaxsaerl/envs/envpool.py, or their runs would not resume
-exactly. Run this again after a new EnvPool release.
+exactly. Run this again after a new EnvPool release, and compare the two lists.
 """
 
 import argparse
@@ -9,8 +9,7 @@ import argparse
 import envpool
 import numpy as np
 
-from jaxsaerl.envs.envpool import REMEMBERING
-from jaxsaerl.settings.catalogue import ENVIRONMENTS
+import jaxsaerl
 
 PLAYED, COMPARED = (0, 151, 700), 100
 
@@ -35,11 +34,9 @@ def remembers(game: str) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--games", nargs="+", default=ENVIRONMENTS["atari"])
-    found = {game for game in parser.parse_args().games if remembers(game)}
-    print("remembering:", *sorted(found))
-    if found - REMEMBERING:
-        raise SystemExit(f"missing from REMEMBERING: {sorted(found - REMEMBERING)}")
+    games = [name.removeprefix("atari:") for name in jaxsaerl.available()["atari environments"]]
+    parser.add_argument("--games", nargs="+", default=games)
+    print("remembering:", *filter(remembers, parser.parse_args().games))
 
 
 if __name__ == "__main__":

@@ -12,17 +12,14 @@ the first random frames are left out, and the simulator is counted.
 import argparse
 import json
 import subprocess
-import time
 from pathlib import Path
 
-import jax
 import numpy as np
-from common import save
-
-from jaxsaerl.runs.job import prepare
-from jaxsaerl.runtime.loops import Limit
+from common import save, timed_steps
 
 _WARM_STEPS = 3
+# The peer writes no checkpoints, so neither does this run while it is timed.
+RUN = {"env": "mujoco:HalfCheetah-v4", "frames": "100k", "checkpoint_seconds": 3600}
 PEER = """
 import sys, time
 import sbx
@@ -41,20 +38,17 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--save", type=Path)
     args = parser.parse_args()
-    driver = prepare("sac", {"env": "mujoco:HalfCheetah-v4", "frames": "100k"}).driver
-    state, turns = driver.init(), []
-    for step in range(_WARM_STEPS):
-        state = jax.block_until_ready(driver.advance(state, step, Limit(1, 1))[0])
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes, peer_seconds = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}, []
+
+    def peer_turn(_: dict) -> None:
+        print(file=peer.stdin, flush=True)
+        peer_seconds.append(float(peer.stdout.readline()))
+
     with subprocess.Popen([args.python, "-c", PEER], **pipes) as peer:
         version = peer.stdout.readline().strip()
-        for step in range(_WARM_STEPS, _WARM_STEPS + args.turns):
-            started = time.process_time()
-            state, (record,) = driver.advance(state, step, Limit(1, 1))
-            jax.block_until_ready(state)
-            ours = (time.process_time() - started) / record.frames
-            print(file=peer.stdin, flush=True)
-            turns.append((ours, float(peer.stdout.readline())))
+        lines = timed_steps("sac", args.turns, peer_turn, warm=_WARM_STEPS, **RUN)
+    our_seconds = [line["spent"]["cpu_seconds"] / line["spent"]["frames"] for line in lines]
+    turns = list(zip(our_seconds, peer_seconds, strict=True))
     ours, theirs = 1000 * np.mean(turns, axis=0)
     result = {"sbx": version, "milliseconds_a_frame": {"sac": ours, "sbx": theirs}}
     result |= {"share": ours / theirs, "shares_by_turn": [a / b for a, b in turns]}

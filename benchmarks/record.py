@@ -10,7 +10,6 @@ after a timing script has saved its figures.
 
 import argparse
 import csv
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,12 +21,8 @@ import numpy as np
 import reported
 import shares
 import timings
-
-from jaxsaerl.reports.document import number
-from jaxsaerl.reports.groups import read_baselines
-from jaxsaerl.reports.runs import ReportedRun, find_runs
-from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings.fields import short_count
+from cells import number, short_count
+from run_files import Run, finished_runs
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
@@ -63,33 +58,19 @@ _META_ROWS = {
 _KEY = ("env", "algorithm", "seed")
 
 
-def finished_runs(place: Path, name: str) -> list[ReportedRun]:
-    manifests = [*place.glob(f"study-{name}.json"), *place.glob(f"study-{name}-laptop.json")]
-    if not manifests and not RunFolder(place).holds_run():
-        raise SystemExit(f"{place} holds neither a run nor the study {name}.")
-    listed = find_runs(manifests or [place])[1]
-    runs = [run for run in listed if RunFolder(run.path).is_finished()]
-    print(f"{place} lists {len(listed)} runs, of which {len(runs)} have finished.")
-    return runs
-
-
-def rows_of(run: ReportedRun) -> Iterator[dict[str, Any]]:
-    folder, label = run.path, run.label
-    config = json.loads((folder / "config.json").read_bytes())
-    log = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
-    settings, algorithm, last = config["settings"], label or config["algorithm"], log[-1]
+def rows_of(run: Run) -> Iterator[dict[str, Any]]:
+    config, log = run.read("config.json"), run.log()
+    settings, algorithm, last = config["settings"], run.label or config["algorithm"], log[-1]
     row = {"algorithm": algorithm, "seed": settings["seed"], "frames": last["frames"]}
-    for test in adapting.tests_of(run):
+    for test in run.meta_tests():
         goals = (
             f", goals {test['goal_low']:g} to {test['goal_high']:g}" if test["goal_high"] else ""
         )
         scores = {"before": test["returns"][0], "oracle": test.get("oracle_return")}
         env = f"{test['tasks']} on {test['physics']}{goals}"
         yield row | scores | {"env": env, "test_return": test["returns"][-1]}
-    for path in folder.glob("floors.json"):
-        for name, found in read_baselines(path).items():
-            played = {"test_return": found.score.value, "episode_frames": found.episode_frames}
-            yield played | {"env": settings["env"], "algorithm": name, "seed": "", "frames": 0}
+    for name, played in run.baselines().items():
+        yield played | {"env": settings["env"], "algorithm": name, "seed": "", "frames": 0}
     if "env" in settings:
         yield row | {
             "env": settings["env"],

@@ -4,8 +4,7 @@ import csv
 from functools import partial
 from pathlib import Path
 
-from jaxsaerl.reports.document import number
-from jaxsaerl.settings.fields import short_count
+from cells import number, short_count
 
 RESULTS = Path(__file__).parent / "results/studies"
 GAMES = ("Breakout", "Asterix", "Freeway")

@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from jaxsaerl.reports.document import number
-from jaxsaerl.reports.groups import CONSTANT, RANDOM
-from jaxsaerl.settings.fields import short_count
+from cells import CONSTANT, RANDOM, number, short_count
 
 TASKS = {
     "mujoco:HalfCheetah-v4": "HalfCheetah",

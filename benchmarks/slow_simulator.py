@@ -13,10 +13,9 @@ from typing import Any
 
 import gymnasium
 import jax
-from common import RESULTS, save
+from common import RESULTS, EnoughError, compile_timer, save
 
 import jaxsaerl
-from jaxsaerl.runtime.compilation import compile_timer
 
 FILE = RESULTS / "slow-simulator.json"
 STEP_SECONDS, TARGET, MOST_SECONDS, SEEDS = 0.005, -600, 400, range(3)
@@ -27,10 +26,6 @@ SIDES: dict[str, dict[str, Any]] = {
     "Tuned SNES": {"surrogate": "none", "search": "snes", "population": 8, "step_size": 0.3}
     | {"workers": 8, "test_every": 24_000},
 }
-
-
-class ArrivedError(Exception):
-    """Ends a run at its target."""
 
 
 def slow_pendulum() -> gymnasium.Env:
@@ -49,13 +44,13 @@ def measure(settings: dict[str, Any], seed: int) -> dict[str, Any]:
         if "test_return" in line:
             tests.append({key: line[key] for key in ("frames", "seconds", "test_return")})
             if line["test_return"] >= TARGET:
-                raise ArrivedError
+                raise EnoughError
 
     jax.clear_caches()
     run = {"env": slow_pendulum, "frames": "10M", "max_episode_frames": 200, "test_episodes": 12}
     run |= {"max_seconds": MOST_SECONDS, "callback": watch, "seed": seed, **settings}
     with tempfile.TemporaryDirectory() as out, compile_timer() as compiling:
-        with suppress(ArrivedError):
+        with suppress(EnoughError):
             jaxsaerl.train("pe-saerl", **run, out=out)
         arrived = tests[-1]["test_return"] >= TARGET
         return tests[-1] | {"compile_seconds": compiling(), "arrived": arrived}

@@ -19,7 +19,7 @@ from typing import Any
 
 PARTS = {
     "evosax": "suite_peer:against_evosax",
-    "low-rank": "suite_costs:low_rank",
+    "low-rank": "low_rank:measure",
     "scaling": "suite_costs:scaling",
     "learners": "suite_costs:learners",
     "maml": "suite_costs:maml",
@@ -30,9 +30,7 @@ PARTS = {
 
 def measure(part: str) -> dict[str, Any]:
     import jax
-    from common import machine
-
-    from jaxsaerl.runtime.compilation import compile_timer
+    from common import compile_timer, machine
 
     module, _, function = PARTS[part].partition(":")
     started = time.perf_counter()

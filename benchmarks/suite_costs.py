@@ -2,8 +2,6 @@
 
 import json
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,53 +13,11 @@ import psutil
 from common import timed_run
 
 import jaxsaerl
-from jaxsaerl import es
-from jaxsaerl.envs.load import load
-from jaxsaerl.policies.perturbed import LowRank, Perturbed
-from jaxsaerl.policies.policy import Policy
-from jaxsaerl.rollout.base import Team
-from jaxsaerl.runtime import compilation, hardware
-from jaxsaerl.runtime.memory import usable_cores
-from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 
-MEMBERS, ROUNDS, STEPS = 256, 9, 8
+ROUNDS = 9
 # Pendulum's episodes all last 200 steps, so that frames fix the work.
 PLAIN = {"env": "Pendulum-v1", "surrogate": "none"}
 POPULATION, FRAMES = 64, 64 * 200 * 100
-
-
-def low_rank() -> dict[str, Any]:
-    """One step of Nature CNN inference for 256 members, each on a screen of its own."""
-    policy = Policy(PolicySettings(virtual_batch_norm=False), load(EnvSettings(env="atari:Pong")))
-    context = policy.blank_context(), policy.initial(jax.random.key(0), 0)
-    members = es.noise_keys(jax.random.key(1), MEMBERS, mirrored=True)
-    screens = jax.random.bits(jax.random.key(2), (MEMBERS, *policy.env.observation_shape), "uint8")
-    full = Perturbed(policy, es.FullNoise(policy.size), 0.01)
-
-    def as_a_team(actor: Any) -> Any:
-        team = jax.jit(partial(Team.of, actor))(members, context)
-        return partial(compilation.jit(lambda team, x: team.act(actor, x, 0)), team, screens)
-
-    def one_by_one() -> Any:
-        prepare, act = jax.jit(full.prepare), compilation.jit(full.act, compilation.ONE_CORE)
-        threads = ThreadPoolExecutor(usable_cores())
-        pairs = [(prepare(m, context), x[None]) for m, x in zip(members, screens, strict=True)]
-        return lambda: list(threads.map(lambda pair: np.asarray(act(*pair, 0)), pairs))
-
-    sides = {
-        "low_rank": as_a_team(LowRank(policy, es.LowRankNoise(policy.shapes, 1), 0.01)),
-        # As training plays them: on a CPU one by one, a thread a core, which is faster there.
-        "separate": one_by_one() if policy.alone else as_a_team(full),
-    }
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(ROUNDS + 1):
-        for name, step in sides.items():
-            started = time.perf_counter()
-            for _ in range(STEPS):  # One after another, as in an episode.
-                jax.block_until_ready(step())
-            times[name].append((time.perf_counter() - started) / STEPS)
-    result = {f"{name}_seconds": np.median(spans[1:]) for name, spans in times.items()}
-    return result | {"speedup": result["separate_seconds"] / result["low_rank_seconds"]}
 
 
 def scaling() -> dict[str, Any]:
@@ -99,7 +55,7 @@ def maml() -> dict[str, Any]:
 
 def agreement() -> dict[str, Any]:
     """The largest relative gap in the first steps' returns, between the device and the CPU."""
-    if hardware.on_cpu():
+    if jax.default_backend() == "cpu":
         return {"skipped": "the CPU is the only device"}
     runs = {
         "returns": partial(jaxsaerl.train, "pe-saerl", **PLAIN, population=16, frames=3 * 16 * 200),
@@ -115,7 +71,7 @@ def agreement() -> dict[str, Any]:
             lines = Path(out, "metrics.jsonl").read_text().splitlines()
         return np.array([json.loads(line)[key] for line in lines])
 
-    gaps = (np.abs(logged(key, None) / logged(key, "cpu") - 1).max() for key in runs)
+    gaps = (float(np.abs(logged(key, None) / logged(key, "cpu") - 1).max()) for key in runs)
     return dict(zip(("evolution", "dqn", "maml"), gaps, strict=True))
 
 
@@ -134,7 +90,7 @@ def learners() -> dict[str, Any]:
         (run,) = timed_run(algorithm, env=env, frames=frames, **more)
         return count * frames / run["seconds"]
 
-    scale = 1 if hardware.on_cpu() else 4
+    scale = 1 if jax.default_backend() == "cpu" else 4
     return {
         "sac_pendulum": rate("sac", "Pendulum-v1", 2000 * scale),
         "dqn_breakout": rate("dqn", "Breakout-MinAtar", 20_000 * scale),

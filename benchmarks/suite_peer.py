@@ -7,15 +7,12 @@ from typing import Any
 import gymnax
 import jax
 import jax.numpy as jnp
+import networks
 import numpy as np
 import optax
 from common import timed_run
 from evosax.algorithms import Open_ES
-
-from jaxsaerl.envs.base import Discrete
-from jaxsaerl.envs.load import load
-from jaxsaerl.policies.policy import Policy
-from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+from gymnax.environments.spaces import Discrete
 
 STEP_SIZE, LEARNING_RATE, ROUNDS = 0.1, 0.02, 5
 # The population, and frames for a few seconds of the plain loop. CartPole's are its first five or
@@ -30,9 +27,11 @@ CASES = {
 def plain_loop(name: str, population: int) -> Callable[[int], Any]:
     """One program for a whole run, with no log, checkpoint or test."""
     env, env_params = gymnax.make(name)
-    policy = Policy(PolicySettings(), load(EnvSettings(env=name)))
-    network, space = policy.network, policy.env.actions
-    solution = network.init(jax.random.key(0), jnp.zeros((1, *policy.env.observation_shape)))
+    shape, space = env.observation_space(env_params).shape, env.action_space(env_params)
+    discrete = isinstance(space, Discrete)
+    make = networks.small_cnn if len(shape) == 3 else networks.mlp
+    network = make(space.n if discrete else space.shape[0])
+    solution = network.init(jax.random.key(0), jnp.zeros((1, *shape)))
     search = Open_ES(
         population,
         solution,
@@ -45,9 +44,7 @@ def plain_loop(name: str, population: int) -> Callable[[int], Any]:
         def step(carry: Any, key: jax.Array) -> tuple[Any, None]:
             seen, state, total, live = carry
             out = network.apply(weights, seen[None])
-            action = (
-                out.argmax(1) if isinstance(space, Discrete) else space.from_unit(jnp.tanh(out))
-            )
+            action = out.argmax(1) if discrete else space.high * jnp.tanh(out)
             seen, state, reward, ended, cut, _ = env.step(key, state, action[0], env_params)
             return (seen, state, total + live * reward.sum(), live & ~ended & ~cut), None
 

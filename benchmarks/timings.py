@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from jaxsaerl.reports.document import number
-from jaxsaerl.settings.fields import short_count
+from cells import number, short_count
 
 RESULTS = Path(__file__).parent / "results"
 Lines = list[list[str]]

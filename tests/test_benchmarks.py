@@ -1,13 +1,29 @@
-"""The benchmarks' studies, and the tables that they write into the results page."""
+"""The benchmarks' scripts and studies, and the tables that they write into the results page."""
 
+import ast
+import csv
+import time
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
+from flax.traverse_util import unflatten_dict
 
 import jaxsaerl
 
 ROOT = Path(__file__).parent.parent
+STUDY = """envs = "CartPole-v1"
+seeds = "0-1"
+variants = [{ label = "Mine", algorithms = "ces" }]
+
+[settings]
+frames = 1
+population = 4
+test_episodes = 3
+normalise_observations = false
+compress_observations = false
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +37,64 @@ def scripts(monkeypatch):
 def test_a_benchmarks_study_is_valid_and_in_the_index(path, tmp_path):
     assert jaxsaerl.study(path, out=tmp_path, dry_run=True)["runs"]
     assert f"studies/{path.name}" in (ROOT / "benchmarks/README.md").read_text()
+
+
+def public_names():
+    for name in jaxsaerl.__all__:
+        yield f"jaxsaerl.{name}"
+        inner = getattr(getattr(jaxsaerl, name), "__all__", ())
+        yield from (f"jaxsaerl.{name}.{x}" for x in inner)
+
+
+def names_used(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node).replace(".", "").isidentifier():
+            yield ast.unparse(node)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/*.py")), ids=lambda x: x.stem)
+def test_a_script_imports_and_keeps_to_the_public_interface(path):
+    import_module(path.stem)
+    assert path.name in (ROOT / "benchmarks/README.md").read_text()
+    if path.stem not in ("brax_speed", "low_rank", "saerl_rules"):
+        assert {x for x in names_used(path) if x.startswith("jaxsaerl.")} <= set(public_names())
+
+
+def test_a_studys_rows_are_its_finished_runs_and_its_reports_baselines(tmp_path):
+    (file := tmp_path / "mine.toml").write_text(STUDY)
+    jaxsaerl.study(file, out=tmp_path, part="1/2")
+    jaxsaerl.report(tmp_path / "study-mine.json", floors=True)
+    (run,) = import_module("run_files").finished_runs(tmp_path, "mine")
+    rows = {row["algorithm"]: row["test_return"] for row in import_module("record").rows_of(run)}
+    (scores,) = tmp_path.glob("report/tables/scores-*.csv")
+    shown = {x["Method"]: float(x["Mean"]) for x in csv.DictReader(scores.read_text().splitlines())}
+    assert rows.keys() == {"Mine", "Random play", "Best constant action"}
+    assert rows == pytest.approx(shown)
+
+    # The peers' network is the one that trained.
+    with np.load(run.path / "policy.npz") as saved:
+        arrays = unflatten_dict({k: saved[k] for k in saved if k.startswith("params/")}, sep="/")
+    seen = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
+    actions = import_module("networks").mlp(2).apply(arrays, seen).argmax(axis=1)
+    assert actions.tolist() == jaxsaerl.load_policy(run.path).batch(seen).tolist()
+
+
+def test_a_peers_turns_are_left_out_of_the_timed_steps():
+    populations = []
+
+    def peer(settings):
+        populations.append(settings["population"])
+        time.sleep(0.5)
+
+    run = {"env": "envpool:Pendulum-v1", "frames": "1M", "max_episode_frames": 5, "population": 2}
+    lines = import_module("common").timed_steps("ces", 2, peer, warm=2, **run, episodes=1)
+    assert [(x["step"], x["spent"]["frames"]) for x in lines] == [(3, 10), (4, 10)]
+    assert populations == [2, 2]
+    assert 0 < lines[1]["spent"]["seconds"] < 0.5
 
 
 def test_a_share_is_the_gain_over_random_play_beside_the_better_peers():
