@@ -16,6 +16,7 @@ from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.experience import Experience
 from jaxsaerl.learner.replay import Replay
+from jaxsaerl.learner.rewards import RewardStatistics
 from jaxsaerl.policies.blind import ConstantActor
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout import make_collector
@@ -129,7 +130,8 @@ def test_lanes_hold_each_environments_latest_steps_with_their_n_step_returns(rou
 )
 def test_an_open_n_step_is_one_until_an_episode_terminates(n_step, falls, reach):
     store = add(RING.init(), counting([6], [falls]), np.ones(1, bool))
-    batch = Experience(store, 6.0, 1.0, None).sample(KEY, RING, 99, CriticSettings(n_step=n_step))
+    experience = Experience(store, 6.0, RewardStatistics.empty(), None)
+    batch = experience.sample(KEY, RING, 99, CriticSettings(n_step=n_step))
     assert (batch.next_observations - batch.observations).max() == reach
 
 

@@ -16,9 +16,9 @@ from jaxsaerl.algorithms.ppo import clipped_objective
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.gradient import targets
 from jaxsaerl.gradient.agent import Agent
-from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.turn import Turn
+from jaxsaerl.rollout.base import Steps, Transition
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.gradient import GradientSettings
 
@@ -48,7 +48,9 @@ def test_clipping_takes_away_gains_but_never_losses():
 
 def test_rewards_are_scaled_by_the_spread_of_their_discounted_sums():
     rewards, ended = jnp.array([[2.0], [2.0], [4.0]]), jnp.array([[False], [True], [False]])
-    _, scaled = targets.RewardScale(jnp.zeros(1), Moments.empty(())).after(rewards, ended, 0.5)
+    steps = Transition(None, None, rewards, ended, ended & False, ended | True)
+    played = Steps(steps, None, jnp.array([[0], [1], [7]]), None, None)
+    _, scaled = targets.RewardScale.empty(1).after(played, 0.5)
     np.testing.assert_allclose(scaled, rewards / np.std([2, 3, 4]), rtol=1e-6)
 
 

@@ -144,7 +144,8 @@ def test_the_saved_policy_computes_what_the_learners_network_does(shape):
     seen = seen.astype(jnp.uint8) if env.screen else seen
     context, network = policy.blank_context(), Layers.like(policy, outputs=5)
     if context.moments:
-        context = context._replace(moments=Moments(1.0, jnp.ones(3), jnp.full(3, 4.0)))
+        ones = jnp.ones(shape[-1])
+        context = context._replace(moments=Moments(1.0, ones, 4 * ones))
 
     @jax.jit
     def both():
@@ -236,7 +237,11 @@ def test_seeds_that_learn_together_agree_with_each_alone(tmp_path, monkeypatch):
         ("dqn", {"network": nn.Dense(2)}, "needs a built-in one"),
         ("dqn", {"sample_actions": True}, "values, not odds"),
         ("dqn", {"num_envs": 10_000}, "needs a --replay-size of 160,000"),
-        ("dqn", {"replay_size": 2**30, "env": "atari:Pong"}, "lower --replay-size"),
+        (
+            "dqn",
+            {"replay_size": 2**30, "env": "Pong", "schedule_frames": 1e9},
+            "lower --replay-size",
+        ),
         ("dqn", {"twin_critics": True}, "is for saerl.*sac, not dqn"),
         ("saerl", {"search": "snes"}, "--search is for pe-saerl, .*not saerl"),
         ("saerl", {"network": "gru"}, "by evolution"),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,7 @@ ATARI = spaces((4, 84, 84), Discrete(18), screen=True)
 MINATAR = spaces((10, 10, 4), Discrete(3))
 VECTORS = spaces((3,), Box((-2.0, 0.0), (2.0, 1.0)))
 KEY = jax.random.key(0)
+MEAN, VARIANCE = [1.0, -2, 0], [4.0, 0.25, 0]
 
 
 def observations(env, count, seed=0):
@@ -31,10 +34,11 @@ def observations(env, count, seed=0):
 
 def filled_context(policy, env):
     moments, reference = policy.blank_context()
-    return Context(
-        moments and Moments(jnp.float32(9), jnp.array([1.0, -2, 0]), jnp.array([4.0, 0.25, 0])),
-        None if reference is None else jnp.asarray(observations(env, 128, seed=1)),
-    )
+    if moments:
+        mean, variance = (jnp.resize(jnp.array(x), moments.mean.shape) for x in (MEAN, VARIANCE))
+        moments = Moments(jnp.float32(9), mean, variance)
+    states = None if reference is None else jnp.asarray(observations(env, 128, seed=1))
+    return Context(moments, states)
 
 
 def test_nature_cnn_has_the_papers_size():
@@ -48,7 +52,8 @@ def test_nature_cnn_has_the_papers_size():
     ("env", "expected"),
     [
         (ATARI, ("nature-cnn", True, False)),
-        (MINATAR, ("small-cnn", False, False)),
+        (MINATAR, ("small-cnn", False, True)),
+        (replace(MINATAR, binary=True), ("small-cnn", False, False)),
         (VECTORS, ("mlp", False, True)),
         (spaces((10, 5), Discrete(3)), ("mlp", False, True)),
     ],
@@ -64,7 +69,7 @@ def test_the_network_follows_the_environment(env, expected):
         (VECTORS, {"network": "nature-cnn"}, "Use mlp"),
         (MINATAR, {"network": "nature-cnn"}, "Use small-cnn"),
         (ATARI, {"network": "mlp"}, "Use nature-cnn"),
-        (ATARI, {"normalise_observations": True}, "--virtual-batch-norm"),
+        (ATARI, {"normalise_observations": True}, "neither for Atari"),
     ],
 )
 def test_a_network_that_does_not_fit_is_refused(env, settings, fix):
@@ -79,7 +84,8 @@ def test_a_network_that_does_not_fit_is_refused(env, settings, fix):
 def test_folded_weights_compute_the_flax_network(env, alone, norm):
     policy = Policy(PolicySettings(virtual_batch_norm=norm), env)
     policy.alone, context, raw = alone, filled_context(policy, env), observations(env, 3)
-    seen = raw if context.moments is None else (raw - [1, -2, 0]) / [2, 0.5, 1]
+    mean, scale = (np.resize(x, raw.shape[-1]) for x in (MEAN, [2, 0.5, np.inf]))
+    seen = raw if context.moments is None else (raw - mean) / scale
 
     @jax.jit
     def both(context):
@@ -92,7 +98,7 @@ def test_folded_weights_compute_the_flax_network(env, alone, norm):
 
 
 def test_virtual_batch_norm_standardises_the_reference_batch():
-    policy = Policy(PolicySettings(virtual_batch_norm=True), MINATAR)
+    policy = Policy(PolicySettings(virtual_batch_norm=True), replace(MINATAR, binary=True))
     context = filled_context(policy, MINATAR)
     variables = jax.jit(lambda: policy.variables(policy.initial(KEY, 5.0), context))()
     outputs = np.asarray(policy.network.apply(variables, context.reference))

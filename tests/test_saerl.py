@@ -70,7 +70,8 @@ def test_a_rival_that_falls_clearly_behind_plays_no_more(rival, rounds, wins):
     # A steady 9 is never a standard error behind these, and is lower in the end.
     best, played = Best("holder", np.float32([[8], [11], [8], [11]])), []
     after, mean = validation.challenge(best, "rival", lambda i: played.append(i) or [rival[i]])
-    assert (len(played), after.holder == "rival", mean) == (rounds, wins, np.mean(rival[:rounds]))
+    lead = np.mean(rival[:rounds]) - best.returns[:rounds].mean()
+    assert (len(played), after.holder == "rival", mean) == (rounds, wins, 9.5 + lead)
 
 
 def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with_the_schedule():

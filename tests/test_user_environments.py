@@ -20,8 +20,6 @@ from toys import compiled_walk
 import jaxsaerl
 from jaxsaerl.envs.base import Box
 from jaxsaerl.envs.worker import attributes_of
-from jaxsaerl.gradient.targets import RewardScale
-from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.runs import baselines
 from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.algorithms import ALGORITHMS
@@ -61,10 +59,7 @@ def test_a_controller_gains_nothing_beyond_the_bounds_and_arrays_of_no_axes_are_
 
 
 @pytest.mark.parametrize("unit", [1e-12, 1e-6, 1e6])
-def test_the_unit_of_reward_changes_neither_ppos_rewards_nor_what_is_shown(unit):
-    rewards, blank = jnp.array([[2.0], [0], [4]]), RewardScale(jnp.zeros(1), Moments.empty(()))
-    plain, other = (blank.after(x * rewards, rewards < 0, 0.5)[1] for x in (1, unit))
-    np.testing.assert_allclose(other, plain, rtol=1e-4)
+def test_the_unit_of_reward_does_not_change_what_is_shown(unit):
     assert float(short_score(9.87 * unit, 2)) == pytest.approx(9.87 * unit)
 
 

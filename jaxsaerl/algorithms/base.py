@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from jaxsaerl.base.errors import RunError
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.module import make_policy
@@ -29,6 +30,11 @@ Metrics = dict[str, Any]
 def key_for(seed: Any, stream: Stream, use: int, index: Any) -> jax.Array:
     """The `index`-th key for one use. No key depends on call order, so resuming is exact."""
     return jax.random.fold_in(stream_key(seed, stream, use), index)
+
+
+def planned_steps(settings: Mapping[str, Any], env: Environment) -> int:
+    """The actions of the budget, or of the schedule if that is longer."""
+    return max(settings["frames"], settings["schedule_frames"]) // env.frames_per_step
 
 
 class Inputs(NamedTuple):
@@ -72,7 +78,9 @@ class Algorithm(ABC, Generic[State]):
             **flatten(make_policy(PolicySettings.pick(settings), env).settings),
             "schedule_frames": settings["schedule_frames"] or settings["frames"],
             "max_episode_frames": None if env.open_ended else steps * env.frames_per_step,
-            "validation_episodes": EliteSettings.pick(settings).resolved_episodes(),
+            "validation_episodes": EliteSettings.pick(settings).resolved_episodes(
+                started=bool(settings["start_from"])
+            ),
         }
 
     @abstractmethod
@@ -97,6 +105,8 @@ class Algorithm(ABC, Generic[State]):
     def test(self, state: State, collector: Collector) -> dict[str, float]:
         """The reported policy's metrics on episodes that training never sees."""
         vector, context = self.reported(state)
+        if not np.isfinite(vector).all():
+            raise RunError("the policy's weights are NaN. Train again with a lower rate or step.")
         played = jax.device_get(collector.episodes(self._test, vector[None], context, 0))
         return {
             "test_return": float(mean_of_known(played.returns)),

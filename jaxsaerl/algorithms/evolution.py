@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.algorithms.assembly import actor_for, assemble
-from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for, planned_steps
 from jaxsaerl.algorithms.pe_saerl import Outcome, PeSaerlState, Proposal
 from jaxsaerl.base.storage import stored_as
 from jaxsaerl.embedding import Basis
@@ -18,6 +18,7 @@ from jaxsaerl.evolution import elite
 from jaxsaerl.evolution.elite import Elite, Entrant
 from jaxsaerl.evolution.footprint import fit_in_memory, kept_steps
 from jaxsaerl.evolution.trial import try_own_parts
+from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies import normaliser
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import REFERENCE_STATES, Context
@@ -66,6 +67,9 @@ class Evolution(Algorithm[EvolutionState]):
     def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
         super().__init__(settings, env)
         parts, policy, episodes = Parts.pick(settings), self.policy, settings["episodes"]
+        if size := parts.critic.replay_size:
+            size = Replay(env, size).for_steps(planned_steps(settings, env)).capacity
+            parts = parts._replace(critic=replace(parts.critic, replay_size=size))
         self.settings["chunk"], self.memory_share = fit_in_memory(
             parts, RolloutSettings.pick(settings), policy, settings["test_episodes"]
         )

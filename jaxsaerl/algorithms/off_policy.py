@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for, planned_steps
 from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Environment
@@ -35,6 +35,8 @@ _ROUND_ACTIONS, _STEP_ACTIONS = 16, 2000
 _SCREEN_STEP_ACTIONS = 10_000
 # Neither a logged step nor the random start takes more than this part of a short run.
 _SHORT_RUN = 10
+# Pictures get few updates a frame, which would leave a short run next to none.
+_FEWEST_UPDATES = 2000
 _LAST_RATE = 0.1
 # A lane of the replay buffer must hold a round's steps, and some before them to learn from.
 _SPARE_ROWS = 7
@@ -114,9 +116,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     ) -> tuple[jax.Array, None]:
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _ACT, rounds), t)
         inputs = standardised(self.policy, context, seen)
-        actions = self.learner.act(
-            key, actor, inputs, self._progress(rounds), self.env.allowed(seen)
-        )
+        # A trained policy explores as little as one at the end of its schedule.
+        progress = 1.0 if self.settings["start_from"] else self._progress(rounds)
+        actions = self.learner.act(key, actor, inputs, progress, self.env.allowed(seen))
         early = (rounds < self._random_rounds) & (self.settings["start_from"] is None)
 
         def at_random() -> jax.Array:
@@ -157,17 +159,17 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def _add_episodes(self, experience: Experience, played: Episodes, kept: Any) -> Experience:
         steps, kept = played.transitions, kept & jnp.isfinite(played.returns).all(axis=1)
         assert steps
-        store = self.replay.add_episodes(experience.store, steps, kept)
-        return experience._replace(store=store).counting(steps, steps.live & kept[:, None, None])
+        return experience.with_episodes(self.replay, steps, kept)
 
     @compilation.method(compilation.ONE_CORE, donate_argnums=0)
     def _remember(self, experience: Experience, played: Steps) -> Experience:
         steps, context = played.transitions, experience.context
         if context.moments is not None:
-            seen = self.policy.view(steps.observations).reshape(-1, *self.env.observation_shape)
+            seen = self.policy.view(steps.observations)
             context = context._replace(moments=pooled_with(context.moments, seen))
         store = self.replay.add_steps(experience.store, played)
-        return experience._replace(store=store, context=context).counting(steps, steps.live)
+        experience = experience._replace(store=store, context=context)
+        return experience.counting(steps, played.ages, steps.live)
 
     @classmethod
     def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
@@ -175,9 +177,13 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         given = {**settings, "network": network, "virtual_batch_norm": False}
         kind = make_policy(PolicySettings.pick(given), env).kind
         standard = {k: v for k, v in STANDARD[cls.name][kind].items() if given[k] is None}
+        schedule = settings["schedule_frames"] or settings["frames"]
         if "random_frames" in standard:
-            schedule = settings["schedule_frames"] or settings["frames"]
             standard["random_frames"] = min(standard["random_frames"], schedule // _SHORT_RUN)
+        if "critic_updates" in standard and kind == "image":
+            most = STANDARD[cls.name]["vector"]["critic_updates"]
+            enough = min(_FEWEST_UPDATES / schedule, most)
+            standard["critic_updates"] = max(standard["critic_updates"], enough)
         return super().resolve(given | standard, env)
 
     def __init__(
@@ -205,6 +211,8 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self.replay = Replay(env, settings["replay_size"], lanes=count + shares_replay)
         if (least := self.replay.lanes * 2 * (self._segment + _SPARE_ROWS)) > self.replay.capacity:
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
+        planned = planned_steps(settings, env) // (1 if shares_replay else count)
+        self.replay = self.replay.for_steps(planned + self._rounds * self._segment)
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
         each = self.policy.episode_bytes
         self.memory_share = memory.share_of_device(

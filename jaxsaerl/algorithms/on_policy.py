@@ -17,7 +17,7 @@ from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.gradient import targets
 from jaxsaerl.gradient.agent import Agent, Decision, Params
 from jaxsaerl.policies.module import make_policy
-from jaxsaerl.policies.normaliser import Moments, pooled_with
+from jaxsaerl.policies.normaliser import pooled_with
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Collector, Envs, Steps, Stream
 from jaxsaerl.runtime import compilation, loops, memory
@@ -112,7 +112,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
 
         rewards = jnp.sign(steps.rewards)
         if scale is not None:
-            scale, rewards = scale.after(steps.rewards, ended, own.discount)
+            scale, rewards = scale.after(played, own.discount)
         rewards += own.discount * jax.lax.map(tail, (steps.truncated, played.next_observations))
         last = jnp.where(ended[-1], 0, value(played.next_observations[-1]))
         advantages = targets.advantages(
@@ -124,7 +124,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
         key = key_for(seed, Stream.TRAIN, _UPDATE, state.segments)
         weights, metrics = self.update(key, state.weights, context, batch, rate)
         if context.moments is not None:  # Only now, so that the update saw what the play saw.
-            seen = self.policy.view(steps.observations).reshape(-1, *self.env.observation_shape)
+            seen = self.policy.view(steps.observations)
             context = context._replace(moments=pooled_with(context.moments, seen))
         after = OnPolicyState(weights, context, scale, state.segments + 1)
         return after, round_metrics(played, metrics)
@@ -162,7 +162,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
     @compilation.method()
     def _start(self, seed: Any) -> OnPolicyState[Weights]:
         params = self.agent.init(key_for(seed, Stream.TRAIN, _INIT, 0))
-        scale = targets.RewardScale(jnp.zeros(self.own.num_envs), Moments.empty(()))
+        scale = targets.RewardScale.empty(self.own.num_envs)
         context = self.policy.blank_context()
         return OnPolicyState(
             self.fresh(params), context, None if self.env.screen else scale, jnp.int32(0)

@@ -38,4 +38,5 @@ class Sac(OffPolicy[ActorCriticState]):
             replace(critic, network=network, huber_delta=_HUBER_DELTA),
             space,
             ActorCriticSettings.pick(self.settings),
+            trained=bool(self.settings["start_from"]),
         )

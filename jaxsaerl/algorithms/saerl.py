@@ -1,8 +1,8 @@
 """`saerl`: a learner and a population share one replay buffer, and take turns at the frames.
 
 The learner is `sac` or `dqn`. The population evolves only last layers. The elite is the best
-policy that either has shown in validation, and what the run reports. The host chooses each turn,
-and the turns themselves are compiled.
+policy that either has shown in validation. The run reports it, or the learner's latest if that is
+no worse. The host chooses each turn, and the turns themselves are compiled.
 """
 
 import math
@@ -24,7 +24,7 @@ from jaxsaerl.evolution.allocation import Ledger
 from jaxsaerl.evolution.elite import Entrant
 from jaxsaerl.evolution.footprint import kept_steps, population_in_memory
 from jaxsaerl.evolution.population import Population, PopulationState
-from jaxsaerl.evolution.validation import Best
+from jaxsaerl.evolution.validation import Best, Trend
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Collector, Request, Stream
 from jaxsaerl.runtime import hosts
@@ -70,6 +70,8 @@ class SaerlState(NamedTuple):
     due: Due
     record: TrackRecord
     """Of the critic's rankings."""
+    trend: Trend
+    """Of the learner's actor."""
 
 
 class Saerl(Algorithm[SaerlState]):
@@ -99,7 +101,8 @@ class Saerl(Algorithm[SaerlState]):
         frames, mean = int(metrics["frames"]), float(metrics["return_mean"])
         episodes, margin = int(metrics["episodes"]), allocation.ATARI_MARGIN * self.env.screen
         ledger = allocation.after_learning(state.ledger, frames, episodes, mean, margin)
-        state = state._replace(learning=learning, ledger=ledger)
+        trend = state.trend.after(episodes, mean)
+        state = state._replace(learning=learning, ledger=ledger, trend=trend)
         if math.isnan(state.elite.mean) and not self.settings["start_from"]:
             state = state._replace(elite=state.elite._replace(holder=self._actor(learning)))
         as_one_member = {"returns": [mean], "return_max": mean, "member_frames": [frames]}
@@ -121,6 +124,7 @@ class Saerl(Algorithm[SaerlState]):
             ledger = allocation.compared(ledger, mean, state.elite.mean, evolved)
         due = self._due(ledger, frames, rounds, len(state.elite.returns), share)
         state = state._replace(learning=learning, evolved=np.bool_(evolved), ledger=ledger, due=due)
+        state = state._replace(trend=state.trend._replace(estimate=np.float32(mean)))
         frames += spent + metrics["frames"]
         return state, metrics | {"frames": frames, "scout_return": mean, "scout_adopted": won}
 
@@ -299,16 +303,17 @@ class Saerl(Algorithm[SaerlState]):
         elite = Best.none_yet(self._actor(learning), self.settings["validation_episodes"])
         population = self.population.blank()
         due = Due(*map(np.float32, (0, first_validation, math.inf)))
-        return SaerlState(
-            learning, population, elite, np.False_, Ledger().changed(), due, TrackRecord.new()
-        )
+        records = Ledger().changed(), due, TrackRecord.new(), Trend.unknown()
+        return SaerlState(learning, population, elite, np.False_, *records)
 
     def reported(self, state: SaerlState) -> tuple[Any, Context]:
+        if not state.trend.is_behind(state.elite, self.settings["stop_at"]):
+            return self.learning.reported(state.learning)
         vector, moments = state.elite.holder
         return vector, Context(moments, None)
 
     def kept(self, state: SaerlState) -> SaerlState:
-        return state._replace(learning=None, population=None)  # type: ignore[arg-type]
+        return state._replace(learning=self.learning.kept(state.learning), population=None)  # type: ignore[arg-type]
 
 
 def _learning_for(env: Environment) -> type[OffPolicy]:

@@ -1,5 +1,6 @@
-"""Any algorithm, reporting its best policy by validation episodes in place of its last."""
+"""Any algorithm, keeping its best policy by validation episodes in case the latest is worse."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics
 from jaxsaerl.evolution import validation
 from jaxsaerl.evolution.elite import Entrant
-from jaxsaerl.evolution.validation import Best
+from jaxsaerl.evolution.validation import Best, Trend
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Collector, Request, Stream
 from jaxsaerl.runtime import memory
@@ -22,6 +23,7 @@ class ValidatedState(NamedTuple):
     """Frames until the next validation."""
     left: jax.Array
     """Frames of the schedule."""
+    trend: Trend
 
 
 class Validated(Algorithm[ValidatedState]):
@@ -46,24 +48,30 @@ class Validated(Algorithm[ValidatedState]):
     def step(self, state: ValidatedState, inputs: Inputs) -> tuple[ValidatedState, Metrics]:
         inner, metrics = self.inner.step(state.inner, inputs)
         frames = sum(jnp.sum(metrics.get(name, 0), dtype=float) for name in self.counted)
-        after = ValidatedState(inner, state.elite, state.wait - frames, state.left - frames)
-        return after, metrics | {"validation_return": jnp.mean(state.elite.returns)}
+        episodes = metrics.get("episodes", jnp.size(metrics.get("returns", 0)))
+        trend = state.trend.after(episodes, metrics.get("return_mean", jnp.nan))
+        after = ValidatedState(inner, state.elite, state.wait - frames, state.left - frames, trend)
+        return after, metrics | {"validation_return": jnp.nanmean(state.elite.returns)}
 
     def needs_host(self, state: ValidatedState) -> Any:
         return state.wait <= 0
 
     def after(self, state: ValidatedState, inputs: Inputs) -> tuple[ValidatedState, int, Metrics]:
-        (vector, context), spent = self.inner.reported(state.inner), []
+        (vector, context), elite, spent = self.inner.reported(state.inner), state.elite, []
 
-        def play_round(index: int) -> np.ndarray:
-            played = inputs.collector.episodes(self._request, vector[None], context, index)
+        def play_round(entrant: Entrant, index: int) -> np.ndarray:
+            own = context._replace(moments=entrant.moments)
+            played = inputs.collector.episodes(self._request, entrant.vector[None], own, index)
             spent.append(int(np.asarray(played.steps, np.int64).sum()) * self.env.frames_per_step)
             return np.asarray(played.returns[0])
 
-        elite, _ = validation.challenge(state.elite, Entrant(vector, context.moments), play_round)
+        sources = [elite.holder] if self.settings["start_from"] and np.isnan(elite.mean) else []
+        for entrant in (*sources, Entrant(vector, context.moments)):
+            elite, score = validation.challenge(elite, entrant, partial(play_round, entrant))
         left = float(state.left) - sum(spent)
         wait = validation.frames_until_next(sum(spent), len(spent), self._rounds, left)
-        after = ValidatedState(state.inner, elite, jnp.float32(wait), jnp.float32(left))
+        trend = state.trend._replace(estimate=jnp.float32(score))
+        after = ValidatedState(state.inner, elite, jnp.float32(wait), jnp.float32(left), trend)
         return after, sum(spent), {"validation_return": elite.mean}
 
     def _beginning(self, inner: Any) -> ValidatedState:
@@ -72,7 +80,7 @@ class Validated(Algorithm[ValidatedState]):
             Entrant(vector, context.moments), self.settings["validation_episodes"]
         )
         left = jnp.float32(self.settings["schedule_frames"])
-        return ValidatedState(inner, elite, jnp.float32(0), left)
+        return ValidatedState(inner, elite, jnp.float32(0), left, Trend.unknown())
 
     def init(self, collector: Collector) -> ValidatedState:
         return self._beginning(self.inner.init(collector))
@@ -83,8 +91,11 @@ class Validated(Algorithm[ValidatedState]):
         return self._beginning(self.inner.starting_from(collector, vector, context))
 
     def reported(self, state: ValidatedState) -> tuple[Any, Context]:
-        vector, moments = state.elite.holder
-        return vector, self.inner.reported(state.inner)[1]._replace(moments=moments)
+        vector, context = self.inner.reported(state.inner)
+        if state.trend.is_behind(state.elite, self.settings["stop_at"]):
+            vector, moments = state.elite.holder
+            context = context._replace(moments=moments)
+        return vector, context
 
     def kept(self, state: ValidatedState) -> ValidatedState:
         return state._replace(inner=self.inner.kept(state.inner))

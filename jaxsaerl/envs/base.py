@@ -137,6 +137,8 @@ class Environment:
     observation_shape: tuple[int, ...]
     screen: bool = False
     """Observations are uint8 [frames, height, width]. Otherwise float32, with channels last."""
+    binary: bool = False
+    """Each number of an observation is 0 or 1, and so has no unit."""
     actions: Discrete | Box
     max_steps: int
     sampled_steps: int | None = None

@@ -268,7 +268,8 @@ def load_gymnax(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
         name.name, **{k: v for k, v in name.arguments.items() if k not in fields}
     )
     own = {key: value for key, value in name.arguments.items() if key in fields}
-    return _from_gymnax(env, params.replace(**own), settings)
+    loaded = _from_gymnax(env, params.replace(**own), settings)
+    return replace(loaded, binary=name.name.endswith("-MinAtar"))
 
 
 def _from_gymnax(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvironment:

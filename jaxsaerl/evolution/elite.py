@@ -87,7 +87,9 @@ def validate(elite: Elite, play_round: Callable[[int], np.ndarray], rounds: int)
     elite = elite._replace(contested=jnp.array(False))
     for index in range(rounds):
         returns.append(play_round(index))
-        mean = np.mean(returns, dtype=np.float32)
+        # Some starts may fail for every policy, so a failure counts as its worst return.
+        scored = np.where(np.isnan(returns), np.fmin.reduce(returns, None), returns)
+        mean = np.mean(scored, dtype=np.float32)
         if not mean > bar:
             return elite
     return elite._replace(holder=elite.rival, validation_return=jnp.asarray(mean))

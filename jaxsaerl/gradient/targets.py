@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.gradient.agent import Decision
+from jaxsaerl.learner.rewards import RewardStatistics
 from jaxsaerl.policies.normaliser import Moments, pooled_with
+from jaxsaerl.rollout.base import Steps
 
-_MOST_SCALED_REWARD, _LEAST_SPREAD = 10.0, 1e-10
+_MOST_SCALED_REWARD = 10.0
 
 
 class Batch(NamedTuple):
@@ -50,21 +52,27 @@ class RewardScale(NamedTuple):
 
     sums: jax.Array
     moments: Moments
+    rewards: RewardStatistics
 
-    def after(
-        self, rewards: jax.Array, ended: jax.Array, discount: Any
-    ) -> tuple["RewardScale", jax.Array]:
+    @classmethod
+    def empty(cls, envs: int) -> "RewardScale":
+        return cls(jnp.zeros(envs), Moments.empty(()), RewardStatistics.empty())
+
+    def after(self, played: Steps, discount: Any) -> tuple["RewardScale", jax.Array]:
         def add(sums: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             sums = discount * sums + step[0]
             return jnp.where(step[1], 0, sums), sums
 
-        sums, seen = jax.lax.scan(add, self.sums, (rewards, ended))
-        moments = pooled_with(self.moments, seen.ravel())
-        # Any unit of reward will do, so only a variance of nothing is left unscaled.
-        varies = moments.variance > _LEAST_SPREAD * moments.mean**2
-        scale = jnp.sqrt(jnp.where(varies, moments.variance, 1))
+        steps = played.transitions
+        statistics = self.rewards.after(steps, played.ages, steps.live)
+        unit = statistics.standard()
+        rewards = jnp.where(steps.live, steps.rewards - unit.offset, 0)
+        usual = jnp.where(unit.is_usual(steps.rewards), rewards, 0)
+        sums, seen = jax.lax.scan(add, self.sums, (usual, steps.terminated | steps.truncated))
+        moments = pooled_with(self.moments, seen)
+        scale = jnp.where(moments.varies, moments.scale, unit.scale)
         scaled = jnp.clip(rewards / scale, -_MOST_SCALED_REWARD, _MOST_SCALED_REWARD)
-        return RewardScale(sums, moments), scaled
+        return RewardScale(sums, moments, statistics), scaled
 
 
 def clipped(gradient: Any, most: Any) -> Any:

@@ -20,6 +20,9 @@ _LEAST_LOG_STD, _MOST_LOG_STD = -5.0, 2.0
 _FIRST_TEMPERATURE, _TEMPERATURE_RATE = 0.01, 1e-3
 # Of the actor's updates so far, the share that its running mean spans.
 _AVERAGED_SHARE = 0.02
+# In updates of the critics: a trained actor stands still for the first number, and is held near its
+# stored actions (Fujimoto and Gu 2021) by a weight that falls to 0 over the second.
+_WARM_UP, _IMITATION = 2000, 20_000
 _ADAM = optax.adam(1.0)
 
 
@@ -55,6 +58,8 @@ class ActorCritic:
     critic: Critic
     space: Box
     settings: ActorCriticSettings
+    trained: bool = False
+    """Whether the actor starts trained. A new critic's errors would then ruin it."""
 
     @property
     def critic_steps(self) -> int:
@@ -102,7 +107,8 @@ class ActorCritic:
             state, loss = jax.lax.scan(
                 partial(self._update_critic, rate), state, (batches, noise[1:])
             )
-            state, metrics = self._update_actor(rate, state, batches.observations[-1], noise[0])
+            last = jax.tree.map(lambda x: x[-1], batches)
+            state, metrics = self._update_actor(rate, state, last, noise[0])
             return state, metrics | {"critic_loss": loss.mean()}
 
         metrics: dict[str, jax.Array]
@@ -123,10 +129,11 @@ class ActorCritic:
         return state._replace(critic=critic), loss
 
     def _update_actor(
-        self, rate: jax.Array, state: ActorCriticState, inputs: jax.Array, noise: jax.Array
+        self, rate: jax.Array, state: ActorCriticState, batch: Batch, noise: jax.Array
     ) -> tuple[ActorCriticState, dict[str, jax.Array]]:
         """And the temperature."""
-        temperature = jnp.exp(state.log_temperature)
+        temperature, inputs = jnp.exp(state.log_temperature), batch.observations
+        updates = optax.tree.get(state.critic.optimiser, "count")
 
         def loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
             actions, log_probs = self._draw(noise, own[0], inputs)
@@ -134,10 +141,15 @@ class ActorCritic:
             entropy = -jax.lax.stop_gradient(log_probs.mean())
             target = self.settings.target_entropy * self.space.size
             tuning = losses.temperature_loss(own[1], entropy, target)
-            return losses.actor_loss(values, log_probs, temperature) + tuning, entropy
+            total = losses.actor_loss(values, log_probs, temperature) + tuning
+            if self.trained:
+                strays = jnp.where(batch.usable[:, None], actions - batch.actions, 0)
+                total += jnp.maximum(1 - updates / _IMITATION, 0) * jnp.mean(strays**2)
+            return total, entropy
 
         gradient, entropy = jax.grad(loss, has_aux=True)((state.actor, state.log_temperature))
         (changes, change), optimiser = _ADAM.update(gradient, state.optimiser)
+        rate *= (updates > _WARM_UP) | (not self.trained)
         actor = jax.tree.map(lambda x, change: x + rate * change, state.actor, changes)
         log_temperature = state.log_temperature + _TEMPERATURE_RATE * change
         after = state._replace(actor=actor, log_temperature=log_temperature, optimiser=optimiser)

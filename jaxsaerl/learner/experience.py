@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 from jaxsaerl.envs.base import Box
 from jaxsaerl.learner.replay import Batch, Replay, Store
+from jaxsaerl.learner.rewards import LARGEST, RewardStatistics
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.settings.learner import N_STEP_WITH_TERMINATIONS, CriticSettings
 
-# Rewards are scaled to this root mean square, so that one learning rate serves every task.
+# The root mean square of the rewards that a critic learns from.
 _REWARD_SIZE = 0.1
 _MOST_BATCHES = 128
 
@@ -20,30 +21,39 @@ class Experience(NamedTuple):
     store: Store
     steps: jax.Array
     """Real steps so far."""
-    reward_power: jax.Array
-    """Their mean squared reward."""
+    rewards: RewardStatistics
     context: Context
 
     @classmethod
     def none_yet(cls, replay: Replay, policy: Policy) -> "Experience":
-        return cls(replay.init(), jnp.zeros(()), jnp.zeros(()), policy.blank_context())
+        return cls(replay.init(), jnp.zeros(()), RewardStatistics.empty(), policy.blank_context())
 
-    def counting(self, transitions: Transition, counted: jax.Array) -> "Experience":
-        """With the `counted` ones among `transitions` in its totals."""
-        steps = self.steps + counted.sum()
-        excess = jnp.sum(transitions.rewards**2 - self.reward_power, where=counted)
-        power = self.reward_power + excess / jnp.maximum(steps, 1)
-        return self._replace(steps=steps, reward_power=power)
+    def counting(self, steps: Transition, ages: jax.Array, counted: jax.Array) -> "Experience":
+        """With the `counted` ones among `steps` in its totals."""
+        rewards = self.rewards.after(steps, ages, counted)
+        return self._replace(steps=self.steps + counted.sum(), rewards=rewards)
+
+    def with_episodes(self, replay: Replay, episodes: Transition, kept: jax.Array) -> "Experience":
+        """With the whole episodes of the members that are `kept` [members]."""
+        store, ages = replay.add_episodes(self.store, episodes, kept), episodes.live.shape[2]
+        counted = episodes.live & kept[:, None, None]
+        return self._replace(store=store).counting(episodes, jnp.arange(ages), counted)
 
     def sample(self, key: jax.Array, replay: Replay, size: int, settings: CriticSettings) -> Batch:
         """A batch with scaled rewards, and with continuous actions in [−1, 1]."""
         n_step = settings.n_step or N_STEP_WITH_TERMINATIONS
         reach = settings.n_step or jnp.where(self.store.rows.terminated.any(), n_step, 1)
-        batch = replay.sample(key, self.store, size, n_step, settings.discount, reach)
-        scale = _REWARD_SIZE * jax.lax.rsqrt(jnp.where(self.reward_power > 0, self.reward_power, 1))
+        # A constant cost keeps untried actions the most valued, which is how some goals are found.
+        unit = self.rewards.standard(keep_constant=True)
+        batch = replay.sample(
+            key, self.store, size, n_step, settings.discount, reach, unit.standardise
+        )
         space = replay.env.actions
         actions = space.to_unit(batch.actions) if isinstance(space, Box) else batch.actions
-        return batch._replace(rewards=scale * batch.rewards, actions=actions)
+        outlying = jnp.abs(batch.rewards) > LARGEST / 2
+        return batch._replace(
+            rewards=_REWARD_SIZE * batch.rewards, actions=actions, outlying=outlying
+        )
 
 
 def standardised(policy: Policy, context: Context, observations: jax.Array) -> jax.Array:

@@ -21,7 +21,10 @@ def critic_loss(
     targets = jax.lax.stop_gradient(batch.rewards + batch.discounts * next_values)
     usable = batch.usable & jnp.isfinite(targets)
     errors = values - jnp.where(usable, targets, 0)[None]
-    return jnp.mean(optax.huber_loss(errors, delta=huber_delta) * usable[None])
+    delta: jax.Array | float = huber_delta
+    if batch.outlying is not None:  # Squared, one such error would undo all else that is learnt.
+        delta = jnp.where(batch.outlying, min(huber_delta, 1), huber_delta)[None]
+    return jnp.mean(optax.huber_loss(errors, delta=delta) * usable[None])
 
 
 def actor_loss(values: jax.Array, log_probs: jax.Array, temperature: jax.Array) -> jax.Array:

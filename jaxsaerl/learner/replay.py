@@ -6,12 +6,13 @@ uint8 frame, and stacked again when it is drawn.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.rollout.base import Steps, Transition, restack
@@ -20,6 +21,7 @@ from jaxsaerl.runtime.loops import shared_max
 # Whole episodes are copied in pieces, so that the work follows the steps and not the padding.
 # Pieces grow with the population, so that their number does not.
 _PIECE, _EPISODES_A_PIECE = 256, 32
+_LEAST_ROWS = 1024
 
 
 class Rows(NamedTuple):
@@ -53,6 +55,8 @@ class Batch(NamedTuple):
     usable: jax.Array
     next_allowed: jax.Array | None = None
     """The action masks at the next observations, if there are any."""
+    outlying: jax.Array | None = None
+    """Whether a reward is far beyond the usual ones."""
 
     def seen_as(self, view: Callable[[jax.Array], jax.Array]) -> "Batch":
         return self._replace(
@@ -66,6 +70,11 @@ class Replay:
     capacity: int
     lanes: int = 1
 
+    def for_steps(self, steps: int) -> "Replay":
+        """No larger than it must be if a lane gets so many steps. Each may take two rows."""
+        rows = max(2 * steps, _LEAST_ROWS)
+        return replace(self, capacity=min(self.capacity, self.lanes * rows))
+
     @property
     def _length(self) -> int:
         return self.capacity // self.lanes
@@ -75,7 +84,14 @@ class Replay:
         shape = self.env.observation_shape
         if self.env.screen:
             return shape[1:], jnp.uint8
-        return shape, jnp.float16 if len(shape) == 3 else jnp.float32
+        return shape, jnp.uint8 if self._in_bytes else jnp.float32
+
+    @property
+    def _in_bytes(self) -> bool:
+        """Whether each number of a picture is a byte over 255, so that a byte keeps it exactly."""
+        env = self.env
+        pictures = len(env.observation_shape) == 3 and not env.screen
+        return pictures and (env.binary or env.layout.get("scale", 1) != 1)
 
     @property
     def bytes(self) -> int:
@@ -98,8 +114,8 @@ class Replay:
 
     def _written(self, rows: Rows, places: jax.Array, new: Rows) -> Rows:
         """Places beyond the end are dropped."""
-        seen = jnp.nan_to_num(new.observations.astype(rows.observations.dtype))
-        new = new._replace(observations=seen)
+        seen = jnp.round(255 * new.observations) if self._in_bytes else new.observations
+        new = new._replace(observations=jnp.nan_to_num(seen).astype(rows.observations.dtype))
         return jax.tree.map(lambda a, b: a.at[places].set(b, mode="drop"), rows, new)
 
     def add_episodes(self, store: Store, transitions: Transition, kept: jax.Array) -> Store:
@@ -170,7 +186,8 @@ class Replay:
 
     def _observations(self, store: Store, places: jax.Array) -> jax.Array:
         kept, ages = store.rows.observations, store.rows.ages[places]
-        return restack(self.env, lambda back: kept[self._shifted(places, -back)], ages)
+        seen = restack(self.env, lambda back: kept[self._shifted(places, -back)], ages)
+        return seen * jnp.float32(1 / 255) if self._in_bytes else seen
 
     def observations(self, key: jax.Array, store: Store, count: int) -> jax.Array:
         """Of steps drawn at random."""
@@ -184,6 +201,7 @@ class Replay:
         n_step: int,
         discount: float,
         reach: Any = None,
+        standardise: Callable[[jax.Array], jax.Array] = lambda rewards: rewards,
     ) -> Batch:
         """Steps drawn at random, with up to `n_step` rewards each. A traced `reach` may lower
         that."""
@@ -198,7 +216,7 @@ class Replay:
             ends &= rows.acted[ahead]
         going = jnp.cumsum(~rows.acted[ahead] + ends.astype(int), axis=1) == ends
         going &= times < (n_step if reach is None else reach)
-        rewards = jnp.where(going, rewards * discount**times, 0)
+        rewards = jnp.where(going, standardise(rewards) * discount**times, 0)
         steps = going.sum(axis=1)
         seen, following = (
             self._observations(store, x) for x in (places, self._shifted(places, steps))
@@ -214,3 +232,23 @@ class Replay:
             going[:, 0],
             self.env.allowed(following),
         )
+
+
+def resized(arrays: Mapping[str, np.ndarray], blank: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A checkpoint's arrays, with each `Store` as large as in `blank`, since a budget sizes it."""
+    arrays = dict(arrays)
+    for store in [key.removesuffix("end") for key in arrays if key.endswith("store/end")]:
+        end, filled = arrays[f"{store}end"], arrays[f"{store}filled"]
+        old, new = (len(x.get(f"{store}rows/ages", ())) for x in (arrays, blank))
+        if old == new or not new:
+            continue
+        before, after = old // len(end), new // len(end)
+        kept = np.minimum(filled, after)
+        lanes, places = np.nonzero(np.arange(after) < kept[:, None])
+        sources = lanes * before + (end[lanes] - kept[lanes] + places) % before
+        for key in [key for key in arrays if key.startswith(f"{store}rows/")]:
+            rows = np.zeros((new, *arrays[key].shape[1:]), arrays[key].dtype)
+            rows[lanes * after + places] = arrays[key][sources]
+            arrays[key] = rows
+        arrays[f"{store}end"], arrays[f"{store}filled"] = kept % after, kept
+    return arrays

@@ -5,6 +5,7 @@ weights once an episode and cost nothing a step.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -37,8 +38,9 @@ def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None
         if index == 0 and network.screen:
             kernel = kernel * SCREEN_SCALE
         if index == 0 and moments is not None:
-            kernel = kernel / moments.scale.reshape(-1, 1)
-            bias = bias - jnp.dot(moments.mean.ravel(), kernel, precision="highest")
+            kernel = kernel / jnp.broadcast_to(moments.scale.reshape(-1, 1), kernel.shape)
+            by_input = kernel.sum(axis=range(kernel.ndim - 2))  # Over a convolution's places.
+            bias -= jnp.dot(moments.mean.ravel(), by_input, precision="highest")
         layers.append(Layer(kernel, bias, variables["params"].get(f"layer_norm{index}")))
     return layers
 
@@ -70,7 +72,7 @@ def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Ar
     """Under `vmap` this is a batched product, where a convolution becomes a slow grouped one."""
     if len(kernel) > stride > 1:  # Tiles first, which leaves far fewer slices to gather.
         x, kernel, stride = patches(x, stride, stride), tiled(kernel, stride), 1
-    return dense(patches(x, len(kernel), stride), kernel.reshape(-1, kernel.shape[-1]), None)
+    return dense(patches(x, len(kernel), stride), kernel.reshape(-1, kernel.shape[-1]))
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -84,9 +86,9 @@ def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     )
 
 
-def dense(x: jax.Array, kernel: jax.Array, precision: str | None) -> jax.Array:
+def dense(x: jax.Array, kernel: jax.Array) -> jax.Array:
     x = x.astype(kernel.dtype)
-    return jnp.matmul(x, kernel, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.matmul(x, kernel, preferred_element_type=jnp.float32)
 
 
 def forward(
@@ -102,11 +104,13 @@ def forward(
         x = x.transpose(0, 2, 3, 1)
     for index, (kernel, bias, layer_norm) in enumerate(layers):
         x = network.activation(x) if index else x
-        if index < len(network.convolutions):
-            x = convolve(x, kernel, network.convolutions[index].stride)
-        else:
-            # The folded mean cancels against this product, so an accelerator must not round it.
-            x = dense(x.reshape(len(x), -1), kernel, None if index else "highest")
+        # A folded mean cancels against the first product, so an accelerator must not round it.
+        exact = not index and not network.screen
+        with jax.default_matmul_precision("highest") if exact else nullcontext():
+            if index < len(network.convolutions):
+                x = convolve(x, kernel, network.convolutions[index].stride)
+            else:
+                x = dense(x.reshape(len(x), -1), kernel)
         x = x + jnp.broadcast_to(bias, x.shape)
         if layer_norm:
             x = jnp.asarray(nn.LayerNorm().apply({"params": layer_norm}, x))

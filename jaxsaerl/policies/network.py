@@ -111,8 +111,9 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
             f"Use {default}.",
         ),
         (
-            settings.normalise_observations and not flat,
-            f"--normalise-observations is for the mlp, not {kind}. Use --virtual-batch-norm.",
+            settings.normalise_observations and (env.screen or (own and not flat)),
+            "--normalise-observations is neither for Atari nor for pictures that your own network "
+            "reads. Leave it out.",
         ),
         (
             own and (norm or hidden or settings.activation or settings.layer_norm),
@@ -135,6 +136,7 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
     ):
         if conflict:
             raise InputError(message)
+    normalises = flat or not (own or env.screen or env.binary)
     return replace(
         settings,
         network=kind,
@@ -142,7 +144,7 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
         activation=None if own else settings.activation or ("tanh" if flat else "relu"),
         layer_norm=bool(settings.layer_norm),
         virtual_batch_norm=kind == "nature-cnn" if norm is None else norm,
-        normalise_observations=flat and settings.normalise_observations is not False,
+        normalise_observations=normalises if (x := settings.normalise_observations) is None else x,
         compress_observations=flat and settings.compress_observations,
         sample_actions=bool(settings.sample_actions),
     )

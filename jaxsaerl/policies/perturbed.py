@@ -101,7 +101,7 @@ class LowRank:
             own = _thin_convolution(x, layer.left, stride)
         else:
             x = x.reshape(len(x), -1)
-            common, own = folded.dense(x, kernel, None), x @ layer.left
+            common, own = folded.dense(x, kernel), x @ layer.left
         return common + own @ layer.right
 
     def prepare(self, member: jax.Array, context: Around) -> list[_Layer]:

@@ -21,6 +21,7 @@ from jaxsaerl.policies.turn import Turn
 from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
+from jaxsaerl.settings.own import is_own
 
 REFERENCE_STATES = 128
 
@@ -99,8 +100,9 @@ class Policy:
 
     def blank_context(self) -> Context:
         shape, dtype = self.env.observation_shape, self.env.observation_dtype
+        channels = shape[-1:] if self.convolutional and not is_own(self.settings.network) else shape
         return Context(
-            Moments.empty(shape) if self.settings.normalise_observations else None,
+            Moments.empty(channels) if self.settings.normalise_observations else None,
             jnp.zeros((REFERENCE_STATES, *shape), dtype)
             if self.settings.virtual_batch_norm
             else None,

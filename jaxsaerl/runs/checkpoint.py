@@ -9,6 +9,7 @@ import numpy as np
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.base.storage import from_arrays, to_arrays
+from jaxsaerl.learner import replay
 from jaxsaerl.runs import migrate
 from jaxsaerl.runs.folder import RunFolder
 
@@ -47,7 +48,7 @@ def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
     header, arrays = files.read_arrays(path)
     position = Position(*map(header["position"].get, Position._fields))
     blank = to_arrays(template)
-    arrays = migrate.checkpoint(header["format_version"], arrays, blank)
+    arrays = replay.resized(migrate.checkpoint(header["format_version"], arrays, blank), blank)
     for name, leaf in blank.items():
         if name not in arrays or arrays[name].shape != np.shape(leaf):
             raise InputError(

@@ -170,4 +170,4 @@ class RunFolder:
             raise InputError(
                 f"{self.policy} holds no policy. Give a run's folder or its policy.npz."
             )
-        return SavedPolicy(header["policy"], arrays)
+        return SavedPolicy(header["policy"], migrate.policy(header["format_version"], arrays))

@@ -74,6 +74,39 @@ def checkpoint(
                 arrays[key] = arrays[key][None]
         if "games/steps" not in arrays:  # PPO and A3C did not save a pool's episodes.
             arrays |= {key: value for key, value in blank.items() if key.startswith("games/")}
-    if version < 3:  # evosax saw the returns as they were.
+    if version < 3:
+        arrays = policy(version, arrays)
+        _keep_pictures_as_given(arrays, blank)
+        _add_reward_statistics(arrays, blank)
+        if "trend/level" in blank:  # The elite stays the policy until the next validation.
+            arrays["trend/level"], arrays["trend/estimate"] = np.array([np.nan, -np.inf], "f")
+        # evosax saw the returns as they were.
         arrays |= {key: np.ones((), "f") for key in blank if key.endswith("search/unit")}
     return arrays
+
+
+def policy(version: int, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A saved policy's arrays, or any that hold normalisers."""
+    arrays = dict(arrays)
+    for key in arrays if version < 3 else ():
+        if key.endswith(("observations/variance", "moments/variance")) and arrays[key].ndim:
+            arrays[key] = np.where(arrays[key] > 1e-10, arrays[key], np.float32(1))  # As it read.
+    return arrays
+
+
+def _keep_pictures_as_given(arrays: dict[str, Any], blank: Mapping[str, Any]) -> None:
+    for key in arrays.keys() & blank.keys():
+        if (kept := arrays[key]).dtype == np.float16:
+            in_bytes = blank[key].dtype == np.uint8
+            arrays[key] = (np.rint(255 * kept) if in_bytes else kept).astype(blank[key].dtype)
+
+
+def _add_reward_statistics(arrays: dict[str, Any], blank: Mapping[str, Any]) -> None:
+    """They give the scale that the run had, and no offset."""
+    for place in [key.removesuffix("rewards/first_end") for key in blank if "first_end" in key]:
+        arrays |= {k: np.array(x) for k, x in blank.items() if k.startswith(f"{place}rewards/")}
+        arrays[f"{place}rewards/first_end"] = np.float32(-1)
+        if (power := arrays.get(f"{place}reward_power")) is not None:
+            exponent = np.sqrt(power).view(np.int32) >> 23
+            arrays[f"{place}rewards/by_exponent/count"][exponent] = arrays[f"{place}steps"]
+            arrays[f"{place}rewards/by_exponent/variance"][exponent] = power

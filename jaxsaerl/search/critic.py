@@ -70,14 +70,12 @@ class CriticSurrogate:
 
     def observe(self, state: CriticSurrogateState, played: Played) -> CriticSurrogateState:
         """Store the steps. `fit` learns from them."""
-        transitions, finite = played.transitions, jnp.isfinite(played.returns)
-        store = self.replay.add_episodes(state.experience.store, transitions, finite)
-        experience = state.experience._replace(store=store, context=played.context)
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), played.generations[0])
-        return state._replace(
-            experience=experience.counting(transitions, transitions.live & finite[:, None, None]),
-            probes=self.replay.observations(key, store, self.probes),
+        experience = state.experience._replace(context=played.context).with_episodes(
+            self.replay, played.transitions, jnp.isfinite(played.returns)
         )
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), played.generations[0])
+        probes = self.replay.observations(key, experience.store, self.probes)
+        return state._replace(experience=experience, probes=probes)
 
     def updates_due(self, steps_before: jax.Array, steps: jax.Array) -> jax.Array:
         """Updates that a generation's steps have earned, at a rate that falls as 1 / steps."""

@@ -176,6 +176,9 @@ def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
         # Such a part was written for the pictures as they come.
         values["channels_first"] = bool(values["channels_first"])
     values |= flatten(EnvSettings.pick(values).canonical())
+    if is_own(values["env"]) or values["env"].startswith("gymnasium:"):
+        # arcsinh has a unit, which is known to suit only the built-in simulators.
+        values["compress_observations"] &= "compress_observations" in given
     if "stall_frames" in values and not is_own(values["env"]) and parse_env(values["env"]).delayed:
         if values["stall_frames"]:
             raise InputError(

@@ -102,10 +102,11 @@ class PolicySettings(Settings):
     virtual_batch_norm: bool | None = None
     """Normalise each layer over 128 states from random play. On by default for nature-cnn."""
     normalise_observations: bool | None = None
-    """Standardise observations by all that training has seen. For mlp, where it is the default."""
+    """Standardise observations by all that training has seen. On by default, but for Atari,
+    MinAtar and pictures that your own network reads."""
     compress_observations: bool = False
     """Pass observations through arcsinh first, so that a few huge ones cannot flatten the rest.
-    For mlp. saerl turns it on."""
+    For mlp. pe-saerl turns it on, but for Gymnasium and your own environments."""
     sample_actions: bool | None = None
     """Draw a discrete action from the outputs' softmax, instead of taking the largest. On by
     default for ppo and a3c on Atari, which is how they are trained and usually scored."""

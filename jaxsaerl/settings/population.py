@@ -40,9 +40,11 @@ def standard_population(
     given: Mapping[str, Any], discrete: bool, pictures: bool, atari: bool, max_steps: int
 ) -> dict[str, Any]:
     """The values of the settings that `given` leaves open. Short episodes and games of chance
-    get more validation."""
+    get more validation, the former as far as a tenth of the run pays for one."""
     population = given["population"] or 6
-    noisy = 20 if discrete else 12 if max_steps <= _SHORT_EPISODE else 4
+    tenth = (given["schedule_frames"] or given["frames"]) // 10
+    affordable = min(max(tenth // max_steps // 4, 1), 3) * 4
+    noisy = 20 if discrete else affordable if max_steps <= _SHORT_EPISODE else 4
     standard = {
         "population": population,
         "candidates": 1,

@@ -6,7 +6,7 @@ from typing import Annotated
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.fields import Count, Frames, Range, Seed, Settings
 
-_EPISODES_TO_STOP = 12
+_EPISODES_TO_STOP, _EPISODES_TO_KEEP_A_START = 12, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +42,17 @@ class EliteSettings(Settings):
     """Which policy a run reports."""
 
     validation_episodes: Count | None = None
-    """Report the policy that scores highest over this many more episodes, which are counted. By
-    default 4 to 20 for saerl, 10 for NCS on Atari, and 12 with --stop-at. Otherwise 0: the last
-    policy is reported, or in a kept population the fittest."""
+    """Keep the policy that scores highest over this many more episodes, which are counted, and
+    report it if the latest is worse. By default 4 to 20 for saerl, 10 for NCS on Atari, 12 with
+    --stop-at and 4 with --start-from. Otherwise 0: the last policy is reported, or in a kept
+    population the fittest."""
     stop_at: Annotated[float, Range(-1e30, 1e30)] | None = None
     """End the run once a policy's mean return in validation reaches this."""
 
-    def resolved_episodes(self) -> int:
+    def resolved_episodes(self, started: bool = False) -> int:
+        """A run that has `started` from another's policy must not save a worse one."""
+        if self.stop_at is None and self.validation_episodes is None:
+            return _EPISODES_TO_KEEP_A_START * started
         if self.stop_at is None:
             return self.validation_episodes or 0
         if self.validation_episodes == 0:

@@ -37,9 +37,9 @@ def _convolve(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
     return winograd.convolve(jax.lax.optimization_barrier(x), kernel, stride, folded.convolve)
 
 
-def _dense(x: jax.Array, kernel: jax.Array, precision: str | None) -> jax.Array:
+def _dense(x: jax.Array, kernel: jax.Array) -> jax.Array:
     if kernel.ndim == 2:
-        return folded.dense(x, kernel, precision)
+        return folded.dense(x, kernel)
     panels = jnp.broadcast_to(x, (len(kernel), *x.shape)) @ kernel
     return panels.swapaxes(0, 1).reshape(len(x), -1)
 
