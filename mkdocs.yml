@@ -17,6 +17,7 @@ nav:
   - Tutorial: index.md
   - Which algorithm: algorithms.md
   - Guides:
+      - The functional interface: functional.md
       - Your environment: environments.md
       - Studies and reports: studies.md
       - Accelerators and clusters: hardware.md

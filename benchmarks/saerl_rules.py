@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from unittest.mock import PropertyMock, patch
 
 import jaxsaerl
-from jaxsaerl.algorithms.saerl import Saerl
-from jaxsaerl.evolution import allocation, validation
+from jaxsaerl.algorithms.hybrid import Saerl
+from jaxsaerl.evolution import allocation
 
 # The seeds are those of the defaults' runs in saerl-peers.
 STUDY = """envs = "{env}"
@@ -50,7 +50,7 @@ RULES = {
         "No wait after a rise",
         "mujoco:Ant-v4",
         "100k",
-        patch.object(validation, "gap_after_a_rise", return_value=0),
+        patch.object(allocation, "gap_after_a_rise", return_value=0),
     ),
 }
 

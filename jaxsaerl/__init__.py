@@ -7,11 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxsaerl import embedding, es, esnps, maml, ncs, surrogate
+    from jaxsaerl import algorithms, embedding, es, esnps, maml, ncs, surrogate
+    from jaxsaerl.algorithms.base import Algorithm
     from jaxsaerl.algorithms.optimiser import Optimiser
     from jaxsaerl.base.errors import InputError, RunError
     from jaxsaerl.deploy import export, render
     from jaxsaerl.envs.families import Simulator, TaskFamily
+    from jaxsaerl.envs.load import make_env
     from jaxsaerl.ncs import NCS
     from jaxsaerl.policies.trained import TrainedPolicy
     from jaxsaerl.reports import report
@@ -21,12 +23,15 @@ if TYPE_CHECKING:
     from jaxsaerl.runs.training import meta_train, train
     from jaxsaerl.search.embeddings import Embedding
     from jaxsaerl.search.surrogates import Played, Surrogate
+    from jaxsaerl.settings.algorithms import Config
     from jaxsaerl.settings.listing import available
     from jaxsaerl.studies import study
 
 __version__ = "0.1.0"
 __all__ = [
     "NCS",
+    "Algorithm",
+    "Config",
     "Embedding",
     "InputError",
     "Optimiser",
@@ -37,6 +42,7 @@ __all__ = [
     "TaskFamily",
     "TrainedPolicy",
     "adapt",
+    "algorithms",
     "available",
     "embedding",
     "es",
@@ -44,6 +50,7 @@ __all__ = [
     "evaluate",
     "export",
     "load_policy",
+    "make_env",
     "maml",
     "meta_test",
     "meta_train",
@@ -58,6 +65,8 @@ __all__ = [
 
 # Imported on first use, because JAX takes seconds and `--help` does not need it.
 _HOMES = {
+    "Algorithm": "algorithms.base",
+    "Config": "settings.algorithms",
     "Embedding": "search.embeddings",
     "InputError": "base.errors",
     "NCS": "ncs",
@@ -73,6 +82,7 @@ _HOMES = {
     "evaluate": "runs.evaluation",
     "export": "deploy",
     "load_policy": "runs.evaluation",
+    "make_env": "envs.load",
     "meta_test": "runs.meta_testing",
     "meta_train": "runs.training",
     "render": "deploy",

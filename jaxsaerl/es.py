@@ -20,8 +20,8 @@ from jax.scipy.stats import rankdata
 from jax.typing import ArrayLike
 
 from jaxsaerl.base.arrays import split
-from jaxsaerl.base.errors import unknown
-from jaxsaerl.settings.strategies import STEIN_GROUPS, STRATEGIES
+from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.settings.search import STEIN_GROUPS, STRATEGIES
 
 __all__ = ["canonical_step", "log_weights", "open_es_gradient", "strategy"]
 
@@ -197,12 +197,14 @@ def strategy(
     step_size: float,
     learning_rate: float = 0.01,
     preselected: bool = False,
+    optimizer: optax.GradientTransformation | None = None,
 ) -> tuple[Any, Any]:
     """An evosax algorithm and its parameters, for points [size], by its name in `--search`.
 
     All take `step_size` as one coordinate's first deviation, and tied members share their weights.
     It minimises, as evosax does. Say if a surrogate has `preselected` its members. `Optimiser` adds
-    the guards against failures and plateaus.
+    the guards against failures and plateaus. A strategy that estimates a gradient follows it with
+    Adam at `learning_rate`, or with your `optimizer`.
 
     >>> snes, params = js.es.strategy("snes", population=8, size=3, step_size=0.5)
     >>> state = snes.init(jax.random.key(0), jnp.zeros(3), params)
@@ -224,8 +226,10 @@ def strategy(
         "num_latent_dims": 2,
         "num_generations": _DIFFUSION_GENERATIONS,
     }
-    if name not in _NATURAL:
-        offered["optimizer"] = optax.adam(learning_rate)
+    if name not in _NATURAL and "optimizer" in takes:
+        offered["optimizer"] = optimizer or optax.adam(learning_rate)
+    elif optimizer:
+        raise InputError(f"{name} has an update of its own. Leave out the optimizer.")
     # CR-FM-NES ranks the weights again, so they must stay as it expects.
     if takes["fitness_shaping_fn"].default is weights_fitness_shaping_fn and name != "cr-fm-nes":
         offered["fitness_shaping_fn"] = _shared_weights
@@ -233,7 +237,7 @@ def strategy(
     params = algorithm.default_params
     values: dict[str, Any] = {
         # xNES starts both its scale and its shape matrix at this, and multiplies them.
-        "std_init": math.sqrt(step_size) if name == "xnes" else step_size,
+        "std_init": step_size**0.5 if name == "xnes" else step_size,
         "radius_max": 2 * step_size,
         "radius_min": step_size / 100,
     }

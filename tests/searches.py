@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.algorithms.assembly import assemble
-from jaxsaerl.algorithms.pe_saerl import Outcome
+from jaxsaerl.algorithms.generation import Outcome
 from jaxsaerl.base.arrays import where
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.parts import Parts

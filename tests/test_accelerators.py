@@ -11,12 +11,11 @@ import pytest
 from toys import compiled_walk
 
 import jaxsaerl
-from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.baselines import ConstantActor
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime import compilation, hosts, loops, memory
-from jaxsaerl.runtime.loops import Limit
 
 
 def test_the_compilation_cache_drops_its_oldest_programs(tmp_path, monkeypatch):
@@ -75,7 +74,7 @@ def test_on_an_accelerator_the_predicate_is_tested_once_a_block(monkeypatch):
 def test_thousands_of_environments_get_larger_batches_and_no_more_updates(algorithm, env):
     def updates_and_batch(envs):
         settings = {"env": env, "frames": 1, "num_envs": envs, "critic_updates": 1, "batch_size": 8}
-        own = prepare(algorithm, settings).driver.algorithm
+        own = prepare(algorithm, settings)
         return own._updates / own._segment, own._batch_size
 
     assert list(map(updates_and_batch, (2, 32, 4096))) == [(2, 8), (32, 8), (32, 8 * 128)]
@@ -84,10 +83,10 @@ def test_thousands_of_environments_get_larger_batches_and_no_more_updates(algori
 def test_a_generation_of_4096_episodes_has_few_updates_in_sequence():
     settings = {"env": "Pendulum-v1", "frames": "1M", "population": 4096, "max_episode_frames": 5}
     settings |= {"hidden": [], "critic_hidden": [4], "batch_size": 2, "replay_size": 1024}
-    driver = prepare("pe-saerl", settings).driver
-    state, (record,) = driver.advance(driver.init(), 0, Limit(1, 1))
-    critic = state.search.surrogate.model
-    assert record.frames == 4096 * 5 and critic.experience.store.rows.acted.sum() > 800
+    algorithm = jaxsaerl.algorithms.pe_saerl(**settings)
+    state, _ = algorithm.step(algorithm.init(jax.random.key(0)))
+    critic = state.inner.search.surrogate.model
+    assert state.frames == 4096 * 5 and critic.experience.store.rows.acted.sum() > 800
     assert 0 < critic.critic.optimiser[0].count <= 32 * 5
 
 

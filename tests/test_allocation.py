@@ -1,5 +1,6 @@
 """Who gets `saerl`'s frames: the learner or the population."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from folders import metrics
@@ -7,19 +8,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsaerl
-from jaxsaerl.algorithms.saerl import Due, Saerl
+from jaxsaerl.algorithms.hybrid import Saerl
 from jaxsaerl.evolution import allocation
-from jaxsaerl.evolution.allocation import LEAST_SHARE, MOST_SHARE, STALLED_SHARE, Ledger
-from jaxsaerl.evolution.validation import Best
+from jaxsaerl.evolution.allocation import (
+    LEAST_SHARE,
+    MOST_SHARE,
+    STALLED_SHARE,
+    NextValidation,
+    Standing,
+)
+from jaxsaerl.evolution.validation import Challenge, Validated
+
+
+def elite_at(mean):
+    return Validated(None, np.full((4, 1), mean, np.float32), np.float32(mean))
 
 
 def share_after(curve, elite, unit=1.0, shift=0.0, margin=0, **limits):
-    ledger = Ledger().changed()
+    standing = Standing()
     for value in curve:
-        ledger = allocation.after_learning(ledger, 2000, 20, unit * value + shift, margin)
-    ledger = allocation.after_validation(ledger, 0, unit * curve[-1] + shift, True)
-    best = Best(None, np.full((4, 1), unit * elite + shift))
-    return allocation.population_share(ledger, best, **limits)
+        standing = allocation.after_learning(standing, 2000, 20, unit * value + shift, margin)
+    standing = allocation.after_validation(standing, 0, unit * curve[-1] + shift, True)
+    best = elite_at(unit * elite + shift)
+    return allocation.population_share(standing, best, **limits)
 
 
 @given(st.sampled_from([1e-6, 1, 1e6]), st.integers(-5, 5))
@@ -46,24 +57,24 @@ def test_on_atari_a_learner_rises_only_beyond_a_margin_over_random_play():
 
 
 def test_on_atari_a_validation_far_behind_the_population_overrules_rising_training_returns():
-    ledger, elite = Ledger().changed(), Best(None, np.full((4, 1), 60))
+    standing, elite = Standing(), elite_at(60)
     for value in np.linspace(20, 50, 10):
-        ledger = allocation.after_learning(ledger, 2000, 20, value)
-    ledger = allocation.after_validation(ledger, 0, 30, True)
+        standing = allocation.after_learning(standing, 2000, 20, value)
+    standing = allocation.after_validation(standing, 0, 30, True)
     # Halfway from random play to the elite is 40.
     for score, behind, share in [(39, True, MOST_SHARE), (41, True, 0), (39, False, 0)]:
-        ledger = allocation.compared(ledger, score, 60, behind)
-        assert allocation.population_share(ledger, elite, least=0) == share
+        standing = allocation.compared(standing, score, 60, behind)
+        assert allocation.population_share(standing, elite, least=0) == share
 
 
 @pytest.mark.parametrize(("behind", "share"), [(True, MOST_SHARE), (False, STALLED_SHARE)])
 def test_one_good_validation_protects_a_stalled_learner_only_if_it_is_the_elite(behind, share):
-    ledger = Ledger().changed()
+    standing = Standing()
     for value in [0, 20, *[40] * 30]:
-        ledger = allocation.after_learning(ledger, 2000, 20, value)
+        standing = allocation.after_learning(standing, 2000, 20, value)
     for value in [100, 40, 40]:
-        ledger = allocation.after_validation(ledger, 0, value, behind)
-    assert allocation.population_share(ledger, Best(None, np.full((4, 1), 100))) == share
+        standing = allocation.after_validation(standing, 0, value, behind)
+    assert allocation.population_share(standing, elite_at(100)) == share
 
 
 @pytest.mark.parametrize(
@@ -84,11 +95,11 @@ def test_one_good_validation_protects_a_stalled_learner_only_if_it_is_the_elite(
 )
 @pytest.mark.parametrize(("unit", "shift"), [(1, 0), (1e-3, -7)])
 def test_a_learner_loses_frames_unless_validations_clearly_rise(validations, share, unit, shift):
-    ledger = allocation.after_learning(Ledger().changed(), 1, 20, shift)
+    standing = allocation.after_learning(Standing(), 1, 20, shift)
     for value in validations:
-        ledger = allocation.after_validation(ledger, 10_000, unit * value + shift, True)
-    assert allocation.plateau_share(ledger) == pytest.approx(share, abs=1e-3)
-    assert allocation.plateau_share(allocation.after_generation(ledger, 61_000)) == 0
+        standing = allocation.after_validation(standing, 10_000, unit * value + shift, True)
+    assert allocation.plateau_share(standing) == pytest.approx(share, abs=1e-3)
+    assert allocation.plateau_share(standing._replace(population_frames=61_000)) == 0
 
 
 @pytest.mark.parametrize(
@@ -96,7 +107,7 @@ def test_a_learner_loses_frames_unless_validations_clearly_rise(validations, sha
     [("CartPole-v1", 0.1, 0.1), ("Pendulum-v1", 0.1, 0.6), ("Pendulum-v1", 0.7, 0.7)],
 )
 def test_only_sacs_plateau_raises_the_share(env, by_returns, share, tmp_path, monkeypatch):
-    monkeypatch.setattr(allocation, "population_share", lambda *_: by_returns)
+    monkeypatch.setattr(allocation, "population_share", lambda *_: jnp.float32(by_returns))
     monkeypatch.setattr(allocation, "plateau_share", lambda _: 0.6)
     settings = {"frames": 1, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
     jaxsaerl.train("saerl", env=env, **settings, out=tmp_path)
@@ -113,7 +124,7 @@ def test_a_rise_puts_off_sacs_next_validation_within_the_schedule(
     scores = iter([1e3, *[1e4] * 9])
 
     def challenge(self, state, *_):
-        return state, next(scores), 100, 4
+        return Challenge(state.elite, np.False_, next(scores), 4, np.uint32(100), state.learning)
 
     monkeypatch.setattr(Saerl, "_challenge", challenge)
     settings = {"frames": 4000, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
@@ -143,20 +154,17 @@ def test_the_populations_turns_do_not_put_off_the_last_validation(
 
 
 def test_an_actor_that_has_had_no_turn_is_not_validated_again():
-    due = Due(previous=500, following=900, last=2000)
+    due = NextValidation(previous=500, following=900, last=2000)
     asked = [(500, 1600), (600, 1300), (600, 1400), (900, 0)]
-    assert [due.reached(Ledger(*x)) for x in asked] == [False, False, True, True]
+    assert [due.reached(Standing(*x)) for x in asked] == [False, False, True, True]
 
 
-@given(st.floats(0.05, 0.95), st.integers(100, 9000))
-def test_turns_keep_to_the_share(share, cost):
-    ledger = Ledger().changed()
-    for _ in range(500):
-        if evolves := ledger.credit >= 0:
-            ledger = allocation.after_generation(ledger, cost)
-        else:
-            ledger = allocation.after_learning(ledger, 2000, 0, np.nan)
-        ledger = allocation.settled(ledger, share, cost if evolves else 2000, evolves)
-    due = share * float(ledger.population_frames + ledger.learner_frames)
-    # Neither side is ever more than one of its turns ahead.
-    assert -share * 2000 - 1 <= ledger.population_frames - due <= (1 - share) * cost + 1
+@pytest.mark.parametrize("share", [0.2, 0.7])
+def test_turns_keep_to_the_share(share, tmp_path):
+    settings = {"frames": 6000, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+    settings |= {"random_frames": 0, "critic_updates": 0.05, "critic_hidden": [4]}
+    jaxsaerl.train("saerl", env="Pendulum-v1", population_share=share, **settings, out=tmp_path)
+    first, *_, last = metrics(tmp_path)
+    # The first turn earns the population nothing, and no side is ever more than a turn ahead.
+    owed = share * (last["frames"] - first["frames"])
+    assert abs(last["population_frames"] - owed) <= share * first["frames"]

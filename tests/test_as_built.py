@@ -25,7 +25,7 @@ from oddities import Clock, Gallery, Gambler, Loiterer, OneDoor, Reporter, Veter
 import jaxsaerl
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.load import load
-from jaxsaerl.policies.blind import ConstantActor, RandomActor
+from jaxsaerl.policies.baselines import ConstantActor, RandomActor
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream, episode_seeds
 from jaxsaerl.settings import own

@@ -23,7 +23,7 @@ from jaxsaerl.envs.spaces import actions_of, layout_of
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.networks import Layers
 from jaxsaerl.learner.replay import Batch
-from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.baselines import ConstantActor
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.runs import baselines

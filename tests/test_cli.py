@@ -67,7 +67,9 @@ def test_no_setting_takes_a_number_that_makes_no_sense(value, capsys):
     may_be_zero |= {"population_share", "random_frames", "final_epsilon"}
     signed = {"stop_at", "target_entropy"} if value in ("0", "-1") else set()
     for algorithm in ("saerl", "pe-saerl"):
-        every = (field for group in ALGORITHMS[algorithm].groups for field in fields(group))
+        every = (
+            field for group in ALGORITHMS[algorithm].config.groups() for field in fields(group)
+        )
         names = {field.name for field in every if field.type not in (bool, bool | None)}
         names -= {"env", "start_from", *signed}
         for name in names - (may_be_zero if value == "0" else set()):

@@ -14,10 +14,9 @@ from toys import compiled_walk, spaces
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.learner.critic import Critic
-from jaxsaerl.learner.experience import Experience
+from jaxsaerl.learner.experience import Experience, RewardStatistics
 from jaxsaerl.learner.replay import Replay
-from jaxsaerl.learner.rewards import RewardStatistics
-from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.baselines import ConstantActor
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Steps, Transition

@@ -9,18 +9,14 @@ import time
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from folders import metrics
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.meta.sampler import repeat
-from jaxsaerl.runs.job import prepare
 from jaxsaerl.runtime import hardware, hosts
-from jaxsaerl.runtime.loops import Limit
-from jaxsaerl.settings.launch import DeviceSettings
+from jaxsaerl.settings.run import DeviceSettings
 
 slow = pytest.mark.slow
 PATIENCE = 600
@@ -124,30 +120,17 @@ def test_when_a_process_is_killed_the_other_ends_and_the_run_resumes(victim, sta
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("algorithm", ["pe-saerl", "pe-fcps-ncs", "sac", "dqn", "maml"])
+@pytest.mark.parametrize("algorithm", ["pe-saerl", "pe-fcps-ncs", "saerl", "sac", "ppo", "maml"])
 def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
     algorithm, platform, monkeypatch
 ):
     monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    key = jax.random.key(0)
     if algorithm == "maml":
-        settings = {"tasks": "navigation", "iterations": 1, "meta_batch": 2, "rollouts": 2}
-        driver = prepare(algorithm, settings).driver
-        sampler, params = driver.collector, driver.algorithm.network.initial(key, 2)
-
-        def collect(keys):
-            return sampler.collect(
-                repeat(jax.tree.map(lambda x: x[None], params), 2), jnp.zeros((2, 2)), keys, [0.1]
-            )[0]
-
-        function = driver.algorithm.update
-        arguments = params, jax.eval_shape(collect, jax.random.split(key)), key
+        made = jaxsaerl.algorithms.maml("navigation", iterations=1, meta_batch=2, rollouts=2)
     else:
         env = "Pendulum-v1" if algorithm == "sac" else "CartPole-v1"
-        driver = prepare(algorithm, {"env": env, "frames": 1}).driver
-        basis = jax.eval_shape(driver.algorithm.constants, np.uint32(0), 0)
-        function = driver.blocks.block
-        arguments = Limit(1, 1), np.uint32(0), 0, jax.eval_shape(driver.init), basis
+        made = getattr(jaxsaerl.algorithms, algorithm.replace("-", "_"))(env, frames=1)
+    function, arguments = made.step, [jax.eval_shape(made.init, jax.random.key(0))]
     leaves, structure = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *x: jax.tree.leaves(function(*jax.tree.unflatten(structure, x))))
     exported = jax.export.export(flat, platforms=[platform])(*leaves)

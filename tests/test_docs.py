@@ -4,7 +4,6 @@ import ast
 import re
 import runpy
 import shlex
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -14,7 +13,6 @@ import jaxsaerl
 from jaxsaerl.cli.main import main
 from jaxsaerl.cli.options import CommandParser
 from jaxsaerl.runs import launch
-from jaxsaerl.settings import algorithms
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -97,19 +95,6 @@ def test_the_commands_and_the_study_in_the_docs_are_valid(tmp_path, monkeypatch)
         assert main(command + ["1/2"] * (command[-1] == "--part")) == 130, command
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "mujoco:InvertedPendulum-v4"])
-def test_a_new_algorithm_takes_one_file_and_one_line(env, tmp_path, monkeypatch):
-    file, line = blocks("python", ROOT / "docs/development.md")
-    (tmp_path / "climber.py").write_text(file)
-    package = import_module("jaxsaerl.algorithms")
-    monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
-    exec(line, {"ALGORITHMS": (table := {}), "Entry": algorithms.Entry})
-    monkeypatch.setitem(algorithms.ALGORITHMS, "climber", table["climber"])
-    command = f"train climber --env {env} --frames 15k --hidden --max-episode-frames 60 --out"
-    assert main([*command.split(), str(tmp_path / "run"), "--max-seconds", "1e-6"]) == 0
-    assert jaxsaerl.resume(tmp_path / "run")["test_return"] > 45  # Random play scores 22 or 6.
-
-
 def imported_by(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
@@ -148,3 +133,22 @@ def test_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
             assert heading in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], heading
+
+
+FUNCTIONAL = blocks("python", ROOT / "docs/functional.md")
+
+
+@pytest.mark.slow
+def test_the_guide_to_the_functional_interface_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "example"}
+    exec(blocks("python", ROOT / "README.md")[0], names)
+    assert names["returns"].shape == (4, 30) and names["returns"].mean() > 100
+    for code in FUNCTIONAL:
+        exec(code, names)
+    assert names["returns"].mean() > -400  # Pendulum has -1200 untrained, and CartPole 20.
+    assert (
+        names["swept"].shape == (2, 3) and names["swept"][1].mean() > 2 * names["swept"][0].mean()
+    )
+    assert names["spread"].mean() > 100 and names["waves"].mean() > 100
+    assert names["run"]["test_return"] > 100 and names["constant"]["steps"] == 10

@@ -29,6 +29,12 @@ def newest(folder):
     return max(folder.glob("checkpoints/*.npz"))
 
 
+def updates(folder):
+    """That each optimiser has made."""
+    with np.load(newest(folder)) as saved:
+        return sorted(saved[key] for key in saved if "optimiser" in key and key.endswith("count"))
+
+
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_run_gives_the_returns_that_it_gave_then(name, tmp_path):
     run = copy_of(name, tmp_path / "run")
@@ -46,14 +52,12 @@ def test_a_run_gives_the_returns_that_it_gave_then(name, tmp_path):
 def test_a_run_keeps_its_log_and_what_it_had_learnt_when_it_goes_on(name, tmp_path):
     run, budget = copy_of(name, tmp_path / "run"), dict(RELEASED[name]["resumed"])
     before, then = metrics(run), budget.pop("test_return")
-    with np.load(newest(run)) as saved:
-        counts = {key: saved[key] for key in saved if "optimiser" in key and key.endswith("count")}
+    counts = updates(run)
     resumed = jaxsaerl.resume(run, **budget)
     assert metrics(run)[: len(before)] == before and len(metrics(run)) > len(before)
     # Untrained, Pendulum has -1200, CartPole 20, Breakout 0.5 and navigation -40.
     assert resumed["finished"] and resumed["test_return"] > then - abs(then) / 2
-    with np.load(newest(run)) as after:
-        assert all(after[key] > count for key, count in counts.items())
+    assert all(after > count for after, count in zip(updates(run), counts, strict=True))
 
 
 def weights_after_more_steps(run, spoiled=None):

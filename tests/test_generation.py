@@ -10,8 +10,8 @@ from scipy import stats
 from searches import build as build_any
 
 from jaxsaerl import embedding
-from jaxsaerl.algorithms.pe_saerl import Outcome
-from jaxsaerl.evolution.elite import MOST_DEFENCES, Elite, Entrant, break_tie, challenge, validate
+from jaxsaerl.algorithms.generation import Outcome
+from jaxsaerl.evolution.elite import MOST_DEFENCES, Candidate, Elite, break_tie, challenge, validate
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY, SIZE, CODE = jax.random.key(0), 203, 8
@@ -136,7 +136,7 @@ def test_a_process_whose_children_all_fail_keeps_its_parent_and_harms_no_other(d
 
 def contest(*rounds, elite=None):
     """Member i of round r is the vector [10 r + i]."""
-    elite = elite or Elite.none_yet(Entrant(jnp.array([-1.0]), None))
+    elite = elite or Elite.none_yet(Candidate(jnp.array([-1.0]), None))
     for number, returns in enumerate(rounds):
         vectors = 10.0 * number + jnp.arange(len(returns))[:, None]
         elite = challenge(elite, vectors, None, jnp.array(returns, float))
@@ -156,13 +156,13 @@ def contest(*rounds, elite=None):
 )
 def test_the_elite_is_the_best_so_far(rounds, holder, best, tied):
     elite = contest(*rounds)
-    assert (elite.holder.vector[0], elite.best_return, elite.contested) == (holder, best, tied)
+    assert (elite.policy.vector[0], elite.best_return, elite.contested) == (holder, best, tied)
 
 
 @pytest.mark.parametrize(("replay", "holder"), [([5, 5], 1), ([5, 4], 10), ([5, np.nan], 10)])
 def test_a_holder_keeps_its_place_only_by_matching_its_rival(replay, holder):
     elite = break_tie(contest([[1, 1], [5, 5]], [[5, 5], [0, 5]]), jnp.array(replay, float))
-    assert (elite.holder.vector[0], elite.contested) == (holder, False)
+    assert (elite.policy.vector[0], elite.contested) == (holder, False)
 
 
 def test_tie_breaks_end_once_the_holder_is_proven():
@@ -171,7 +171,7 @@ def test_tie_breaks_end_once_the_holder_is_proven():
         elite = contest([[0, 0], [5, 5]], elite=elite)
         if elite.contested:
             elite, played = break_tie(elite, jnp.full(2, 5.0)), played + 1
-    assert (played, elite.holder.vector[0]) == (MOST_DEFENCES, 0)
+    assert (played, elite.policy.vector[0]) == (MOST_DEFENCES, 0)
 
 
 @pytest.mark.parametrize(
@@ -180,15 +180,17 @@ def test_tie_breaks_end_once_the_holder_is_proven():
         ([[5, 5], [4, 6], [9, 1]], 11, 5, 3),
         ([[4, 4], [9, 9], [9, 9]], 1, 4, 1),  # A tie keeps the elite, and ends the validation.
         ([[9, 9], [0, 0], [0, 0]], 1, 4, 3),
-        ([[9, np.nan], [9, 9], [9, 9]], 1, 4, 1),
+        ([[9, np.nan], [9, 9], [9, 9]], 11, 9, 3),  # A failure counts as its worst return.
+        ([[np.nan, np.nan], [9, 9], [9, 9]], 1, 4, 1),
     ],
 )
 def test_with_validation_a_lucky_fitness_does_not_make_the_elite(rounds, holder, mean, played):
-    elite = contest([[0], [9]], elite=Elite.none_yet(Entrant(jnp.array([-1.0]), None), True))
-    elite, asked = validate(elite, lambda _: np.array([3, 5]), 3), []
+    elite = contest([[0], [9]], elite=Elite.none_yet(Candidate(jnp.array([-1.0]), None), True))
+    elite, asked = validate(elite, lambda _: (np.array([3, 5]), 7), 3)[0], []
     assert not contest([[4], [3]], elite=elite).contested
     elite = contest([[0], [0]], [[0], [100]], elite=elite)
-    assert elite.contested and elite.holder.vector[0] == 1
-    elite = validate(elite, lambda i: asked.append(i) or np.array(rounds[i]), 3)
-    assert (elite.holder.vector[0], elite.validation_return, len(asked)) == (holder, mean, played)
+    assert elite.contested and elite.policy.vector[0] == 1
+    elite, frames = validate(elite, lambda i: asked.append(i) or (np.array(rounds[i]), 7), 3)
+    assert frames == 7 * played
+    assert (elite.policy.vector[0], elite.validation_return, len(asked)) == (holder, mean, played)
     assert elite.best_return == 100 and not elite.contested

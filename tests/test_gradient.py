@@ -11,19 +11,17 @@ from scipy import stats
 from toys import spaces
 
 import jaxsaerl
-from jaxsaerl.algorithms.a3c import A3c
-from jaxsaerl.algorithms.ppo import clipped_objective
+from jaxsaerl.algorithms.on_policy import A3c, clipped_objective
 from jaxsaerl.envs.base import Box, Discrete
-from jaxsaerl.gradient import targets
-from jaxsaerl.gradient.agent import Agent
+from jaxsaerl.learner.agent import Agent, RewardScale, clipped, generalised_advantages
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import Steps, Transition
 from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.settings.gradient import GradientSettings
+from jaxsaerl.settings.learner import GradientSettings
 
 KEY = jax.random.key(0)
-advantages = jax.jit(targets.advantages)
+advantages = jax.jit(generalised_advantages)
 
 
 @given(st.integers(0, 2**16), st.floats(0, 1), st.floats(0, 1))
@@ -50,19 +48,20 @@ def test_rewards_are_scaled_by_the_spread_of_their_discounted_sums():
     rewards, ended = jnp.array([[2.0], [2.0], [4.0]]), jnp.array([[False], [True], [False]])
     steps = Transition(None, None, rewards, ended, ended & False, ended | True)
     played = Steps(steps, None, jnp.array([[0], [1], [7]]), None, None)
-    _, scaled = targets.RewardScale.empty(1).after(played, 0.5)
+    _, scaled = RewardScale.empty(1).after(played, 0.5)
     np.testing.assert_allclose(scaled, rewards / np.std([2, 3, 4]), rtol=1e-6)
 
 
 def test_a_long_gradient_is_shortened_and_a_broken_one_dropped():
-    np.testing.assert_allclose(targets.clipped([jnp.array(3.0), jnp.array(4.0)], 1), [0.6, 0.8])
-    assert targets.clipped(jnp.array([1.0, jnp.nan]), 1).tolist() == [0, 0]
+    np.testing.assert_allclose(clipped([jnp.array(3.0), jnp.array(4.0)], 1), [0.6, 0.8])
+    assert clipped(jnp.array([1.0, jnp.nan]), 1).tolist() == [0, 0]
 
 
 def test_an_actor_learner_differentiates_its_stale_copy_and_then_takes_a_new_one():
     class Bowl(A3c):
         def __init__(self):
-            self.own = GradientSettings(num_envs=3, max_gradient_norm=40)
+            self.config = GradientSettings(num_envs=3, max_gradient_norm=40)
+            self.optimizer = self.default_optimizer
 
         def loss(self, params, context, batch):
             return jnp.sum(params**2) / 2, {}
@@ -71,7 +70,7 @@ def test_an_actor_learner_differentiates_its_stale_copy_and_then_takes_a_new_one
     state, batch = learner.fresh(jnp.array([2.0])), jnp.zeros((1, 3))
     shared, square, copies = 2.0, 0.0, [2.0] * 3
     for _ in range(2):
-        state, _ = learner.update(KEY, state, None, batch, 0.1)
+        state, _ = learner.learn(KEY, state, None, batch, 0.1)
         for game, gradient in enumerate(copies):
             square = 0.99 * square + 0.01 * gradient**2
             copies[game] = shared = shared - 0.1 * gradient / np.sqrt(square + 0.1)

@@ -21,7 +21,7 @@ from jaxsaerl import InputError, RunError
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.load import load
 from jaxsaerl.envs.spaces import layout_of
-from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.baselines import ConstantActor
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream, episode_seeds
 from jaxsaerl.settings import own

@@ -17,7 +17,6 @@ from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.perturbed import LowRank
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout.base import Team
-from jaxsaerl.runs.job import prepare
 from jaxsaerl.search.strategies import KeyedSearch
 from jaxsaerl.settings.algorithms import checked
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
@@ -81,7 +80,9 @@ def test_a_low_rank_member_acts_as_its_formed_weights_would(env, settings):
     low, (member,) = es.LowRankNoise(policy.shapes, rank=2), es.noise_keys(KEY, 1, False)
     seen = np.random.default_rng(0).integers(0, 9, (128, *env.observation_shape))
     seen, blank = seen.astype(env.observation_dtype), policy.blank_context()
-    moments = blank.moments and Moments(jnp.ones(()), jnp.ones(3), jnp.full(3, 4.0))
+    moments = blank.moments and Moments(
+        jnp.ones(()), blank.moments.mean + 1, blank.moments.mean + 4
+    )
     context, actor = (
         Context(moments, None if blank.reference is None else seen),
         LowRank(policy, low, 0.1),
@@ -154,9 +155,10 @@ def test_low_rank_members_act_in_groups_as_they_do_alone(monkeypatch):
 
 @pytest.mark.parametrize("algorithm", ["ces", "ncs"])
 def test_only_ncs_draws_the_gains_and_shifts_of_its_normalisation(algorithm):
-    settings = {"env": "CartPole-v1", "frames": 1, "virtual_batch_norm": True, "hidden": [200]}
-    driver = prepare(algorithm, settings).driver
-    saved = driver.policy(driver.init()).arrays
+    made = getattr(jaxsaerl.algorithms, algorithm)(
+        "CartPole-v1", frames=1, virtual_batch_norm=True, hidden=[200]
+    )
+    saved = made.saved(made.init(KEY)).arrays
     gains, shifts = saved["params/norm0/scale"], saved["params/norm0/bias"]
     deviation = 0.05 if algorithm == "ces" else 0.5 / np.sqrt(3)
     assert saved["params/layer0/kernel"].std() == pytest.approx(deviation, rel=0.1)

@@ -17,12 +17,10 @@ from toys import spaces
 import jaxsaerl
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.learner import losses, networks
-from jaxsaerl.learner.actor_critic import squashed_gaussian
-from jaxsaerl.learner.batch_norm import batch_norm
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.experience import standardised
-from jaxsaerl.learner.networks import Layers
-from jaxsaerl.learner.q_learner import QLearner
+from jaxsaerl.learner.learners import QLearner, squashed_gaussian
+from jaxsaerl.learner.networks import Layers, batch_norm
 from jaxsaerl.learner.replay import Batch
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Policy
@@ -213,7 +211,7 @@ def test_a_learner_resumes_exactly_in_mid_episode(algorithm, env, more, tmp_path
     jaxsaerl.train(algorithm, **settings, out=tmp_path / "whole")
     jaxsaerl.train(algorithm, **settings, out=tmp_path / "parts", max_seconds=1e-6)
     (saved,) = (tmp_path / "parts").glob("checkpoints/*.npz")
-    assert np.load(saved)["envs/steps"].any() and len(metrics(tmp_path / "parts")) == 1
+    assert np.load(saved)["inner/envs/steps"].any() and len(metrics(tmp_path / "parts")) == 1
     jaxsaerl.train(algorithm, **settings, out=tmp_path / "parts", resume_if_exists=True)
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
     assert metrics(tmp_path / "whole")[-1]["critic_loss"] > 0 and "repeat" not in caplog.text
@@ -234,7 +232,6 @@ def test_seeds_that_learn_together_agree_with_each_alone(tmp_path, monkeypatch):
     [
         ("sac", {}, "needs continuous actions.*use dqn"),
         ("dqn", {"env": "Pendulum-v1"}, "needs discrete actions.*use sac"),
-        ("dqn", {"network": nn.Dense(2)}, "needs a built-in one"),
         ("dqn", {"sample_actions": True}, "values, not odds"),
         ("dqn", {"num_envs": 10_000}, "needs a --replay-size of 160,000"),
         (
@@ -245,7 +242,6 @@ def test_seeds_that_learn_together_agree_with_each_alone(tmp_path, monkeypatch):
         ("dqn", {"twin_critics": True}, "is for saerl.*sac, not dqn"),
         ("saerl", {"search": "snes"}, "--search is for pe-saerl, .*not saerl"),
         ("saerl", {"network": "gru"}, "by evolution"),
-        ("saerl", {"network": nn.Dense(2)}, "needs a built-in one"),
         ("saerl", {"critic_hidden": [8]}, "nothing in this run reads --critic-hidden"),
         ("saerl", {"env": "Pendulum-v1", "final_epsilon": 0.1}, "reads --final-epsilon"),
     ],

@@ -12,7 +12,7 @@ from toys import compiled_walk, pooled_walk
 
 import jaxsaerl
 from jaxsaerl.envs.load import delayed, with_history
-from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.baselines import ConstantActor
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
 

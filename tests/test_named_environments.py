@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import jaxsaerl
 from jaxsaerl.cli.main import main
 from jaxsaerl.envs.load import load
-from jaxsaerl.policies.blind import RandomActor
+from jaxsaerl.policies.baselines import RandomActor
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request
 from jaxsaerl.runs.folder import RunFolder

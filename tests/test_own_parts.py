@@ -35,8 +35,8 @@ def test_a_surrogate_is_shown_every_step_and_the_parts_states_are_saved(run, tmp
     parts = {"network": Linear(), "embedding": "none", "surrogate": Counting()}
     frames = jaxsaerl.train("pe-saerl", env="CartPole-v1", **parts, **SMALL, out=tmp_path)["frames"]
     bare, embedded = (np.load(max(x.glob("checkpoints/*.npz"))) for x in (tmp_path, run))
-    assert bare["saerl/surrogate"] == frames
-    assert embedded["saerl/surrogate/embedding"].any()
+    assert bare["inner/search/surrogate/model"] == frames
+    assert embedded["inner/search/surrogate/model/embedding"].any()
 
 
 def test_named_parts_train_resume_and_evaluate_as_the_objects_do(run, tmp_path, capsys):
@@ -82,7 +82,7 @@ def test_opening_a_run_never_imports_what_it_names(run, setting, name, tmp_path,
             {"network": Linear(3)},
             r"gives \(2, 3\) for 2 observations, and the actions need \(2, 2\)",
         ),
-        ({"network": Head()}, "has no 'apply'"),
+        ({"network": Head()}, "no Flax module"),
         ({"network": Linear(), "hidden": 4}, "its own layers"),
         ({"network": "own_parts:Linear(print(1))"}, "must be plain values"),
         ({"network": "own_parts:Missing"}, "has no attribute 'Missing'"),
@@ -187,7 +187,13 @@ def test_two_files_of_one_name_stay_apart_and_an_instance_is_copied(tmp_path, ca
 
 def test_families_of_one_name_get_folders_of_their_own_and_defaults_share_one(tmp_path):
     (tmp_path / "family.py").write_text(
-        "import types\ndef make(drag): return types.SimpleNamespace(name='x', simulator=drag)"
+        "import jax.numpy as jnp, jaxsaerl\n"
+        "def reset(key): return jnp.zeros(1), jnp.zeros(1)\n"
+        "def make(drag):\n"
+        "    step = lambda x, action: (x + action / drag, x, {'x': x[0]})\n"
+        "    simulator = jaxsaerl.Simulator(action_size=1, reset=reset, step=step)\n"
+        "    return jaxsaerl.TaskFamily(name='x', simulator=simulator, horizon=3, goals=(0, 1),\n"
+        "        reward=lambda goal, outcome, action: goal * outcome['x'])"
     )
     tables = [f"tasks = '{tmp_path}/family.py:make({drag})'" for drag in (1, 2)]
     tables += ["tasks = 'navigation'", "tasks = 'navigation'\nsettings = { meta_batch = 40 }"]

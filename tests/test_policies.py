@@ -13,8 +13,7 @@ from toys import spaces
 
 from jaxsaerl import InputError
 from jaxsaerl.envs.base import Box, Discrete
-from jaxsaerl.policies import folded
-from jaxsaerl.policies.cpu import winograd
+from jaxsaerl.policies import cpu, folded
 from jaxsaerl.policies.normaliser import Moments, merge
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.settings.environment import PolicySettings
@@ -112,16 +111,16 @@ def test_winograd_matches_scipy(stride, height, products):
     random = np.random.default_rng(0)
     x = random.normal(size=(1, height, 16, 2)).astype("f")
     kernel = random.normal(size=(2 * stride, 2 * stride, 2, 1)).astype("f")
-    kernels = winograd.transform_kernel(kernel, stride, height)
+    kernels = cpu.transform_kernel(kernel, stride, height)
     assert len(kernels) == products
-    got = jax.jit(lambda: winograd.convolve(x, kernels, stride, folded.convolve))()
+    got = jax.jit(lambda: cpu.convolve(x, kernels, stride, folded.convolve))()
     expected = correlate(x[0], kernel[..., 0], mode="valid")[::stride, ::stride]
     assert_allclose(got[0], expected, atol=1e-4)
 
 
 def test_winograd_declines_other_shapes():
-    assert winograd.transform_kernel(np.ones((3, 3, 1, 1)), 1, 9) is None
-    assert winograd.transform_kernel(np.ones((4, 4, 1, 1)), 2, 12) is None
+    assert cpu.transform_kernel(np.ones((3, 3, 1, 1)), 1, 9) is None
+    assert cpu.transform_kernel(np.ones((4, 4, 1, 1)), 2, 12) is None
 
 
 def test_continuous_actions_span_their_bounds_and_broken_ones_are_marked():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from toys import WalkPool, compiled_walk, pooled_walk
 
-from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.baselines import ConstantActor
 from jaxsaerl.rollout import compiled, make_collector, reference_batch
 from jaxsaerl.rollout.base import Request, Stream, Team
 

@@ -1,4 +1,4 @@
-"""The loop and the run folder, with a driver that only counts."""
+"""The loop and the run folder, with an algorithm that only counts."""
 
 import errno
 import json
@@ -19,7 +19,6 @@ from jaxsaerl.base.errors import RunError
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.runs import loop
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runtime.loops import StepRecord
 
 EVERY_STEP = {"checkpoint_seconds": 1e-9}
 
@@ -30,19 +29,22 @@ class Counter:
     def __init__(self, before=lambda n: None, frames=10):
         self.before, self.frames, self.taken = before, frames, []
 
-    def init(self):
-        return {"sum": jnp.zeros(())}
+    def init(self, key):
+        return {"sum": jnp.zeros(()), "steps": jnp.int32(0)}
 
-    def advance(self, state, step, limit):
-        self.before(step + 1)
-        self.taken.append(step + 1)
-        state = {"sum": state["sum"] + step + 1}
-        return state, [StepRecord(self.frames, {**state, "broken": [np.nan, -np.inf]})]
+    def advance(self, states, limits):
+        step = int(states[0]["steps"]) + 1
+        self.before(step)
+        self.taken.append(step)
+        state = {"sum": states[0]["sum"] + step, "steps": step}
+        return [
+            (state, [{"frames": self.frames, "sum": state["sum"], "broken": [np.nan, -np.inf]}])
+        ]
 
     def test(self, state):
         return {"test_return": float(state["sum"])}
 
-    def policy(self, state):
+    def saved(self, state):
         return SavedPolicy({}, state)
 
     def close(self):
@@ -54,9 +56,11 @@ def folder(tmp_path):
     return RunFolder(tmp_path)
 
 
-def run(folder, driver=None, **plan):
+def run(folder, counter=None, **plan):
     with folder.locked():
-        return loop.run(loop.Run(driver or Counter(), folder, loop.Plan(**plan)))[0]
+        (summary,) = loop.run(counter or Counter(), [loop.Run(folder, loop.Plan(**plan))])
+    assert summary.pop("folder") == str(folder.path)
+    return summary
 
 
 def logged(folder):
@@ -121,11 +125,11 @@ def flip_a_bit_of_the_array(data):
 @pytest.mark.parametrize("damage", [lambda _: b"", lambda d: d[:-30], flip_a_bit_of_the_array])
 def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before(folder, damage, caplog):
     run(folder, frames=50, **EVERY_STEP)
-    newest, driver = checkpoints(folder)[-1], Counter()
+    newest, counter = checkpoints(folder)[-1], Counter()
     newest.write_bytes(damage(newest.read_bytes()))
-    run(folder, driver, frames=60)
+    run(folder, counter, frames=60)
     check_whole(folder, 6)
-    assert driver.taken == [5, 6] and "damaged" in caplog.text
+    assert counter.taken == [5, 6] and "damaged" in caplog.text
 
 
 def test_with_no_usable_checkpoint_nothing_is_lost(folder):
@@ -147,10 +151,10 @@ def test_a_run_whose_checkpoints_were_deleted_is_not_trained_over(folder):
 
 def test_a_checkpoint_of_another_state_is_no_damage(folder):
     run(folder, frames=50)
-    driver = Counter()
-    driver.init = lambda: {"other": jnp.zeros(())}
+    counter = Counter()
+    counter.init = lambda key: {"other": jnp.zeros(())}
     with pytest.raises(InputError, match="has no 'other'"):
-        run(folder, driver, frames=60)
+        run(folder, counter, frames=60)
     check_whole(folder, 5)
 
 
@@ -189,9 +193,9 @@ def test_a_full_disk_leaves_the_checkpoint_before(folder, monkeypatch):
         run(folder, Counter(fill_the_disk), frames=60, **EVERY_STEP)
     monkeypatch.undo()
     assert sorted(folder.checkpoints.iterdir()) == checkpoints(folder)
-    run(folder, driver := Counter(), frames=60)
+    run(folder, counter := Counter(), frames=60)
     check_whole(folder, 6)
-    assert driver.taken == [4, 5, 6]
+    assert counter.taken == [4, 5, 6]
 
 
 @pytest.mark.parametrize(
@@ -208,8 +212,8 @@ def test_a_signal_drops_the_step_under_way_and_saves_the_last_whole_one(folder, 
         run(folder, Counter(interrupt), frames=60)
     check_whole(folder, 3)
     assert signal.getsignal(number) == handler
-    run(folder, driver := Counter(), frames=60)
-    assert driver.taken == [4, 5, 6]
+    run(folder, counter := Counter(), frames=60)
+    assert counter.taken == [4, 5, 6]
 
 
 def test_an_error_in_a_step_keeps_the_steps_before_it(folder):
@@ -253,9 +257,9 @@ def test_a_long_step_or_test_is_not_silent(folder, monkeypatch, caplog):
         return {"test_return": 0.0}
 
     monkeypatch.setattr("jaxsaerl.runs.signals._NOTICE_SECONDS", 0.05)
-    driver = Counter(lambda step: until(f"still on step {step}"))
-    driver.test = lambda state: until("still testing")
-    assert run(folder, driver, frames=20)["finished"]
+    counter = Counter(lambda step: until(f"still on step {step}"))
+    counter.test = lambda state: until("still testing")
+    assert run(folder, counter, frames=20)["finished"]
 
 
 @pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -12,13 +13,14 @@ from folders import metrics, results
 from toys import compiled_walk, spaces
 
 import jaxsaerl
+from jaxsaerl.algorithms.hybrid import Saerl
 from jaxsaerl.algorithms.off_policy import OffPolicy
-from jaxsaerl.algorithms.saerl import Saerl
 from jaxsaerl.envs.base import Box
 from jaxsaerl.evolution import allocation, validation
-from jaxsaerl.evolution.validation import Best
+from jaxsaerl.evolution.allocation import Standing
+from jaxsaerl.evolution.validation import Validated
 from jaxsaerl.learner.replay import Replay
-from jaxsaerl.policies.blind import ConstantActor
+from jaxsaerl.policies.baselines import ConstantActor
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Request, Stream, stream_key
@@ -28,6 +30,8 @@ from jaxsaerl.settings.environment import PolicySettings
 
 HERE = Path(__file__).parent
 SHORT = {"frames": 400, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
+
+ELITE, CHALLENGER = 0.0, 1.0
 
 
 def test_a_code_adds_a_linear_policy_of_size_one_and_changes_only_the_last_layer():
@@ -68,24 +72,37 @@ def test_survivors_are_the_best_and_ties_and_failures_are_ordered():
 )
 def test_a_rival_that_falls_clearly_behind_plays_no_more(rival, rounds, wins):
     # A steady 9 is never a standard error behind these, and is lower in the end.
-    best, played = Best("holder", np.float32([[8], [11], [8], [11]])), []
-    after, mean = validation.challenge(best, "rival", lambda i: played.append(i) or [rival[i]])
-    lead = np.mean(rival[:rounds]) - best.returns[:rounds].mean()
-    assert (len(played), after.holder == "rival", mean) == (rounds, wins, 9.5 + lead)
+    returns, played = np.float32([[8], [11], [8], [11]]), []
+    result = challenged(Validated(ELITE, returns, 9.5), lambda i: played.append(i) or rival[i])
+    assert (len(played), result.frames) == (rounds, 1000 * rounds)
+    assert (result.elite.policy == CHALLENGER, result.won) == (wins, wins)
+    assert result.score == 9.5 + np.mean(rival[:rounds]) - returns[:rounds].mean()
 
 
-def test_a_failed_episode_loses_even_to_nobody_and_the_last_validation_ends_with_the_schedule():
-    none = Best.none_yet("first", 4)
-    assert validation.challenge(none, "rival", lambda i: [np.nan])[0].holder == "first"
-    assert validation.challenge(none, "rival", lambda i: [-1e9])[0].holder == "rival"
-    assert validation.frames_until_next(4000, 4, 4, left=50_000) == 16_000
-    assert validation.frames_until_next(4000, 4, 4, left=15_000) == 11_000
-    assert validation.frames_until_next(4000, 4, 4, left=50_000, stored=False) == 32_000
-    assert validation.frames_until_next(4000, 4, 4, left=50_000, least=40_000) == 40_000
-    assert validation.frames_until_next(4000, 4, 4, left=30_000, least=40_000) == 26_000
-    assert [validation.gap_alone(1000, 3000, atari) for atari in (False, True)] == [500, 500]
-    assert [validation.gap_alone(3000, 1000, atari) for atari in (False, True)] == [1500, 250]
-    assert [validation.gap_after_a_rise(x, 100) for x in (1000, 3000)] == [1000, 1200]
+def challenged(elite, score):
+    def play(policy, index, carry):
+        return jnp.array([score(index)], float), 1000, carry
+
+    return validation.challenge(elite, CHALLENGER, play, None)
+
+
+def test_a_failure_loses_only_where_the_elite_did_not_fail():
+    first = challenged(Validated.none_yet(ELITE, 4), lambda i: [np.nan, 1, 2, 3][i])
+    assert first.won and first.score == 2
+    assert challenged(first.elite, lambda i: [np.nan, 1, 2, 4][i]).won
+    assert not challenged(first.elite, lambda i: [9, np.nan, 9, 9][i]).won
+    assert not challenged(Validated.none_yet(ELITE, 4), lambda i: np.nan).won
+
+
+def test_the_last_validation_ends_with_the_schedule():
+    wait = partial(validation.frames_until_next, challenged(Validated.none_yet(ELITE, 4), abs))
+    assert (wait(left=50_000), wait(left=15_000), wait(left=7000)) == (16_000, 11_000, 16_000)
+    assert wait(left=50_000, stored=False) == 32_000
+    assert (wait(left=50_000, least=40_000), wait(left=30_000, least=40_000)) == (40_000, 26_000)
+    early, late = (Standing(learner_frames=x, risen_at=x) for x in (1000, 3000))
+    assert [allocation.gap_alone(early, 3000, atari) for atari in (False, True)] == [500, 500]
+    assert [allocation.gap_alone(late, 1000, atari) for atari in (False, True)] == [1500, 250]
+    assert [allocation.gap_after_a_rise(x, 1, 100) for x in (early, late)] == [1000, 1200]
 
 
 @pytest.mark.parametrize("way", [None, "inject_actor", "start_from"])
@@ -99,7 +116,7 @@ def test_members_inherit_a_last_layer_only_if_asked_to(way, tmp_path, monkeypatc
         return actor._replace(vector=self.policy.join(named))
 
     monkeypatch.setattr(Saerl, "_actor", forward)
-    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: compiled_walk(max_steps=5))
+    monkeypatch.setattr("jaxsaerl.algorithms.base.load", lambda _: compiled_walk(max_steps=5))
     settings = {"env": "Pendulum-v1", "frames": 400, "hidden": [8], "random_frames": 300}
     settings |= {"population": 12, "population_share": 1, "test_episodes": 1}
     if way == "start_from":
@@ -160,9 +177,11 @@ def test_dqn_gets_all_of_the_populations_episodes_if_replay_is_shared(shared, st
 
 
 def test_sac_gets_only_the_episodes_that_beat_its_own(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: compiled_walk(max_steps=10))
+    monkeypatch.setattr("jaxsaerl.algorithms.base.load", lambda _: compiled_walk(max_steps=10))
     real = allocation.after_learning
-    monkeypatch.setattr(allocation, "after_learning", lambda *x: real(*x).changed(level=0.5))
+    monkeypatch.setattr(
+        allocation, "after_learning", lambda *x: real(*x)._replace(level=np.float32(0.5))
+    )
     settings = SHORT | {"env": "Pendulum-v1", "population": 12, "population_share": 1}
     jaxsaerl.train("saerl", **settings, random_frames=300, out=tmp_path)
     first = next(line for line in metrics(tmp_path) if line["turn"] == "population")
@@ -185,7 +204,7 @@ def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp
     assert all(x["learner_frames"] + x["population_frames"] == x["frames"] for x in lines)
     released = json.loads((HERE / "reference_runs.json").read_text())["saerl"]["metrics"]
     assert {*released} <= lines[-1].keys()
-    assert all({*released} - {"test_return"} <= line.keys() for line in lines)
+    assert all({x for x in released if "test" not in x} <= line.keys() for line in lines)
 
     parts = tmp_path / "parts"
     jaxsaerl.train("saerl", **settings | {"frames": 3000}, schedule_frames=20_000, out=parts)
@@ -222,7 +241,7 @@ def test_validation_is_counted_and_keeps_a_policy_that_later_steps_spoil(tmp_pat
     validated = jax.random.key_data(jax.random.fold_in(first, 0))
     step = lambda _, sign, action: (jnp.zeros(1), sign, sign * action[0], False, {})  # noqa: E731
     env = replace(compiled_walk(max_steps=5), reset=reset, step=step)
-    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: env)
+    monkeypatch.setattr("jaxsaerl.algorithms.base.load", lambda _: env)
     settings = {"env": "Pendulum-v1", "population": 8, "hidden": [], "frames": 2000}
     last = jaxsaerl.train("ces", **settings, out=tmp_path / "last")
     kept = jaxsaerl.train("ces", **settings, validation_episodes=1, out=tmp_path / "kept")

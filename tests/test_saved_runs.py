@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,13 +11,14 @@ from folders import contents, metrics
 
 import jaxsaerl
 from jaxsaerl.base import files
-from jaxsaerl.base.storage import INLINE, from_arrays, stored_as, to_arrays
 from jaxsaerl.runs import checkpoint, job, migrate
+from jaxsaerl.runs.checkpoint import to_arrays
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings.meta import TaskSettings
 
 SAVED = Path(__file__).parent / "saved_runs"
 NAMES = ["evolution", "critic", "gaussian-process", "ces", "ppo", "a3c"]
+ALL = sorted(x.parent.name for x in SAVED.glob("*/config.json") if x.parent.name != "2-gymnasium")
 
 
 @pytest.fixture
@@ -30,18 +30,17 @@ def newest(folder):
     return files.read_arrays(max(folder.glob("checkpoints/*.npz")))[1]
 
 
-@pytest.mark.parametrize("copy", [*NAMES, "meta"], indirect=True)
-def test_every_array_of_format_1_reaches_the_resumed_state(copy):
+@pytest.mark.parametrize("name", ALL)
+def test_every_saved_array_reaches_the_resumed_state(name, tmp_path):
+    copy = shutil.copytree(SAVED / name, tmp_path / "run")
     config, saved = RunFolder(copy).read_config(), newest(copy)
-    driver = job.prepare(config["algorithm"], config["settings"]).driver
-    restored = to_arrays(checkpoint.restore(RunFolder(copy), driver.init())[0])
-    assert restored.pop("saerl/search/unit", 1) == 1  # It is new, and 1 changes nothing.
+    first = job.prepare(config["algorithm"], config["settings"]).init(jax.random.key(0))
+    restored = to_arrays(checkpoint.restore(RunFolder(copy), first)[0])
     values = {np.asarray(array).tobytes() for array in restored.values()}
     for key, array in saved.items():
         if "store/rows" in key:  # The buffer has been cut to what the budget can fill.
-            (kept,) = (
-                x for name, x in restored.items() if name.endswith(key[key.index("store") :])
-            )
+            (kept,) = (x for k, x in restored.items() if k.endswith(key[key.index("store") :]))
+            kept = kept / 255 if array.dtype == np.float16 else kept
             np.testing.assert_array_equal(kept, array[: len(kept)], key)
             assert not array[len(kept) :].any()
         elif not key.endswith("reward_power"):
@@ -61,10 +60,12 @@ def test_a_run_of_format_1_evaluates_and_takes_the_steps_that_its_release_took(c
     assert jaxsaerl.resume(copy, frames=summary["frames"] + 1)["test_return"] > 80
     assert metrics(copy)[:-1] == before
     # Optimisers and replay buffers count on from where they were.
-    after = newest(copy)
-    for key in saved:
-        if key.endswith(("optimiser/count", "optimiser/0/count", "surrogate/steps", "segments")):
-            assert after[key] > saved[key] > 0, key
+    counters = ("optimiser/count", "optimiser/0/count", "surrogate/steps", "experience/steps")
+    old, new = (
+        sorted(x[key] for key in x if key.endswith((*counters, "segments")))
+        for x in (saved, newest(copy))
+    )
+    assert len(old) == len(new) and all(b > a > 0 for a, b in zip(old, new, strict=True))
     released = json.loads((SAVED / "1-next-step.json").read_text())[name]
     for key, value in released.items():
         # A3C plays between its updates, which amplifies rounding: the release's own loss varies by
@@ -152,26 +153,3 @@ def test_ppo_of_format_1_on_a_pool_saved_no_episodes_and_resumes_with_new_ones(c
     header, arrays = files.read_arrays(path)
     files.write_arrays(path, header, {k: v for k, v in arrays.items() if "games" not in k})
     assert jaxsaerl.resume(copy, frames=header["position"]["frames"] + 1)["test_return"] > 80
-
-
-def test_fields_can_be_renamed_and_regrouped_under_the_same_keys():
-    class Old(NamedTuple):
-        weights: dict
-        count: int
-        key: jax.Array
-
-    @stored_as(updates="count")
-    class Progress(NamedTuple):
-        updates: int
-
-    @stored_as(progress=INLINE, kernel="weights/a/0")
-    class New(NamedTuple):
-        key: jax.Array
-        progress: Progress
-        kernel: float
-        absent: None = None
-
-    arrays = to_arrays(Old({"a": [1.5]}, 3, jax.random.key(7)))
-    assert list(arrays) == ["weights/a/0", "count", "key"]
-    new = from_arrays(New(jax.random.key(0), Progress(0), 0.0), arrays)
-    assert (new.key == jax.random.key(7), new.progress.updates, new.kernel) == (True, 3, 1.5)

@@ -13,7 +13,7 @@ import pytest
 from jaxsaerl.envs.base import Discrete
 from jaxsaerl.envs.compiled import quietly
 from jaxsaerl.envs.load import load
-from jaxsaerl.policies.blind import RandomActor
+from jaxsaerl.policies.baselines import RandomActor
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout import make_collector, reference_batch
 from jaxsaerl.rollout.base import Request, Stream, episode_seeds, stream_key

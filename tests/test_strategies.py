@@ -12,13 +12,11 @@ from evosax.algorithms import algorithms
 from searches import build, nearness, search
 
 from jaxsaerl import InputError, Optimiser
-from jaxsaerl.algorithms.pe_saerl import Outcome
-from jaxsaerl.settings.embedding import DecodingName, EmbeddingName
+from jaxsaerl.algorithms.generation import Outcome
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.settings.strategies import STRATEGIES
-from jaxsaerl.settings.surrogate import SurrogateName
+from jaxsaerl.settings.search import STRATEGIES, DecodingName, EmbeddingName, SurrogateName
 
 SIZE, GENERATIONS = 6, 120
 # One of each kind runs by default. Compiling them all takes minutes.

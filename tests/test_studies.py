@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import jaxsaerl
 from jaxsaerl.cli.main import main
-from jaxsaerl.settings.launch import parse_seeds
+from jaxsaerl.settings.run import parse_seeds
 
 STUDY = """title = "Tést <b>"
 algorithms = "ces"

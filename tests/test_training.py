@@ -100,7 +100,7 @@ def test_a_run_is_never_overwritten(copy, algorithm, more, cause):
 @pytest.mark.parametrize("function", [jaxsaerl.resume, jaxsaerl.evaluate])
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [('{"format_version": 3}', "newer format"), ("[1]", "is damaged"), ('{"form', "is damaged")],
+    [('{"format_version": 99}', "newer format"), ("[1]", "is damaged"), ('{"form', "is damaged")],
 )
 def test_a_config_that_cannot_be_used(copy, function, text, cause):
     (copy / "config.json").write_text(text)
@@ -143,7 +143,7 @@ def test_members_that_blow_up_are_counted_and_harm_nothing(tmp_path, monkeypatch
         outcome = walk.step(key, state, action)
         return *(jnp.where(action[0] > 0.5, jnp.inf, part) for part in outcome[:3]), *outcome[3:]
 
-    monkeypatch.setattr("jaxsaerl.runs.training_job.load", lambda _: replace(walk, step=step))
+    monkeypatch.setattr("jaxsaerl.algorithms.base.load", lambda _: replace(walk, step=step))
     summary = jaxsaerl.train("ncs", env="Pendulum-v1", frames=3000, hidden=[], out=tmp_path)
     lines, saved = metrics(tmp_path), np.load(tmp_path / "policy.npz")
     assert [line["failed_members"] for line in lines] == [

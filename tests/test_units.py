@@ -15,7 +15,7 @@ from levels import Cliff, Levels
 
 import jaxsaerl
 from jaxsaerl.base import files
-from jaxsaerl.learner.rewards import RewardStatistics
+from jaxsaerl.learner.experience import RewardStatistics
 from jaxsaerl.rollout.base import Transition
 
 LEARNER = {"frames": 2000, "hidden": [32], "learning_rate": 3e-3}
@@ -23,7 +23,7 @@ SETTINGS = {
     "saerl": LEARNER | {"frames": 3000, "validation_episodes": 4},
     "sac": LEARNER | {"critic_hidden": [32, 32]},
     "dqn": LEARNER,
-    "ppo": {"frames": 10_000, "learning_rate": 0.02, "segment": 32, "discount": 0.8},
+    "ppo": {"frames": 16_000, "learning_rate": 0.02, "segment": 32, "discount": 0.8},
     "ncs": {"frames": 15_000},
 }
 SMALL, LARGE, SHIFTED = (1e-6, 0), (1e6, 0), (1, 1000)
@@ -72,6 +72,13 @@ def test_an_offset_still_counts_where_episodes_can_be_ended(wage, action, tmp_pa
     assert jaxsaerl.load_policy(tmp_path)([0]) == action
 
 
+def test_an_offset_still_counts_where_an_episode_is_cut_as_soon_as_others_end(tmp_path):
+    """The action 0 would go on being paid, but for the time limit."""
+    settings = LEARNER | {"max_episode_frames": 1, "workers": 1}
+    jaxsaerl.train("dqn", env=partial(Cliff, 1000), **settings, out=tmp_path)
+    assert jaxsaerl.load_policy(tmp_path)([0]) == 0
+
+
 @given(st.integers(0, 2**16), st.sampled_from([1e-6, 1, 1e6]), st.sampled_from([0, 1000]))
 def test_reward_statistics_are_numpys_without_the_outlier(seed, unit, offset):
     usual = np.float32(unit * (np.random.default_rng(seed).normal(size=63) + offset))
@@ -97,7 +104,9 @@ class Bytes(Levels):
 def test_small_codes_in_bytes_are_told_apart_and_take_a_byte_each(tmp_path):
     jaxsaerl.train("dqn", env=Bytes, frames=3000, workers=1, test_episodes=1, out=tmp_path)
     assert Bytes().named_by(jaxsaerl.load_policy(tmp_path)) == [0, 1, 2, 3]
-    stored = np.load(max(tmp_path.glob("checkpoints/*")))["experience/store/rows/observations"]
+    stored = np.load(max(tmp_path.glob("checkpoints/*")))[
+        "inner/experience/store/rows/observations"
+    ]
     assert stored.dtype == np.uint8 and set(np.unique(stored)) == {0, 3, 4, 5, 6}
 
 
@@ -107,11 +116,13 @@ def test_the_replay_buffer_fits_the_budget_and_grows_with_it(tmp_path):
     before = dict(np.load(max(tmp_path.glob("checkpoints/*"))))
     jaxsaerl.resume(tmp_path, frames=9000)
     after = dict(np.load(max(tmp_path.glob("checkpoints/*"))))
-    old, new = (x["experience/store/rows/observations"].reshape(4, -1, 4) for x in (before, after))
+    old, new = (
+        x["inner/experience/store/rows/observations"].reshape(4, -1, 4) for x in (before, after)
+    )
     assert old.shape[1] < 2000 < new.shape[1] < 6000
-    for lane, rows in enumerate(before["experience/store/filled"]):
+    for lane, rows in enumerate(before["inner/experience/store/filled"]):
         assert rows > 750 and np.array_equal(old[lane, :rows], new[lane, :rows])
-    assert after["experience/store/rows/acted"].sum() == results(tmp_path)[0][-1]["frames"]
+    assert after["inner/experience/store/rows/acted"].sum() == results(tmp_path)[0][-1]["frames"]
 
 
 def test_a_policy_of_format_2_still_leaves_a_tiny_variance_unscaled(tmp_path):

@@ -24,7 +24,7 @@ from jaxsaerl.runs import baselines
 from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.fields import short_score
-from jaxsaerl.settings.launch import DeviceSettings
+from jaxsaerl.settings.run import DeviceSettings
 
 SHORT = {"frames": 1, "hidden": [], "test_episodes": 2, "max_episode_frames": 2}
 
@@ -98,8 +98,8 @@ def test_an_environments_arguments_are_recorded_and_its_best_constant_is_found(t
 def test_test_episodes_that_fail_are_counted_and_the_rest_averaged(tmp_path, monkeypatch, caplog):
     walk = compiled_walk(max_steps=1, spread=1.0)
     env = replace(walk, step=lambda _, x, a: (x, x, jnp.where(x[0] > 0.8, jnp.nan, 3.0), False, {}))
-    for module in ("training_job", "saved"):
-        monkeypatch.setattr(f"jaxsaerl.runs.{module}.load", lambda _: env)
+    monkeypatch.setattr("jaxsaerl.algorithms.base.load", lambda _: env)
+    monkeypatch.setattr("jaxsaerl.runs.saved.load", lambda _: env)
     run = jaxsaerl.train("ces", env="Pendulum-v1", frames=1, population=2, out=tmp_path)
     result = jaxsaerl.evaluate(tmp_path)
     assert (run["test_return"], result["mean"], result["std"]) == (3, 3, 0)

@@ -1,30 +1,43 @@
-"""What an algorithm offers the driver.
+"""What all algorithms share: pure `init`, `step`, `run`, `act` and `evaluate` over one state."""
 
-A new one defines `init`, `step` and `reported`, and has a line in `settings/algorithms.py`. The
-driver gives it budgets, tests, logs, checkpoints, signals, seeds and devices.
-"""
-
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.base.errors import RunError
+from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import CompiledEnvironment, Environment
+from jaxsaerl.envs.load import load
+from jaxsaerl.evolution import validation
+from jaxsaerl.evolution.elite import Candidate
+from jaxsaerl.evolution.validation import Validation
+from jaxsaerl.policies import trained
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.policies.saved import SavedPolicy
-from jaxsaerl.rollout.base import Collector, Request, Stream, stream_key
-from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.settings.fields import flatten
-from jaxsaerl.settings.run import EliteSettings
+from jaxsaerl.rollout import make_collector
+from jaxsaerl.rollout.base import Collector, Episodes, Request, Stream, stream_key
+from jaxsaerl.runtime import compilation, hosts, loops, memory
+from jaxsaerl.runtime.loops import Blocks, Limit
+from jaxsaerl.settings.algorithms import Config
+from jaxsaerl.settings.environment import EnvSettings, PolicySettings
+from jaxsaerl.settings.fields import check, flatten
 
-State = TypeVar("State")
+Inner = TypeVar("Inner")
 Metrics = dict[str, Any]
+Source = tuple[Any, Any]
+"""Another run's weights and their context, to start from."""
+
+_MOST_FRAMES = 2**31
 
 
 def key_for(seed: Any, stream: Stream, use: int, index: Any) -> jax.Array:
@@ -32,82 +45,235 @@ def key_for(seed: Any, stream: Stream, use: int, index: Any) -> jax.Array:
     return jax.random.fold_in(stream_key(seed, stream, use), index)
 
 
-def planned_steps(settings: Mapping[str, Any], env: Environment) -> int:
-    """The actions of the budget, or of the schedule if that is longer."""
-    return max(settings["frames"], settings["schedule_frames"]) // env.frames_per_step
+def seed_of(key: jax.Array) -> jax.Array:
+    """The seed s of `jax.random.key(s)`, and 32 bits of any other key."""
+    *high, low = jax.random.key_data(key)
+    return low ^ (sum(high) * np.uint32(0x9E3779B1))
 
 
 class Inputs(NamedTuple):
-    """What a step is given beside its state. On a compiled environment all of it is traced."""
+    """What `Algorithm.update` is given beside its state."""
 
     collector: Collector
     step: Any
     """The steps before this one."""
-    constants: Any = None
 
-    def key(self, use: int, stream: Stream = Stream.SEARCH) -> jax.Array:
-        """This step's key for one use."""
-        return key_for(self.collector.seed, stream, use, self.step)
+    def key(self, use: int = 0) -> jax.Array:
+        """This step's random key for one use."""
+        return key_for(self.collector.seed, Stream.SEARCH, use, self.step)
 
 
-class Algorithm(ABC, Generic[State]):
-    """Its state is an immutable pytree of arrays. It keeps nothing else that changes."""
+class State(NamedTuple, Generic[Inner]):
+    """All that changes in training, as a pytree of arrays."""
 
-    counted: tuple[str, ...] = ("frames",)
-    """The metrics whose sum is the frames of a step."""
-    cpu_options: Mapping[str, Any] | None = None
-    """For XLA, when its steps are compiled into one program."""
+    seed: jax.Array
+    steps: jax.Array
+    frames: jax.Array
+    """Those played so far, as a uint32."""
+    inner: Inner
+    """The algorithm's own: its weights, optimiser, replay buffer and environments."""
+    validation: Validation | None = None
+
+
+class Algorithm(ABC, Generic[Inner]):
+    """Pure functions of a `State`. On a compiled environment they work under `jit`, `vmap`, `scan`
+    and `shard_map`. On EnvPool and Gymnasium they are plain Python around compiled parts.
+
+    An algorithm of your own defines `start`, `update` and `policy_of`, and may name its `Config`.
+
+    Args:
+        env: What `make_env` gives, or takes.
+        config: Settings that are resolved already, for an algorithm that is part of another.
+        **settings: The fields of its `Config`.
+    """
+
+    Config: ClassVar[type[Config]] = Config
+    compiles_whole: ClassVar[bool] = True
+    """Whether the host's calls of `step` are one program, on a compiled environment."""
+    cpu_options: ClassVar[Mapping[str, Any] | None] = None
+    """For XLA, when it compiles that program."""
     memory_share: float = 0.01
     """Of a device, for one seed."""
-    traceable: bool = True
-    """Whether `step` can be compiled whole. If not, it is called on the host."""
     validates: bool = False
-    """Whether it plays the --validation-episodes itself. Otherwise `Validated` does."""
+    """Whether `update` plays the validation episodes itself."""
 
-    def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
-        """`settings` are those that `resolve` gave."""
-        self.settings, self.env = dict(settings), env
-        self.policy: Policy = make_policy(PolicySettings.pick(settings), env)
+    def __init__(self, env: Any, config: Any = None, **settings: Any) -> None:
+        if config is None:
+            config = self.Config.of(env=env, **settings)
+            wanted = EnvSettings.pick(vars(config))
+            if not isinstance(env, Environment) or env.settings != wanted:
+                env = load(wanted)
+            config = self.resolve(config, env)
+        self.config, self.env = config, env
+        self.policy: Policy = make_policy(PolicySettings.pick(vars(config)), env)
+        self._requests: dict[tuple, Request] = {}
+        self.setup()
+        if self._keeps_an_elite:
+            size = config.validation_episodes * self.policy.episode_bytes
+            self.memory_share += memory.share_of_device(
+                {"validation: lower --validation-episodes": size}
+            )
+
+    # What an algorithm defines.
 
     @classmethod
-    def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
-        """`settings` with every open choice made for `env`, or an InputError."""
-        steps = (settings["max_episode_frames"] or 0) // env.frames_per_step or env.max_steps
-        return {
-            **settings,
-            **flatten(make_policy(PolicySettings.pick(settings), env).settings),
-            "schedule_frames": settings["schedule_frames"] or settings["frames"],
-            "max_episode_frames": None if env.open_ended else steps * env.frames_per_step,
-            "validation_episodes": EliteSettings.pick(settings).resolved_episodes(
-                started=bool(settings["start_from"])
-            ),
-        }
+    def resolve(cls, config: Any, env: Environment) -> Any:
+        """`config` with every open choice made for `env`, or an InputError."""
+        steps = (config.max_episode_frames or 0) // env.frames_per_step or env.max_steps
+        return replace(
+            config,
+            **vars(make_policy(PolicySettings.pick(vars(config)), env).settings),
+            schedule_frames=config.schedule_frames or config.frames,
+            max_episode_frames=None if env.open_ended else steps * env.frames_per_step,
+            validation_episodes=config.resolved_episodes(started=bool(config.start_from)),
+        )
+
+    def setup(self) -> None:
+        """Make the parts that follow from `self.config`, `self.env` and `self.policy`."""
 
     @abstractmethod
-    def init(self, collector: Collector) -> State:
-        """The state before the first step. It uses no frames, and is the checkpoint's template."""
+    def start(self, inputs: Inputs) -> Inner:
+        """The first `state.inner`. It plays no frames."""
 
     @abstractmethod
-    def step(self, state: State, inputs: Inputs) -> tuple[State, Metrics]:
-        """Play and learn. The metrics are logged, and must include the `frames` that were played.
+    def update(self, inner: Inner, inputs: Inputs) -> tuple[Inner, Metrics]:
+        """Play and learn. The metrics are arrays, and include the `frames` that were played."""
 
-        It is traced on a compiled environment, and otherwise called as it is.
+    @abstractmethod
+    def policy_of(self, inner: Inner) -> tuple[Any, Context]:
+        """The weights of `self.policy` as one vector, and their context. The arrays of `inner` are
+        JAX's, or NumPy's when a run is saved."""
+
+    def start_from(self, inputs: Inputs, source: Source) -> Inner:
+        """`start`, with another run's policy."""
+        raise InputError(f"{type(self).__name__} cannot start from a run. Leave out --start-from.")
+
+    def logged(self, metrics: Metrics) -> Metrics:
+        """A step's metrics, in JSON's types, as a run's log has them."""
+        return metrics
+
+    def play(
+        self, inputs: Inputs, vectors: jax.Array, context: Context, episodes: int = 1
+    ) -> tuple[jax.Array, jax.Array]:
+        """The returns [members, episodes] of policies [members, size], and the frames played.
+        All members meet the same starts, which are new at each step."""
+        request = self._request(Stream.TRAIN, len(vectors), episodes)
+        played = inputs.collector.episodes(request, vectors, context, inputs.step)
+        return played.returns, self.frames_of(played)
+
+    # What a user calls.
+
+    def init(self, key: jax.Array, source: Source | None = None) -> State[Inner]:
+        """The state before the first step. `jax.random.key(s)` gives that of `train`'s seed s."""
+        inputs = Inputs(self.collector(seed := seed_of(key)), 0)
+        inner = self.start(inputs) if source is None else self.start_from(inputs, source)
+        state = State(seed, jnp.int32(0), jnp.uint32(0), inner)
+        if not self._keeps_an_elite:
+            return state
+        vector, context = self.policy_of(inner)
+        first = Candidate(vector, context.moments)
+        return state._replace(validation=Validation.before(first, self.config))
+
+    def step(self, state: State[Inner]) -> tuple[State[Inner], Metrics]:
+        """One generation, or some thousand actions and their updates, and its metrics."""
+        if self._blocks and not compilation.tracing():
+            return self._blocks.one_step(state)  # The very program that `train` runs.
+        inputs = Inputs(self.collector(state.seed), state.steps)
+        inner, metrics = self.update(state.inner, inputs)
+        if "frames" not in metrics:
+            raise TypeError("`update` must return the metric 'frames'.")
+        frames, kept = jnp.uint32(metrics["frames"]), state.validation
+        if kept:
+            kept, spent = self._validated(kept.after(frames, metrics), inner, inputs)
+            frames, metrics = frames + spent, metrics | {"validation_return": kept.elite.mean}
+        after = State(state.seed, state.steps + 1, state.frames + frames, inner, kept)
+        return after, metrics | {"frames": frames}
+
+    def run(self, key: jax.Array) -> State[Inner]:
+        """`init`, then `step` until the budget is spent or validation reaches `stop_at`."""
+        steps, frames = self.budget
+        if _MOST_FRAMES < frames < sys.maxsize:
+            raise InputError(f"`run` counts up to {_MOST_FRAMES:,} frames. Use `step` or `train`.")
+
+        def going(carry: tuple[State, Any]) -> Any:
+            state, reached = carry
+            left = state.frames < np.uint32(frames) if steps == sys.maxsize else state.steps < steps
+            return left & ~reached
+
+        def advance(carry: tuple[State, Any]) -> tuple[State, Any]:
+            state, metrics = self.step(carry[0])
+            return state, self._reached(metrics)
+
+        return loops.repeat_while(going, advance, (self.init(key), np.False_))[0]
+
+    def act(self, state: State[Inner], observation: Any, **options: Any) -> Any:
+        """The policy's action for one observation, both as the simulator has them.
+
+        `options` are its `action_mask`, and the `step` from which a policy that samples draws.
+        A policy with memory also gives that, to be the next call's `memory`.
         """
+        weights = self._prepare(*self.current_policy(state))
+        return trained.act_once(self.policy, weights, observation, **options)
 
-    @abstractmethod
-    def reported(self, state: State) -> tuple[Any, Context]:
-        """The run's policy. The state may hold NumPy's arrays or JAX's."""
+    def evaluate(self, state: State[Inner], key: jax.Array, episodes: int = 30) -> jax.Array:
+        """The policy's returns [episodes], from starts that training never sees."""
+        request = self._request(Stream.TEST, 1, check("episodes", int, episodes))
+        vector, context = self.current_policy(state)
+        with closing(self._new_collector(seed_of(key))) as collector:
+            return jnp.asarray(collector.episodes(request, vector[None], context, 0).returns[0])
 
-    def starting_from(self, collector: Collector, vector: jax.Array, context: Context) -> State:
-        """`init`, for a run with --start-from."""
-        raise NotImplementedError(f"{type(self).__name__} cannot start from another run's policy.")
+    def close(self) -> None:
+        """Free the simulators, and make a step under way on another thread end soon."""
+        while self._collectors:
+            self._collectors.popitem()[1].close()
+        if env := getattr(self, "env", None):
+            env.close()
 
-    def test(self, state: State, collector: Collector) -> dict[str, float]:
-        """The reported policy's metrics on episodes that training never sees."""
-        vector, context = self.reported(state)
+    # What a run in a folder adds.
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For config.json."""
+        return flatten(self.config)
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {"frames_per_step": self.env.frames_per_step, **self.env.protocol}
+
+    @property
+    def budget(self) -> Limit:
+        return Limit(sys.maxsize, self.config.frames)
+
+    def advance(
+        self, states: Sequence[State], limits: Sequence[Limit]
+    ) -> list[tuple[State, list[Metrics]]]:
+        """Each state after some steps within its limit, and their metrics in JSON's types.
+        How many are taken at once never changes the results."""
+
+        def alone(state: State, limit: Limit) -> tuple[State, list[Metrics]]:
+            if not limit.steps:
+                return state, []
+            state, metrics = self.step(state)
+            return state, [{name: np.asarray(value).tolist() for name, value in metrics.items()}]
+
+        if self._blocks:
+            results = self._blocks.run(states, limits)
+        elif len(states) == 1:
+            results = [alone(states[0], limits[0])]
+        else:
+            with ThreadPoolExecutor(len(states), "jaxsaerl-seed") as threads:
+                results = list(threads.map(alone, states, limits))
+        jax.block_until_ready([state for state, _ in results])
+        return [(state, [self.logged(row) for row in rows]) for state, rows in results]
+
+    def test(self, state: State[Inner]) -> dict[str, float]:
+        """The policy's metrics on the run's test episodes."""
+        vector, context = self.current_policy(state)
         if not np.isfinite(vector).all():
             raise RunError("the policy's weights are NaN. Train again with a lower rate or step.")
-        played = jax.device_get(collector.episodes(self._test, vector[None], context, 0))
+        request = self._request(Stream.TEST, 1, self.config.test_episodes, info=True)
+        played = self.collector(state.seed).episodes(request, vector[None], context, 0)
+        played = jax.device_get(played)
         return {
             "test_return": float(mean_of_known(played.returns)),
             "test_failed": int(np.isnan(played.returns).sum()),
@@ -118,37 +284,95 @@ class Algorithm(ABC, Generic[State]):
             for kind, value in kinds.items()
         }
 
-    @cached_property
-    def _test(self) -> Request:
-        episodes = self.settings["test_episodes"]
-        return Request(actor=self.policy, stream=Stream.TEST, episodes=episodes, info=True)
-
-    def saved(self, state: State) -> SavedPolicy:
+    def saved(self, state: State[Inner]) -> SavedPolicy:
         """Runs nothing on the device, which a dropped step may still hold."""
-        return self.policy.save(*self.reported(jax.tree.map(np.asarray, self.kept(state))))
+        small = state._replace(inner=self.without_bulk(state.inner))
+        return self.policy.save(*self.current_policy(jax.tree.map(np.asarray, small)))
 
-    def kept(self, state: State) -> State:
-        """`state` without the large parts that `reported` does not read."""
-        return state
+    def without_bulk(self, inner: Inner) -> Inner:
+        """`inner` without the large parts that `policy_of` does not read."""
+        return inner
 
-    # The rest is for work that must be done on the host, between compiled steps.
+    # Shared by the above.
 
-    def phase(self, step: int) -> tuple[int, int | None]:
-        """The number of this step's `constants`, and the first step that has the next ones."""
-        return 0, None
+    def current_policy(self, state: State[Inner]) -> tuple[Any, Context]:
+        """The latest policy, unless validation has shown an earlier one to be better."""
+        vector, context = self.policy_of(state.inner)
+        if kept := state.validation:
+            latest = Candidate(vector, context.moments)
+            vector, moments = kept.trend.choose(latest, kept.elite, self.config.stop_at)
+            context = context._replace(moments=moments)
+        return vector, context
 
-    def constants(self, seed: Any, phase: int) -> Any:
-        """Arrays too large to save, which follow from the seed."""
-        return None
+    def frames_of(self, played: Episodes) -> jax.Array:
+        return played.steps.astype(np.uint32).sum(dtype=np.uint32) * self.env.frames_per_step
 
-    def before(self, state: State, inputs: Inputs) -> tuple[State, int]:
-        """The state with which a phase begins, and the frames that this took."""
-        return state, 0
+    @property
+    def compiled(self) -> bool:
+        """Whether its steps can be traced."""
+        return isinstance(self.env, CompiledEnvironment) and hosts.count() == 1
 
-    def needs_host(self, state: State) -> Any:
-        """Whether `after` must follow the step that gave this state."""
-        return np.False_
+    def collector(self, seed: Any) -> Collector:
+        if self.compiled or compilation.tracing():
+            return self._new_collector(seed)
+        if int(seed) not in self._collectors:  # Its pools last from step to step.
+            self._collectors[int(seed)] = self._new_collector(seed)
+        return self._collectors[int(seed)]
 
-    def after(self, state: State, inputs: Inputs) -> tuple[State, int, Metrics]:
-        """The state, the frames and any metrics of that work."""
-        return state, 0, {}
+    def _new_collector(self, seed: Any) -> Collector:
+        if compilation.tracing() and not self.compiled:
+            raise InputError(
+                "this environment runs outside JAX, so its algorithm cannot go under `jit`, `vmap` "
+                "or `scan`. Call it as it is, or use a gymnax, Brax or Playground environment."
+            )
+        return self._any_collector.for_seed(seed if self.compiled else np.uint32(seed))
+
+    @cached_property
+    def _collectors(self) -> dict[int, Collector]:
+        return {}
+
+    @cached_property
+    def _any_collector(self) -> Collector:
+        """Those of all seeds share what it compiles."""
+        return make_collector(self.env, 0, self.config.threads)
+
+    @cached_property
+    def _blocks(self) -> Blocks | None:
+        whole = self.compiled and self.compiles_whole
+        return Blocks(self.step, self._reached, self.cpu_options) if whole else None
+
+    @cached_property
+    def _prepare(self) -> Any:
+        return jax.jit(self.policy.prepare)
+
+    def _request(self, stream: Stream, members: int, episodes: int, **more: Any) -> Request:
+        """Kept, because each is compiled once."""
+        new = Request(actor=self.policy, stream=stream, members=members, episodes=episodes, **more)
+        return self._requests.setdefault((stream, members, episodes, *more.items()), new)
+
+    def _reached(self, metrics: Metrics) -> Any:
+        goal = getattr(self.config, "stop_at", None)
+        return np.False_ if goal is None else metrics["validation_return"] >= goal
+
+    @property
+    def _keeps_an_elite(self) -> bool:
+        return bool(getattr(self.config, "validation_episodes", 0)) and not self.validates
+
+    def _validated(self, kept: Validation, inner: Inner, inputs: Inputs) -> tuple[Validation, Any]:
+        """After a validation of the latest policy if one is due, and its frames."""
+        vector, context = self.policy_of(inner)
+        stall = -(-getattr(self.config, "stall_frames", 0) // self.env.frames_per_step)
+        episodes = kept.elite.returns.shape[1]
+        request = self._request(Stream.VALIDATION, 1, episodes, stall_steps=stall)
+
+        def play(candidate: Candidate, round_: Any, _: None) -> tuple[Any, Any, None]:
+            own = context._replace(moments=candidate.moments)
+            played = inputs.collector.episodes(request, candidate.vector[None], own, round_)
+            return played.returns[0], self.frames_of(played), None
+
+        def validate() -> tuple[Validation, Any]:
+            latest, started = Candidate(vector, context.moments), bool(self.config.start_from)
+            result = validation.challenge(kept.elite, latest, play, None, started)
+            return kept.validated(result), result.frames
+
+        return loops.when(kept.wait <= 0, validate, (kept, np.uint32(0)))

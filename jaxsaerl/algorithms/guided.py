@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.algorithms.pe_saerl import Known, Metrics, Outcome, PeSaerl, PeSaerlState, Proposal
+from jaxsaerl.algorithms.generation import Known, Metrics, Outcome, PeSaerl, PeSaerlState, Proposal
 from jaxsaerl.embedding import Basis
 from jaxsaerl.evolution.rl_actor import ActorTraining, RlActor, burden_of_proof, plays
 from jaxsaerl.learner.critic import CriticState

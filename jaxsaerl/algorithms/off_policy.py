@@ -1,7 +1,10 @@
-"""The loop of `sac` and `dqn`: play a few steps, store them, and update from the replay buffer."""
+"""`sac` and `dqn`: play a few steps, store them, and update from the replay buffer.
+
+Their losses are in learner/losses.py.
+"""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -9,23 +12,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for, planned_steps
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
 from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import Environment
+from jaxsaerl.envs.base import Box, CompiledEnvironment, Discrete, Environment
 from jaxsaerl.learner import networks
-from jaxsaerl.learner.base import Learner
+from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
+from jaxsaerl.learner.learners import ActorCritic, ActorCriticState, Learner, QLearner
 from jaxsaerl.learner.replay import Replay
-from jaxsaerl.policies.blind import RandomActor
+from jaxsaerl.policies.baselines import RandomActor
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import Collector, Envs, Episodes, Steps, Stream
+from jaxsaerl.rollout.compiled import CompiledCollector
 from jaxsaerl.runtime import compilation, loops, memory
+from jaxsaerl.settings import own
+from jaxsaerl.settings.algorithms import DqnConfig, LearnerConfig, SacConfig
 from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.settings.learner import STANDARD, CriticSettings
+from jaxsaerl.settings.learner import STANDARD, PopulationSettings
+from jaxsaerl.settings.own import is_own
 
 Weights = TypeVar("Weights")
 """A `Learner`'s state."""
@@ -40,6 +48,10 @@ _FEWEST_UPDATES = 2000
 _LAST_RATE = 0.1
 # A lane of the replay buffer must hold a round's steps, and some before them to learn from.
 _SPARE_ROWS = 7
+# So wide that the loss is the squared error: the large errors at a fall are the ones that matter.
+_HUBER_DELTA = 100.0
+# Of the output layers' first weights. With none, Hopper more often learnt only to stand still.
+_ACTOR_SCALE, _CRITIC_SCALE = 0.05, 0.3
 _INIT, _PLAY, _ACT, _UPDATE = range(4)
 
 
@@ -52,14 +64,14 @@ class OffPolicyState(NamedTuple, Generic[Weights]):
 
 class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     name: ClassVar[str]
+    config: LearnerConfig
     cpu_options = compilation.ONE_CORE
-    _program: Any = None
 
     @abstractmethod
     def make_learner(self) -> Learner[Weights]: ...
 
-    def step(
-        self, state: OffPolicyState[Weights], inputs: Inputs
+    def update(
+        self, inner: OffPolicyState[Weights], inputs: Inputs
     ) -> tuple[OffPolicyState[Weights], Metrics]:
         collector, seed = inputs.collector, inputs.collector.seed
 
@@ -73,20 +85,22 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             metrics = self._round_metrics(played, metrics)
             return OffPolicyState(learner, experience, envs, rounds), metrics
 
-        state, rounds = collector.repeat(round_, state, self._rounds)
+        state, rounds = collector.repeat(round_, inner, self._rounds)
         return state, step_metrics(rounds) | {"frames": self._rounds * self._round_frames}
 
-    def step_from_host(
-        self, state: OffPolicyState[Weights], collector: Collector
+    def update_alone(
+        self, inner: OffPolicyState[Weights], collector: Collector
     ) -> tuple[OffPolicyState[Weights], Metrics]:
-        """`step` on this process alone, as one program if the environment is compiled."""
-        own: Any = getattr(collector, "local", collector)
-        if not own.compiled:
-            return self.step(state, Inputs(own, 0))
-        self._program = self._program or compilation.jit(
-            lambda state, seed: self.step(state, Inputs(own.for_seed(seed), 0)), self.cpu_options
-        )
-        return self._program(state, own.seed)
+        """`update` on this process alone, as one program if the environment is compiled."""
+        local: Any = getattr(collector, "local", collector)
+        if local.compiled:
+            return self._compiled_update(inner, local.seed)
+        return self.update(inner, Inputs(local, 0))
+
+    @compilation.method(compilation.ONE_CORE)
+    def _compiled_update(self, inner: OffPolicyState[Weights], seed: Any) -> tuple:
+        assert isinstance(self.env, CompiledEnvironment)
+        return self.update(inner, Inputs(CompiledCollector(self.env, seed), 0))
 
     def with_episodes(
         self, state: OffPolicyState[Weights], played: Episodes, kept: np.ndarray
@@ -94,21 +108,24 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         """With the episodes of the `kept` members of another player in the replay buffer."""
         return state._replace(experience=self._add_episodes(state.experience, played, kept))
 
-    def rehearsed(
-        self, state: OffPolicyState[Weights], seed: Any, frames: int
+    def with_updates(
+        self, state: OffPolicyState[Weights], seed: Any, frames: Any
     ) -> OffPolicyState[Weights]:
         """After the updates that so many frames of its own would have earned."""
         learner, rounds = jax.tree.map(jnp.copy, state.learner), state.rounds  # To be donated.
-        for _ in range(frames // self._round_frames):
-            learner, rounds, _ = self._update(learner, state.experience, rounds, seed)
+        learner, rounds = loops.repeat(
+            frames // self._round_frames,
+            lambda carry: self._update(carry[0], state.experience, carry[1], seed)[:2],
+            (learner, rounds),
+        )
         return state._replace(learner=learner, rounds=rounds)
 
-    def skipped(self, state: OffPolicyState[Weights], frames: int) -> OffPolicyState[Weights]:
+    def skipped(self, state: OffPolicyState[Weights], frames: Any) -> OffPolicyState[Weights]:
         """With its schedules moved on by another player's frames."""
-        return state._replace(rounds=state.rounds + frames // self._round_frames)
+        return state._replace(rounds=state.rounds + jnp.int32(frames // self._round_frames))
 
     def _progress(self, rounds: jax.Array) -> jax.Array:
-        return jnp.minimum(rounds * (self._round_frames / self.settings["schedule_frames"]), 1)
+        return jnp.minimum(rounds * (self._round_frames / self.config.schedule_frames), 1)
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def _act(
@@ -117,9 +134,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _ACT, rounds), t)
         inputs = standardised(self.policy, context, seen)
         # A trained policy explores as little as one at the end of its schedule.
-        progress = 1.0 if self.settings["start_from"] else self._progress(rounds)
+        progress = 1.0 if self.config.start_from else self._progress(rounds)
         actions = self.learner.act(key, actor, inputs, progress, self.env.allowed(seen))
-        early = (rounds < self._random_rounds) & (self.settings["start_from"] is None)
+        early = (rounds < self._random_rounds) & (self.config.start_from is None)
 
         def at_random() -> jax.Array:
             return jnp.where(early, RandomActor(self.env).act(key, seen, Turn(1, None)), actions)
@@ -131,13 +148,14 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self, learner: Weights, experience: Experience, rounds: jax.Array, seed: Any
     ) -> tuple[Weights, jax.Array, Metrics]:
         cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
-        rate = self.settings["learning_rate"] * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
+        rate = self.config.learning_rate * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
+        rate = jnp.ones(()) if self.optimizer else rate
 
         # All at once, since on a CPU a small draw costs as much as a large one. And outside the
         # condition below, or XLA fuses the draw with a convolution and takes three times as long.
         keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds))
         size = self._updates * self._batch_size
-        drawn = experience.sample(keys[0], self.replay, size, self.critic_settings)
+        drawn = experience.sample(keys[0], self.replay, size, self.config)
         drawn = drawn.seen_as(partial(standardised, self.policy, experience.context))
         batches = jax.tree.map(lambda x: x.reshape(self._updates, -1, *x.shape[1:]), drawn)
 
@@ -172,46 +190,48 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         return experience.counting(steps, played.ages, steps.live)
 
     @classmethod
-    def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
-        network = settings["network"] or ("patch-cnn" if env.screen else None)
-        given = {**settings, "network": network, "virtual_batch_norm": False}
-        kind = make_policy(PolicySettings.pick(given), env).kind
-        standard = {k: v for k, v in STANDARD[cls.name][kind].items() if given[k] is None}
-        schedule = settings["schedule_frames"] or settings["frames"]
-        if "random_frames" in standard:
-            standard["random_frames"] = min(standard["random_frames"], schedule // _SHORT_RUN)
-        if "critic_updates" in standard and kind == "image":
-            most = STANDARD[cls.name]["vector"]["critic_updates"]
-            enough = min(_FEWEST_UPDATES / schedule, most)
+    def resolve(cls, config: Any, env: Environment) -> Any:
+        network = config.network or ("patch-cnn" if env.screen else None)
+        config = replace(config, network=network, virtual_batch_norm=False)
+        kind = make_policy(PolicySettings.pick(vars(config)), env).kind
+        standard = STANDARD[cls.name][kind]
+        schedule = config.schedule_frames or config.frames
+        standard = standard | {
+            "random_frames": min(standard["random_frames"], schedule // _SHORT_RUN)
+        }
+        if kind == "image":
+            enough = min(_FEWEST_UPDATES / schedule, STANDARD[cls.name]["vector"]["critic_updates"])
             standard["critic_updates"] = max(standard["critic_updates"], enough)
-        return super().resolve(given | standard, env)
+        given = {name for name, value in vars(config).items() if value is not None}
+        given |= {"hidden", "activation", "layer_norm"} if is_own(network) else set()
+        config = replace(config, **{k: v for k, v in standard.items() if k not in given})
+        return super().resolve(config, env)
 
-    def __init__(
-        self, settings: Mapping[str, Any], env: Environment, shares_replay: bool = False
-    ) -> None:
-        """A replay buffer that is shared has one more lane, for `with_episodes`."""
-        super().__init__(settings, env)
+    def setup(self) -> None:
+        config, env = self.config, self.env
+        # A replay buffer that a population shares has one more lane, for `with_episodes`.
+        shares_replay = isinstance(config, PopulationSettings)
+        self.optimizer = config.optimizer and own.part("optimizer", config.optimizer, "update")
         self._round_metrics = compilation.staged(round_metrics)
-        self.critic_settings = CriticSettings.pick(settings)
-        self.learner, count = self.make_learner(), settings["num_envs"]
+        self.learner, count = self.make_learner(), config.num_envs
         per_step = (
-            settings["critic_updates"]
+            config.critic_updates
             * count
-            * update_share(count, self.critic_settings)
+            * update_share(count, self.config)
             / self.learner.critic_steps
         )
         self._segment = max(-(-_ROUND_ACTIONS // count), round(1 / per_step))
         self._updates = max(1, round(per_step * self._segment)) * self.learner.critic_steps
-        self._batch_size = settings["batch_size"] * batch_multiple(count, self.critic_settings)
-        short = max(settings["schedule_frames"] // env.frames_per_step // _SHORT_RUN, 1)
+        self._batch_size = config.batch_size * batch_multiple(count, self.config)
+        short = max(config.schedule_frames // env.frames_per_step // _SHORT_RUN, 1)
         actions = min(_SCREEN_STEP_ACTIONS if env.screen else _STEP_ACTIONS, short)
         self._rounds = -(-actions // (count * self._segment))
         self._round_frames = count * self._segment * env.frames_per_step
-        self._random_rounds = min(-(-settings["random_frames"] // self._round_frames), 2**31 - 1)
-        self.replay = Replay(env, settings["replay_size"], lanes=count + shares_replay)
+        self._random_rounds = min(-(-config.random_frames // self._round_frames), 2**31 - 1)
+        self.replay = Replay(env, config.replay_size, lanes=count + shares_replay)
         if (least := self.replay.lanes * 2 * (self._segment + _SPARE_ROWS)) > self.replay.capacity:
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
-        planned = planned_steps(settings, env) // (1 if shares_replay else count)
+        planned = config.planned_frames // env.frames_per_step // (1 if shares_replay else count)
         self.replay = self.replay.for_steps(planned + self._rounds * self._segment)
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
         each = self.policy.episode_bytes
@@ -223,7 +243,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
                 * self._batch_size
                 * self.policy.activation_bytes,
                 "the environments: lower --num-envs": count * each,
-                "a test: lower --test-episodes": settings["test_episodes"] * each,
+                "a test: lower --test-episodes": config.test_episodes * each,
             }
         )
 
@@ -232,25 +252,66 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         learner = self.learner.init(key_for(seed, Stream.TRAIN, _INIT, 0))
         return learner, Experience.none_yet(self.replay, self.policy)
 
-    def init(self, collector: Collector) -> OffPolicyState[Weights]:
+    def start(self, inputs: Inputs) -> OffPolicyState[Weights]:
+        collector = inputs.collector
         key = key_for(collector.seed, Stream.TRAIN, _INIT, 1)
-        envs = collector.start(key, self.settings["num_envs"])
+        envs = collector.start(key, self.config.num_envs)
         learner, experience = self._start(collector.seed)
         return OffPolicyState(learner, experience, envs, jnp.int32(0))
 
-    def starting_from(
-        self, collector: Collector, vector: jax.Array, context: Context
-    ) -> OffPolicyState[Weights]:
-        state = self.init(collector)
+    def start_from(self, inputs: Inputs, source: Source) -> OffPolicyState[Weights]:
+        state, (vector, context) = self.start(inputs), source
         actor = networks.with_vector(self.policy, self.learner.actor(state.learner), vector)
-        learner = self.learner.with_actor(state.learner, actor)
         return state._replace(
-            learner=learner, experience=state.experience._replace(context=context)
+            learner=self.learner.with_actor(state.learner, actor),
+            experience=state.experience._replace(context=context),
         )
 
-    def reported(self, state: OffPolicyState[Weights]) -> tuple[Any, Context]:
-        vector = networks.to_vector(self.policy, self.learner.reported(state.learner))
-        return vector, state.experience.context
+    def policy_of(self, inner: OffPolicyState[Weights]) -> tuple[Any, Context]:
+        vector = networks.to_vector(self.policy, self.learner.policy(inner.learner))
+        return vector, inner.experience.context
 
-    def kept(self, state: OffPolicyState[Weights]) -> OffPolicyState[Weights]:
-        return state._replace(experience=state.experience._replace(store=None), envs=None)  # type: ignore[arg-type]
+    def without_bulk(self, inner: OffPolicyState[Weights]) -> OffPolicyState[Weights]:
+        return inner._replace(experience=inner.experience._replace(store=None), envs=None)  # type: ignore[arg-type]
+
+
+class Sac(OffPolicy[ActorCriticState]):
+    name, Config = "sac", SacConfig
+    config: SacConfig
+
+    @classmethod
+    def resolve(cls, config: Any, env: Environment) -> Any:
+        if not isinstance(env.actions, Box):
+            raise InputError(f"sac needs continuous actions. For {config.env}, use dqn.")
+        return super().resolve(config, env)
+
+    def make_learner(self) -> ActorCritic:
+        space = self.env.actions
+        assert isinstance(space, Box)
+        critic = Critic.beside(self.policy, self.config, self.config)
+        network = critic.network.clone(output_scale=_CRITIC_SCALE)
+        return ActorCritic(
+            networks.around(self.policy, space.size, _ACTOR_SCALE),
+            replace(critic, network=network, huber_delta=_HUBER_DELTA, optimizer=self.optimizer),
+            space,
+            self.config,
+            trained=bool(self.config.start_from),
+        )
+
+
+class Dqn(OffPolicy[CriticState]):
+    name, Config = "dqn", DqnConfig
+    config: DqnConfig
+
+    @classmethod
+    def resolve(cls, config: Any, env: Environment) -> Any:
+        if not isinstance(env.actions, Discrete):
+            raise InputError(f"dqn needs discrete actions. For {config.env}, use sac.")
+        if config.sample_actions:
+            raise InputError("dqn's outputs are values, not odds. Leave out --sample-actions.")
+        return super().resolve(config, env)
+
+    def make_learner(self) -> QLearner:
+        network = networks.around(self.policy, extra=1)
+        critic = Critic(self.env, network, 1, self.config.target_rate, optimizer=self.optimizer)
+        return QLearner(critic, self.config)

@@ -1,29 +1,36 @@
-"""The loop of PPO and A3C: play a segment, estimate its advantages, and update."""
+"""PPO and A3C: play a segment, estimate its advantages, and update."""
 
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, key_for
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
 from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
-from jaxsaerl.base.storage import stored_as
 from jaxsaerl.envs.base import Discrete, Environment
-from jaxsaerl.gradient import targets
-from jaxsaerl.gradient.agent import Agent, Decision, Params
+from jaxsaerl.learner.agent import (
+    Agent,
+    Decision,
+    Params,
+    RewardScale,
+    Segment,
+    clipped,
+    generalised_advantages,
+)
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
 from jaxsaerl.policies.policy import Context
-from jaxsaerl.rollout.base import Collector, Envs, Steps, Stream
+from jaxsaerl.rollout.base import Envs, Steps, Stream
 from jaxsaerl.runtime import compilation, loops, memory
+from jaxsaerl.settings.algorithms import A3cConfig, PpoConfig
 from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.settings.fields import flatten
-from jaxsaerl.settings.gradient import GradientSettings
+from jaxsaerl.settings.own import part
 
 Weights = TypeVar("Weights")
 """An algorithm's `params`, with its optimiser."""
@@ -34,11 +41,10 @@ _INIT, _PLAY, _DECIDE, _UPDATE = range(4)
 _logger = logging.getLogger("jaxsaerl")
 
 
-@stored_as(weights="learner", envs="games")
 class OnPolicyState(NamedTuple, Generic[Weights]):
     weights: Weights
     context: Context
-    scale: targets.RewardScale | None
+    scale: RewardScale | None
     """None on Atari, where a reward counts as its sign."""
     segments: jax.Array
     envs: Envs | None = None
@@ -47,11 +53,11 @@ class OnPolicyState(NamedTuple, Generic[Weights]):
 
 class OnPolicy(Algorithm[OnPolicyState[Weights]]):
     name: ClassVar[str]
-    group: ClassVar[type[GradientSettings]]
+    config: A3cConfig
+    default_optimizer: ClassVar[optax.GradientTransformation]
+    """At a rate of 1."""
     copies_an_env: ClassVar[int] = 0
     """Of the weights."""
-    own: Any
-    """Its `group`, resolved."""
 
     @abstractmethod
     def fresh(self, params: Params) -> Weights: ...
@@ -65,12 +71,12 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
     def value(self, weights: Weights, context: Context, observations: jax.Array) -> jax.Array: ...
 
     @abstractmethod
-    def update(
-        self, key: jax.Array, weights: Weights, context: Context, batch: targets.Batch, rate: Any
+    def learn(
+        self, key: jax.Array, weights: Weights, context: Context, batch: Segment, rate: Any
     ) -> tuple[Weights, dict[str, jax.Array]]: ...
 
-    def step(
-        self, state: OnPolicyState[Weights], inputs: Inputs
+    def update(
+        self, inner: OnPolicyState[Weights], inputs: Inputs
     ) -> tuple[OnPolicyState[Weights], Metrics]:
         collector = inputs.collector
 
@@ -83,11 +89,11 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
                 else None
             )
             act = partial(self._act, collector.seed, learning)
-            envs, played = collector.steps(state.envs, act, self.own.segment, key)
+            envs, played = collector.steps(state.envs, act, self.config.segment, key)
             learning, metrics = self._learn(collector.seed, learning, played)
             return learning._replace(envs=envs), metrics
 
-        state, rounds = collector.repeat(segment, state, self._segments)
+        state, rounds = collector.repeat(segment, inner, self._segments)
         return state, step_metrics(rounds) | {"frames": self._segments * self._segment_frames}
 
     @compilation.method()
@@ -99,7 +105,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
     def _learn(
         self, seed: Any, state: OnPolicyState[Weights], played: Steps
     ) -> tuple[OnPolicyState[Weights], Metrics]:
-        own, context, scale, steps = self.own, state.context, state.scale, played.transitions
+        own, context, scale, steps = self.config, state.context, state.scale, played.transitions
         value, ended = (
             partial(self.value, state.weights, context),
             steps.terminated | steps.truncated,
@@ -115,72 +121,215 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
             scale, rewards = scale.after(played, own.discount)
         rewards += own.discount * jax.lax.map(tail, (steps.truncated, played.next_observations))
         last = jnp.where(ended[-1], 0, value(played.next_observations[-1]))
-        advantages = targets.advantages(
+        advantages = generalised_advantages(
             rewards, played.extras.value, last, ended, own.discount, own.gae_lambda
         )
-        batch = targets.Batch(steps.observations, played.extras, advantages)
-        schedule = self.settings["schedule_frames"] / self._segment_frames
+        batch = Segment(steps.observations, played.extras, advantages)
+        schedule = self.config.schedule_frames / self._segment_frames
         rate = own.learning_rate * jnp.maximum(1 - state.segments / schedule, _LAST_RATE)
+        rate = jnp.ones(()) if own.optimizer else rate
         key = key_for(seed, Stream.TRAIN, _UPDATE, state.segments)
-        weights, metrics = self.update(key, state.weights, context, batch, rate)
+        weights, metrics = self.learn(key, state.weights, context, batch, rate)
         if context.moments is not None:  # Only now, so that the update saw what the play saw.
             seen = self.policy.view(steps.observations)
             context = context._replace(moments=pooled_with(context.moments, seen))
         after = OnPolicyState(weights, context, scale, state.segments + 1)
         return after, round_metrics(played, metrics)
 
-    @classmethod
-    def resolve(cls, settings: Mapping[str, Any], env: Environment) -> dict[str, Any]:
-        sampled = env.screen if settings["sample_actions"] is None else settings["sample_actions"]
-        chosen = {"sample_actions": sampled, "virtual_batch_norm": False}
-        values = super().resolve({**settings, **chosen}, env)
-        kind = make_policy(PolicySettings.pick(values), env).kind
-        kind = kind if isinstance(env.actions, Discrete) else "continuous"
-        return values | flatten(cls.group.pick(values).resolved(cls.name, kind))
+    def stepped(self, params: Params, optimiser: Any, gradient: Params, rate: Any) -> tuple:
+        """The weights and the optimiser's state after one gradient."""
+        gradient = clipped(gradient, self.config.max_gradient_norm)
+        changes, optimiser = self.optimizer.update(gradient, optimiser, params)
+        return jax.tree.map(lambda x, change: x + rate * change, params, changes), optimiser
 
-    def __init__(self, settings: Mapping[str, Any], env: Environment) -> None:
-        super().__init__(settings, env)
-        self.agent, self.own = Agent(self.policy), self.group.pick(settings)
-        count, segment = settings["num_envs"], settings["segment"]
+    @classmethod
+    def resolve(cls, config: Any, env: Environment) -> Any:
+        sampled = env.screen if config.sample_actions is None else config.sample_actions
+        config = replace(config, sample_actions=sampled, virtual_batch_norm=False)
+        config = super().resolve(config, env)
+        kind = make_policy(PolicySettings.pick(vars(config)), env).kind
+        return config.resolved(
+            cls.name, kind if isinstance(env.actions, Discrete) else "continuous"
+        )
+
+    def setup(self) -> None:
+        config, env = self.config, self.env
+        self.agent, self.optimizer = Agent(self.policy), self.default_optimizer
+        if config.optimizer:
+            self.optimizer = part("optimizer", config.optimizer, "update")
+        count, segment = config.num_envs, config.segment
         self._segments = -(-_LEAST_ACTIONS // (count * segment))
         self._segment_frames = count * segment * env.frames_per_step
-        if settings["frames"] > settings["schedule_frames"]:
+        if config.frames > config.schedule_frames:
             _logger.warning(
                 "After %s frames the learning rate stays at a hundredth. To learn on at a full "
                 "rate, train a new run with --start-from.",
-                f"{settings['schedule_frames']:,}",
+                f"{config.schedule_frames:,}",
             )
         copies, seen = 10 + 4 * count * self.copies_an_env, 4 * math.prod(env.observation_shape)
         needs: dict[str, float] = {
             "the weights: lower --hidden or --num-envs": 4 * copies * self.policy.size,
             "a segment: lower --num-envs or --segment": 12 * seen * count * segment,
             "the environments: lower --num-envs": count * self.policy.episode_bytes,
-            "a test: lower --test-episodes": settings["test_episodes"] * self.policy.episode_bytes,
+            "a test: lower --test-episodes": config.test_episodes * self.policy.episode_bytes,
         }
         self.memory_share = memory.share_of_device(needs)
 
     @compilation.method()
     def _start(self, seed: Any) -> OnPolicyState[Weights]:
         params = self.agent.init(key_for(seed, Stream.TRAIN, _INIT, 0))
-        scale = targets.RewardScale.empty(self.own.num_envs)
+        scale = RewardScale.empty(self.config.num_envs)
         context = self.policy.blank_context()
         return OnPolicyState(
             self.fresh(params), context, None if self.env.screen else scale, jnp.int32(0)
         )
 
-    def init(self, collector: Collector) -> OnPolicyState[Weights]:
-        envs = collector.start(key_for(collector.seed, Stream.TRAIN, _INIT, 1), self.own.num_envs)
-        return self._start(collector.seed)._replace(envs=envs)
+    def start(self, inputs: Inputs) -> OnPolicyState[Weights]:
+        collector = inputs.collector
+        key = key_for(collector.seed, Stream.TRAIN, _INIT, 1)
+        return self._start(collector.seed)._replace(envs=collector.start(key, self.config.num_envs))
 
-    def starting_from(
-        self, collector: Collector, vector: jax.Array, context: Context
-    ) -> OnPolicyState[Weights]:
-        state: Any = self.init(collector)
-        weights = self.fresh(self.agent.with_vector(state.weights.params, vector))
-        return state._replace(weights=weights, context=context)
+    def start_from(self, inputs: Inputs, source: Source) -> OnPolicyState[Weights]:
+        state: Any = self.start(inputs)
+        weights = self.fresh(self.agent.with_vector(state.weights.params, source[0]))
+        return state._replace(weights=weights, context=source[1])
 
-    def reported(self, state: OnPolicyState[Any]) -> tuple[Any, Context]:
-        return self.agent.vector(state.weights.params), state.context
+    def policy_of(self, inner: OnPolicyState[Any]) -> tuple[Any, Context]:
+        return self.agent.vector(inner.weights.params), inner.context
 
-    def kept(self, state: OnPolicyState[Weights]) -> OnPolicyState[Weights]:
-        return state._replace(envs=None)
+    def without_bulk(self, inner: OnPolicyState[Weights]) -> OnPolicyState[Weights]:
+        return inner._replace(envs=None)
+
+
+class PpoWeights(NamedTuple):
+    params: Params
+    optimiser: optax.OptState
+
+
+def clipped_objective(ratios: jax.Array, advantages: jax.Array, clip_range: float) -> jax.Array:
+    """Equation 7: the mean of min(r A, clip(r, 1 − ε, 1 + ε) A)."""
+    bounded = jnp.clip(ratios, 1 - clip_range, 1 + clip_range)
+    return jnp.minimum(ratios * advantages, bounded * advantages).mean()
+
+
+class Ppo(OnPolicy[PpoWeights]):
+    """Proximal policy optimisation (Schulman et al. 2017)."""
+
+    name, Config = "ppo", PpoConfig
+    config: PpoConfig
+    default_optimizer = optax.adam(1.0, eps=1e-5)
+
+    def fresh(self, params: Params) -> PpoWeights:
+        return PpoWeights(params, self.optimizer.init(params))
+
+    def decide(
+        self, weights: PpoWeights, context: Context, key: jax.Array, observations: jax.Array
+    ) -> tuple[jax.Array, Decision]:
+        return self.agent.decide(weights.params, context, key, observations)
+
+    def value(self, weights: PpoWeights, context: Context, observations: jax.Array) -> jax.Array:
+        return self.agent.value(weights.params, context, observations)
+
+    def _loss(self, params: Params, context: Context, batch: Segment) -> tuple[jax.Array, Any]:
+        old, settings = batch.decisions, self.config
+        log_probs, entropy, values = self.agent.review(
+            params, context, batch.observations, old.choice
+        )
+        ratios, gains = jnp.exp(log_probs - old.log_prob), batch.advantages
+        gains = (gains - gains.mean()) / (gains.std() + 1e-8)
+        value_loss = jnp.mean((values - batch.targets) ** 2) / 2
+        loss = settings.value_weight * value_loss - settings.entropy_weight * entropy.mean()
+        metrics = {
+            "entropy": entropy.mean(),
+            "value_loss": value_loss,
+            "kl": jnp.mean(ratios - 1 - (log_probs - old.log_prob)),
+        }
+        return loss - clipped_objective(ratios, gains, settings.clip_range), metrics
+
+    def learn(
+        self,
+        key: jax.Array,
+        weights: PpoWeights,
+        context: Context,
+        batch: Segment,
+        rate: jax.Array,
+    ) -> tuple[PpoWeights, dict[str, jax.Array]]:
+        settings, flat = self.config, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+
+        def step(weights: PpoWeights, rows: jax.Array) -> tuple[PpoWeights, Any]:
+            minibatch = jax.tree.map(lambda x: x[rows], flat)
+            gradient, metrics = jax.grad(self._loss, has_aux=True)(
+                weights.params, context, minibatch
+            )
+            return PpoWeights(*self.stepped(*weights, gradient, rate)), metrics
+
+        keys = jax.random.split(key, settings.epochs)
+        orders = jax.vmap(lambda key: jax.random.permutation(key, len(flat.advantages)))(keys)
+        return jax.lax.scan(
+            step, weights, orders.reshape(settings.epochs * settings.minibatches, -1)
+        )
+
+
+class A3cWeights(NamedTuple):
+    params: Params
+    optimiser: optax.OptState
+    copies: Params
+    """One for each environment."""
+
+
+class A3c(OnPolicy[A3cWeights]):
+    """Asynchronous advantage actor-critic (Mnih et al. 2016), in an order that repeats.
+
+    Each actor-learner plays and differentiates with its own copy of the weights. Their gradients
+    then reach the shared optimiser in turn, and each takes a new copy as soon as its own is
+    applied. So every gradient is as stale as with real threads of equal speed: by one update of
+    each of the others.
+    """
+
+    name, Config, copies_an_env = "a3c", A3cConfig, 1
+    default_optimizer = optax.rmsprop(1.0, decay=0.99, eps=0.1)  # The paper's equations S2 and S3.
+
+    def fresh(self, params: Params) -> A3cWeights:
+        copies = jax.tree.map(lambda x: jnp.tile(x, (self.config.num_envs, 1)), params)
+        return A3cWeights(params, self.optimizer.init(params), copies)
+
+    def decide(
+        self, weights: A3cWeights, context: Context, key: jax.Array, observations: jax.Array
+    ) -> tuple[jax.Array, Decision]:
+        keys, decide = jax.random.split(key, len(observations)), self.agent.decide
+        each = jax.vmap(decide, (0, None, 0, 0))(
+            weights.copies, context, keys, observations[:, None]
+        )
+        return jax.tree.map(lambda x: x[:, 0], each)
+
+    def value(self, weights: A3cWeights, context: Context, observations: jax.Array) -> jax.Array:
+        value = jax.vmap(self.agent.value, (0, None, 0))
+        return value(weights.copies, context, observations[:, None])[:, 0]
+
+    def loss(self, params: Params, context: Context, batch: Segment) -> tuple[jax.Array, Any]:
+        """Of one environment's steps, summed as in the paper."""
+        choices, settings = batch.decisions.choice, self.config
+        log_probs, entropy, values = self.agent.review(params, context, batch.observations, choices)
+        value_losses = (values - batch.targets) ** 2 / 2
+        losses = settings.value_weight * value_losses - settings.entropy_weight * entropy
+        metrics = {"entropy": entropy.mean(), "value_loss": value_losses.mean()}
+        return jnp.sum(losses - log_probs * batch.advantages), metrics
+
+    def learn(
+        self,
+        key: jax.Array,
+        weights: A3cWeights,
+        context: Context,
+        batch: Segment,
+        rate: jax.Array,
+    ) -> tuple[A3cWeights, dict[str, jax.Array]]:
+        def turn(shared: tuple[Params, Params], own: tuple[Params, Segment]) -> tuple[Any, Any]:
+            gradient, metrics = jax.grad(self.loss, has_aux=True)(own[0], context, own[1])
+            shared = self.stepped(*shared, gradient, rate)
+            return shared, (shared[0], metrics)
+
+        by_env = jax.tree.map(lambda x: x.swapaxes(0, 1), batch)
+        (params, optimiser), (copies, metrics) = jax.lax.scan(
+            turn, weights[:2], (weights.copies, by_env)
+        )
+        return A3cWeights(params, optimiser, copies), metrics

@@ -6,24 +6,21 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from jaxsaerl.algorithms.assembly import assemble
-from jaxsaerl.algorithms.pe_saerl import Outcome, PeSaerlState, Proposal
+from jaxsaerl.algorithms.assembly import assemble, try_own_parts
+from jaxsaerl.algorithms.generation import Outcome, PeSaerlState, Proposal
 from jaxsaerl.base.arrays import where
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.embedding import Basis
-from jaxsaerl.evolution.trial import try_own_parts
 from jaxsaerl.settings import own
 from jaxsaerl.settings.algorithms import ALGORITHMS
-from jaxsaerl.settings.embedding import EmbeddingSettings
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import check, refuse_unknown
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.settings.search import SearchSettings
-from jaxsaerl.settings.surrogate import SurrogateSettings
+from jaxsaerl.settings.search import EmbeddingSettings, SearchSettings, SurrogateSettings
 
 _GROUPS = (SearchSettings, EmbeddingSettings, SurrogateSettings)
 _PRESETS = {
-    name: entry.preset for name, entry in ALGORITHMS.items() if SearchSettings in entry.parts
+    name: x.config.preset for name, x in ALGORITHMS.items() if issubclass(x.config, SearchSettings)
 }
 # What pe-saerl means where there are no episodes for a critic to learn from.
 _WITHOUT_EPISODES = {"surrogate": "gaussian-process"}

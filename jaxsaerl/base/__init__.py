@@ -1,1 +1,1 @@
-"""What every part may use: errors, arrays, estimates, and the keys of saved states."""
+"""What every part may use: errors, arrays, estimates, and files."""

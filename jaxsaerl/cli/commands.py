@@ -19,11 +19,16 @@ from jaxsaerl.settings import goal_search
 from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import names, short_score
-from jaxsaerl.settings.launch import DeviceSettings, LaunchSettings, LocalSettings
 from jaxsaerl.settings.listing import built_in_studies
 from jaxsaerl.settings.meta import GROUPS, AdaptSettings, MetaTestSettings
 from jaxsaerl.settings.own import OWN_SETTINGS
-from jaxsaerl.settings.run import EliteSettings, RunSettings
+from jaxsaerl.settings.run import (
+    DeviceSettings,
+    EliteSettings,
+    LaunchSettings,
+    LocalSettings,
+    RunSettings,
+)
 
 _MOST_ROWS = 12
 
@@ -47,7 +52,7 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def train(arguments: Sequence[str]) -> None:
-    rows = "".join(f"\n  {name:<13}{x.description}" for name, x in ALGORITHMS.items())
+    rows = "".join(f"\n  {name:<13}{x.config.__doc__}" for name, x in ALGORITHMS.items())
     parser = CommandParser(
         "train",
         f"Train a policy. ALGORITHM is one of:{rows}",
@@ -58,8 +63,13 @@ def train(arguments: Sequence[str]) -> None:
     parser.add_new_folder()
     # Help shows a named algorithm's own options. Parsing takes all, to say whose a stray one is.
     own = ALGORITHMS.get(arguments[0]) if {"-h", "--help"} & {*arguments} else None
-    groups = (group for entry in ([own] if own else ALGORITHMS.values()) for group in entry.groups)
-    parser.add_settings((*dict.fromkeys(groups), LaunchSettings), preset=own.preset if own else {})
+    groups = (
+        group
+        for entry in ([own] if own else ALGORITHMS.values())
+        for group in entry.config.groups()
+    )
+    preset = own.config.preset if own else {}
+    parser.add_settings((*dict.fromkeys(groups), LaunchSettings), preset=preset)
     _print_summary(jaxsaerl.train(**parser.read(arguments)))
 
 
@@ -89,7 +99,7 @@ def resume(arguments: Sequence[str]) -> None:
     parser.add_argument("--frames", metavar="N", help="Change the budget to this many in all.")
     parser.add_argument("--iterations", metavar="N", help="The same, for meta-training.")
     parser.add_argument("--max-seconds", metavar="X", help="Stop after this much more training.")
-    parser.add_own_parts(*OWN_SETTINGS)
+    parser.add_own_parts("algorithm", *OWN_SETTINGS)
     parser.add_settings((EnvSettings, RunSettings, EliteSettings), only=FREE)
     parser.add_settings((LaunchSettings,), only={*names(LaunchSettings)} - {"seeds_at_once"})
     _print_summary(jaxsaerl.resume(**parser.read(arguments)))

@@ -14,9 +14,9 @@ from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import for_run, parse_goal
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flag, names, refuse_unknown
-from jaxsaerl.settings.launch import DeviceSettings
 from jaxsaerl.settings.meta import AdaptSettings
 from jaxsaerl.settings.own import is_own
+from jaxsaerl.settings.run import DeviceSettings
 
 _TRAIN_OPTIONS = {"network", "sample_actions", *names(EnvSettings)}
 _META_OPTIONS = {"goal", "tasks", *names(AdaptSettings)}

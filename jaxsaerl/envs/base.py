@@ -150,6 +150,8 @@ class Environment:
     """Facts for config.json that the settings leave unsaid."""
     raw: dict[str, Any] = field(default_factory=dict)
     """Where the simulator's own observations and actions differ from these: see `envs.raw`."""
+    settings: Any = None
+    """The `EnvSettings` that it was loaded from."""
     relabelling: Relabelling | None = None
     close: Callable[[], None] = field(default=lambda: None)
     """End any processes that its pools share. A later pool starts them again."""

@@ -22,6 +22,7 @@ from jaxsaerl.envs.base import (
 from jaxsaerl.settings import own
 from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.environment import EnvSettings
+from jaxsaerl.settings.fields import refuse_unknown
 
 _MODULES = {"gymnasium": "gymnasium"}
 _MODULES |= dict.fromkeys(("atari", "mujoco", "envpool"), "envpool")
@@ -30,8 +31,26 @@ _MODULES |= dict.fromkeys(("gymnax", "brax", "playground"), "compiled")
 
 def load(settings: EnvSettings) -> Environment:
     settings, custom = settings.canonical(), own.is_own(settings.env)
-    env = with_history(_custom(settings) if custom else _named(settings), settings.history or 1)
-    return delayed(env) if not custom and parse_env(settings.env).delayed else env
+    with jax.ensure_compile_time_eval():  # A factory may be called under `jit`.
+        env = with_history(_custom(settings) if custom else _named(settings), settings.history or 1)
+    env = delayed(env) if not custom and parse_env(settings.env).delayed else env
+    return replace(env, settings=settings)
+
+
+def make_env(env: Any, **settings: Any) -> Environment:
+    """An environment for the factories of `jaxsaerl.algorithms`, and for `train`.
+
+    Args:
+        env: Whatever `train` takes as `env`.
+        **settings: Its options for the environment, such as `max_episode_frames` or `history`.
+
+    Returns:
+        An object with `observation_shape`, `actions` and `max_steps`. A compiled one also has the
+        pure functions `reset(key)`, which gives an observation and a state, and
+        `step(key, state, action)`, which gives those, the reward, the termination and the info.
+    """
+    refuse_unknown(settings, EnvSettings)
+    return load(EnvSettings.pick(own.adopt({"env": env, **settings})))
 
 
 def _named(settings: EnvSettings) -> Environment:

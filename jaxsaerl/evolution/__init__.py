@@ -1,1 +1,1 @@
-"""The parts that evolution adds to a search: the elite, the RL actor, and their assembly."""
+"""The parts that evolution adds to a search: the elite, the RL actor and `saerl`'s population."""

@@ -1,15 +1,16 @@
-"""Who gets `saerl`'s next frames: the learner or the population.
+"""Who gets `saerl`'s next frames: the learner, the population, or a validation.
 
 Levels alone would mislead. A learner starts slowly, and evolution soon finds what pays without
 skill, such as standing still. So the population is compared with where the learner is heading.
 """
 
-import math
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.evolution.validation import Best
+from jaxsaerl.evolution.validation import Validated, moving_level
 
 # Of the frames, for the population.
 LEAST_SHARE, STALLED_SHARE, MOST_SHARE = 0.05, 0.4, 0.75
@@ -24,114 +25,124 @@ ATARI_MARGIN = 0.5
 # A clear rise adds this to the gain over random play, and as much for each further doubling of the
 # frames that it took. With none in two to three times the frames, the learner is on a plateau.
 _CLEAR_RISE, _PLATEAU = 1 / 3, (2, 3)
-_EPISODES_A_LEVEL = 8
+_GAP_AFTER_A_RISE = 12
 _ROUNDING = 1e-6
+_ZERO, _UNKNOWN = np.float32(0), np.float32(np.nan)
 
 
-class Ledger(NamedTuple):
-    """Float32 numbers. Returns are NaN until they are known."""
+class Standing(NamedTuple):
+    """How the learner and the population have done. Returns are NaN until they are known."""
 
-    learner_frames: Any = 0
-    population_frames: Any = 0
-    first: Any = math.nan
+    learner_frames: Any = _ZERO
+    population_frames: Any = _ZERO
+    first: Any = _UNKNOWN
     """The mean return of the learner's first episodes, which are random play."""
-    level: Any = math.nan
+    level: Any = _UNKNOWN
     """A running mean of its training returns."""
-    peak: Any = math.nan
-    rate: Any = 0
+    peak: Any = _UNKNOWN
+    rate: Any = _ZERO
     """What `peak` has lately gained for each frame."""
-    actor: Any = math.nan
+    actor: Any = _UNKNOWN
     """Its actor's validations: the best, or their running mean while the population leads."""
-    credit: Any = 0
-    """Frames that the population is due. Its turn comes when this is not negative."""
-    far_behind: Any = 0
+    credit: Any = _ZERO
+    """Frames that the population is owed. Its turn comes when this is not negative."""
+    far_behind: Any = _ZERO
     """1 if the actor's last validation had less than half of the elite's gain over random play."""
-    risen_to: Any = math.nan
+    risen_to: Any = _UNKNOWN
     """The last validation that was a clear rise."""
-    risen_at: Any = math.inf
+    risen_at: Any = np.float32(np.inf)
     """The learner's frames by then."""
 
-    def changed(self, **values: float) -> "Ledger":
-        """Always rounded as a checkpoint rounds, so that resuming is exact."""
-        return Ledger(*map(np.float32, self._replace(**values)))
 
-    def plain(self) -> "Ledger":
-        return Ledger(*map(float, self))
-
-
+@jax.jit
 def after_learning(
-    ledger: Ledger, frames: int, episodes: int, mean_return: float, margin: float = 0
-) -> Ledger:
+    old: Standing, frames: Any, episodes: Any, mean_return: Any, margin: float = 0
+) -> Standing:
     """After the learner played `frames`, in which `episodes` ended."""
-    old = ledger.plain()
-    total, first, level = old.learner_frames + frames, old.first, old.level
-    if episodes and math.isnan(first):
-        first = level = mean_return
-        old = old._replace(peak=first + margin * max(first, 0))
-    elif episodes:
-        level += (mean_return - level) * episodes / (episodes + _EPISODES_A_LEVEL / 2)
-    gain = level - old.peak if level > old.peak else 0
-    rate = old.rate + (gain / frames - old.rate) * min(frames / (_WINDOW * total), 1)
-    peak = np.fmax(old.peak, level)
-    return old.changed(learner_frames=total, first=first, level=level, peak=peak, rate=rate)
+    total, level = old.learner_frames + frames, moving_level(old.level, episodes, mean_return)
+    first = jnp.where(jnp.isnan(old.first), level, old.first)
+    peak = jnp.where(jnp.isnan(old.first), first + margin * jnp.maximum(first, 0), old.peak)
+    gain = jnp.where(level > peak, level - peak, 0)
+    rate = old.rate + (gain / frames - old.rate) * jnp.minimum(frames / (_WINDOW * total), 1)
+    peak = jnp.fmax(peak, level)
+    return old._replace(learner_frames=total, first=first, level=level, peak=peak, rate=rate)
 
 
-def after_validation(ledger: Ledger, frames: int, mean_return: float, behind: bool) -> Ledger:
+@jax.jit
+def after_validation(old: Standing, frames: Any, score: Any, behind: Any) -> Standing:
     """Of the learner's actor. While that is `behind` the population, it can copy the elite for a
     moment from the replay buffer, and one such validation must not count for the whole run."""
-    old = ledger.plain()
-    actor = np.fmax(old.actor, mean_return)
-    if behind and mean_return < old.actor:
-        actor = (old.actor + mean_return) / 2
-    total = old.learner_frames + frames
-    doublings = math.log2(max(total / old.risen_at, 2))
-    clear = old.risen_to + _CLEAR_RISE * doublings * abs(old.risen_to - old.first)
+    score, total = jnp.where(jnp.isfinite(score), score, jnp.nan), old.learner_frames + frames
+    fallen = behind & (score < old.actor)
+    doublings = jnp.log2(jnp.maximum(total / old.risen_at, 2))
+    clear = old.risen_to + _CLEAR_RISE * doublings * jnp.abs(old.risen_to - old.first)
     # The first validation is left out: an actor that hardly moves yet can be paid for standing.
-    if not (math.isnan(old.actor + mean_return) or mean_return <= clear):
-        old = old._replace(risen_to=mean_return, risen_at=total)
-    return old.changed(learner_frames=total, actor=actor)
+    rises = ~(jnp.isnan(old.actor + score) | (score <= clear))
+    return old._replace(
+        learner_frames=total,
+        actor=jnp.where(fallen, (old.actor + score) / 2, jnp.fmax(old.actor, score)),
+        risen_to=jnp.where(rises, score, old.risen_to),
+        risen_at=jnp.where(rises, total, old.risen_at),
+    )
 
 
-def compared(ledger: Ledger, mean_return: float, elite_return: float, behind: bool) -> Ledger:
+def compared(old: Standing, score: Any, elite_return: Any, behind: Any) -> Standing:
     """After a validation of the actor, which may be `behind` an elite from the population."""
-    return ledger.changed(far_behind=behind and mean_return < (ledger.first + elite_return) / 2)
+    return old._replace(far_behind=jnp.float32(behind & (score < (old.first + elite_return) / 2)))
 
 
-def after_generation(ledger: Ledger, frames: int) -> Ledger:
-    return ledger.changed(population_frames=float(ledger.population_frames) + frames)
-
-
-def settled(ledger: Ledger, share: float, frames: int, evolved: bool) -> Ledger:
-    """After a turn of `frames`, of which the population was due its `share`."""
-    return ledger.changed(credit=float(ledger.credit) + (share - evolved) * frames)
-
-
+@jax.jit
 def population_share(
-    ledger: Ledger, elite: Best, patience: float = 0, least: float = LEAST_SHARE
-) -> float:
+    now: Standing, elite: Validated, patience: float = 0, least: float = LEAST_SHARE
+) -> jax.Array:
     """The most if the learner is not on its way to the elite's return, and otherwise the less, the
     more the learner gains. Its first `patience` frames are mostly exploration, and no stall."""
-    now = ledger.plain()
-    if math.isnan(now.actor) or math.isnan(now.first):
-        return least
-    if now.far_behind:
-        return MOST_SHARE
-    distance = max(elite.mean, now.peak) - now.first
+    distance = jnp.maximum(elite.mean, now.peak) - now.first
     expected_gain = now.rate * _HORIZON * now.learner_frames
-    lead = elite.mean - 2 * elite.error - max(now.actor, now.peak + expected_gain)
-    if lead > _CLEAR_LEAD * distance or not distance > _ROUNDING * abs(now.first):
-        return MOST_SHARE
-    gain = expected_gain / distance if now.learner_frames >= patience else math.inf
-    return float(np.interp(gain, (_NO_GAIN, _GOOD_GAIN), (STALLED_SHARE, least)))
+    lead = elite.mean - 2 * elite.error - jnp.maximum(now.actor, now.peak + expected_gain)
+    leads = (lead > _CLEAR_LEAD * distance) | ~(distance > _ROUNDING * jnp.abs(now.first))
+    gain = jnp.where(now.learner_frames >= patience, expected_gain / distance, jnp.inf)
+    share = jnp.interp(gain, np.array([_NO_GAIN, _GOOD_GAIN]), jnp.array([STALLED_SHARE, least]))
+    share = jnp.where(leads | (now.far_behind > 0), MOST_SHARE, share)
+    return jnp.where(jnp.isnan(now.actor + now.first), least, share)
 
 
-def plateau_share(ledger: Ledger) -> float:
+@jax.jit
+def plateau_share(now: Standing) -> jax.Array:
     """The least for a population beside `sac`, whose training returns also rise as its noise
     fades, or by one lucky episode. So this goes by its validations.
 
     A slow rise looks like a plateau too, so this never gives the population most of a run's frames.
     """
-    now = ledger.plain()
-    if now.population_frames >= now.learner_frames:
-        return 0
-    return float(np.interp(now.learner_frames / now.risen_at, _PLATEAU, (0, MOST_SHARE)))
+    since = now.learner_frames / now.risen_at
+    share = jnp.interp(since, np.array(_PLATEAU), np.array([0, MOST_SHARE]))
+    return jnp.where(now.population_frames < now.learner_frames, share, 0)
+
+
+def gap_alone(now: Standing, left: Any, atari: bool) -> jax.Array:
+    """With no population to compare it with, a validation only renews the elite, so few will do.
+    But on Atari greedy scores swing widely, so an early policy could stay by luck."""
+    return jnp.minimum(now.learner_frames / 2, left / 4 if atari else np.inf)
+
+
+def gap_after_a_rise(now: Standing, left: Any, spent: Any) -> jax.Array:
+    """Greedy episodes teach `sac` less than its own, which costs most while it rises. And a plateau
+    is judged only once its frames have doubled. Beyond the schedule nothing would end the wait."""
+    waits = (now.risen_at == now.learner_frames) & (left > 0)
+    return waits * jnp.minimum(now.learner_frames, _GAP_AFTER_A_RISE * jnp.float32(spent))
+
+
+class NextValidation(NamedTuple):
+    """When the learner's actor challenges the elite, in float32 frames."""
+
+    previous: Any
+    """The learner's frames at its latest validation."""
+    following: Any
+    """And at its next."""
+    last: Any
+    """The frames of both sides at the run's last, which the population's turns must not put off."""
+
+    def reached(self, now: Standing) -> Any:
+        ending = now.learner_frames + now.population_frames >= self.last
+        own = now.learner_frames
+        return (own >= self.following) | (ending & (own > self.previous))

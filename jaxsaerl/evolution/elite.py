@@ -6,14 +6,14 @@ highest fitness wins, and only a tie at what looks like a ceiling is settled by 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.base.storage import stored_as
 from jaxsaerl.policies.normaliser import Moments
+from jaxsaerl.runtime import loops
 
 # An elite that has won this many tie-breaks is asked for no more, which bounds their cost.
 MOST_DEFENCES = 20
@@ -21,35 +21,34 @@ MOST_DEFENCES = 20
 VALIDATION_ROUND = 2
 
 
-class Entrant(NamedTuple):
+class Candidate(NamedTuple):
     vector: jax.Array
     moments: Moments | None
     """The normaliser that it played with, which has moved on since."""
 
 
-@stored_as(contested="tied")
 class Elite(NamedTuple):
-    holder: Entrant
+    policy: Candidate
     best_return: jax.Array
     """The highest fitness so far."""
     defences: jax.Array
-    rival: Entrant
+    challenger: Candidate
     """The best of the last generation."""
-    contested: jax.Array
+    contested: Any
     """Whether more episodes must decide between the two."""
-    validation_return: jax.Array | None = None
-    """The holder's mean over its validation episodes, in a run that has them."""
+    validation_return: Any = None
+    """The elite's mean over its validation episodes, in a run that has them."""
 
     @classmethod
-    def none_yet(cls, entrant: Entrant, validates: bool = False) -> "Elite":
+    def none_yet(cls, first: Candidate, validates: bool = False) -> "Elite":
         worst = jnp.array(-jnp.inf, float)
         validated = worst if validates else None
-        return cls(entrant, worst, jnp.int32(0), entrant, jnp.array(False), validated)
+        return cls(first, worst, jnp.int32(0), first, jnp.array(False), validated)
 
 
-def _replaced(elite: Elite, rival_wins: jax.Array) -> Elite:
-    replaced = elite._replace(holder=elite.rival, defences=jnp.int32(0))
-    return jax.tree.map(lambda new, old: jnp.where(rival_wins, new, old), replaced, elite)
+def _replaced(elite: Elite, wins: jax.Array) -> Elite:
+    replaced = elite._replace(policy=elite.challenger, defences=jnp.int32(0))
+    return jax.tree.map(lambda new, old: jnp.where(wins, new, old), replaced, elite)
 
 
 def challenge(
@@ -60,7 +59,7 @@ def challenge(
     means = jnp.where(jnp.isfinite(means), means, -jnp.inf)
     best = means.argmax()
     challenged = elite._replace(
-        rival=Entrant(vectors[best], moments),
+        challenger=Candidate(vectors[best], moments),
         best_return=jnp.maximum(means[best], elite.best_return),
     )
     if elite.validation_return is not None:
@@ -72,24 +71,39 @@ def challenge(
 
 
 def break_tie(elite: Elite, returns: jax.Array) -> Elite:
-    """After the holder got `returns` [episodes] on its rival's seeds. It stays unless lower."""
+    """After the elite got `returns` [episodes] on its challenger's seeds. It stays unless lower."""
     defended = elite._replace(defences=elite.defences + 1, contested=jnp.array(False))
     return _replaced(defended, ~(returns.mean() >= elite.best_return))
 
 
-def validate(elite: Elite, play_round: Callable[[int], np.ndarray], rounds: int) -> Elite:
-    """The rival replaces the holder if its mean is the higher one after each of the `rounds`.
+def validate(
+    elite: Elite, play_round: Callable[[Any], tuple[Any, Any]], rounds: int
+) -> tuple[Elite, Any]:
+    """The challenger wins if its mean is the higher one after each of the `rounds`.
 
-    `play_round(i)` gives the rival's returns. Most rivals were only lucky, and cost one round.
+    `play_round(i)` gives its returns and their frames, whose sum is returned. Most challengers were
+    only lucky, and cost one round.
     """
-    assert elite.validation_return is not None
-    bar, returns = float(elite.validation_return), []
-    elite = elite._replace(contested=jnp.array(False))
-    for index in range(rounds):
-        returns.append(play_round(index))
-        # Some starts may fail for every policy, so a failure counts as its worst return.
-        scored = np.where(np.isnan(returns), np.fmin.reduce(returns, None), returns)
-        mean = np.mean(scored, dtype=np.float32)
-        if not mean > bar:
-            return elite
-    return elite._replace(holder=elite.rival, validation_return=jnp.asarray(mean))
+
+    def advance(carry: tuple) -> tuple:
+        count, returns, frames, _ = carry
+        new, spent = play_round(count)
+        returns = returns.at[count].set(new)
+        return count + 1, returns, frames + spent, _mean_of_rounds(returns, count + 1)
+
+    first = np.int32(0), jnp.full((rounds, VALIDATION_ROUND), jnp.nan, float), np.uint32(0)
+    *_, frames, mean = loops.repeat_while(
+        lambda carry: (carry[0] < rounds) & (carry[3] > elite.validation_return),
+        advance,
+        (*first, np.float32(np.inf)),
+    )
+    elite = elite._replace(contested=np.False_)
+    replaced = elite._replace(policy=elite.challenger, validation_return=mean)
+    return loops.choose(mean > elite.validation_return, replaced, elite), frames
+
+
+@jax.jit
+def _mean_of_rounds(returns: jax.Array, count: Any) -> jax.Array:
+    """Some starts may fail for every policy, so a failure counts as its worst return."""
+    scored = jnp.where(jnp.isnan(returns), jnp.nanmin(returns), returns)
+    return jnp.mean(scored, where=jnp.arange(len(returns))[:, None] < count)

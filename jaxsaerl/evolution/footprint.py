@@ -1,8 +1,6 @@
 """The memory that an assembly needs, and a chunk with which it fits."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from jaxsaerl.envs.base import Environment, PooledEnvironment
 from jaxsaerl.es import LowRankNoise
@@ -10,9 +8,10 @@ from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.policy import REFERENCE_STATES, Policy
 from jaxsaerl.runtime import hardware, hosts, memory
 from jaxsaerl.search.embeddings import AUTOENCODER_WIDTH
+from jaxsaerl.settings.algorithms import SaerlConfig
 from jaxsaerl.settings.environment import RolloutSettings
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.settings.strategies import has_matrix
+from jaxsaerl.settings.search import has_matrix
 
 _FLOAT = 4
 # Copies that are alive at a generation's peak, with the state before it kept for a checkpoint.
@@ -45,7 +44,7 @@ def _search_bytes(parts: Parts, size: int) -> dict[str, float]:
     }
     if parts.uses_matrix:
         gram = 0 if subspace else 4 * code_size**2
-        needs["the embedding's matrix: lower --code-size"] = _FLOAT * (size * code_size + gram)
+        needs["the embedding's matrix: lower --code-size"] = _FLOAT * (2 * size * code_size + gram)
     if has_matrix(parts.search.search):
         side = code_size if subspace else size
         outer_products = members + _POPULATION_COPIES
@@ -125,11 +124,11 @@ def fit_in_memory(
     return chunk, sum(needs.values()) / available
 
 
-def population_in_memory(settings: Mapping[str, Any], policy: Policy) -> tuple[int, float]:
+def population_in_memory(config: SaerlConfig, policy: Policy) -> tuple[int, float]:
     """As `fit_in_memory`, for `saerl`'s population beside its learner."""
-    env, members, episodes = policy.env, settings["population"], settings["episodes"]
-    played = members * episodes + settings["validation_episodes"]
-    scored = settings["probes"] * policy.activation_bytes * (1 if policy.convolutional else members)
+    env, members, episodes = policy.env, config.population, config.episodes
+    played = members * episodes + config.validation_episodes
+    scored = config.probes * policy.activation_bytes * (1 if policy.convolutional else members)
     needs: dict[str, float] = {
         f"{members:,} policies: lower --population": _WEIGHT_COPIES
         * _FLOAT
@@ -139,4 +138,4 @@ def population_in_memory(settings: Mapping[str, Any], policy: Policy) -> tuple[i
         * (policy.episode_bytes + _transition_bytes(env)),
         "the probe states: lower --probes": scored,
     }
-    return min(settings["chunk"] or members, members), memory.share_of_device(needs)
+    return min(config.chunk or members, members), memory.share_of_device(needs)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.base.arrays import where
-from jaxsaerl.evolution.elite import Entrant
-from jaxsaerl.learner.base import Learner
+from jaxsaerl.evolution.elite import Candidate
 from jaxsaerl.learner.experience import Experience, standardised
+from jaxsaerl.learner.learners import Learner
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Context
@@ -51,7 +51,7 @@ class Population:
         return self.replay.observations(key, experience.store, self.embedding.probes)
 
     @compilation.method()
-    def around(self, key: jax.Array, anchor: Entrant, experience: Experience) -> PopulationState:
+    def around(self, key: jax.Array, anchor: Candidate, experience: Experience) -> PopulationState:
         """Inject a policy: it becomes every parent, and lends its hidden layers to all."""
         context, probes = Context(anchor.moments, None), self._probes(key, experience)
         inputs = standardised(self.embedding.policy, context, probes)
@@ -60,7 +60,7 @@ class Population:
         return PopulationState(space, anchor.moments, self.blank().parents)
 
     @compilation.method()
-    def apart(self, key: jax.Array, lender: Entrant, experience: Experience) -> PopulationState:
+    def apart(self, key: jax.Array, lender: Candidate, experience: Experience) -> PopulationState:
         """Random last layers on `lender`'s hidden ones. Its own last layer would pull every member
         towards its local optimum."""
         probe_key, key = jax.random.split(key)

@@ -1,77 +1,24 @@
 """The best policy by validation episodes, which are part of training and are counted.
 
-Every rival plays the same starts, so that luck in the starts cancels. It plays them in rounds, and
-one that falls clearly behind the elite plays no more.
+Every challenger plays the same starts, so that luck in the starts cancels. It plays them in rounds,
+and one that falls clearly behind the elite plays no more.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.base.estimates import mean_of_known
-from jaxsaerl.evolution.elite import Entrant
+from jaxsaerl.evolution.elite import Candidate
+from jaxsaerl.runtime import loops
 
 _MOST_ROUNDS, _EPISODES_A_LEVEL = 4, 8
 # Training's frames between two validations, for each frame of the first. It is longer where the
 # learner cannot learn from them.
-_GAP, _GAP_UNSTORED, _GAP_AFTER_A_RISE = 4, 8, 12
-
-
-class Best(NamedTuple):
-    holder: Entrant
-    returns: Any
-    """[rounds, episodes]: its validation's, or NaN before the first."""
-
-    @classmethod
-    def none_yet(cls, entrant: Entrant, episodes: int) -> "Best":
-        return cls(entrant, np.full(round_shape(episodes), np.nan, np.float32))
-
-    @property
-    def _known(self) -> np.ndarray:
-        returns = np.asarray(self.returns)
-        return returns[~np.isnan(returns)]
-
-    @property
-    def mean(self) -> float:
-        return float(np.mean(self._known)) if self._known.size else math.nan
-
-    @property
-    def spread(self) -> float:
-        """The standard deviation of one episode's return."""
-        return float(np.std(self._known)) if self._known.size else math.nan
-
-    @property
-    def error(self) -> float:
-        """The standard error of `mean`."""
-        return self.spread / math.sqrt(max(self._known.size, 1))
-
-
-class Trend(NamedTuple):
-    """What the policy in training would score in validation now. A run can end at any time, and
-    that policy is the one to save unless the elite is known to be better."""
-
-    level: Any
-    """A running mean of its training returns."""
-    estimate: Any
-    """Its last validation, and what `level` has gained since."""
-
-    @classmethod
-    def unknown(cls) -> "Trend":
-        return cls(np.float32(np.nan), np.float32(np.nan))
-
-    def after(self, episodes: Any, mean_return: Any) -> "Trend":
-        """After more training, in which so many `episodes` ended."""
-        weight = episodes / (episodes + _EPISODES_A_LEVEL / 2)
-        gain = jnp.nan_to_num(weight * (mean_return - self.level))
-        level = jnp.where(jnp.isnan(self.level), mean_return, self.level + gain)
-        return Trend(level, self.estimate + gain)
-
-    def is_behind(self, best: Best, stop_at: float | None) -> bool:
-        """An elite that has ended the run by reaching `stop_at` is always the one to save."""
-        return bool(self.estimate < best.mean) or (stop_at is not None and best.mean >= stop_at)
+_GAP, _GAP_UNSTORED = 4, 8
+_UNKNOWN = np.float32(np.nan)
 
 
 def round_shape(episodes: int) -> tuple[int, int]:
@@ -80,56 +27,156 @@ def round_shape(episodes: int) -> tuple[int, int]:
     return rounds, episodes // rounds
 
 
+class Validated(NamedTuple):
+    """The elite, with its validation."""
+
+    policy: Candidate
+    returns: Any
+    """[rounds, episodes], or NaN before the first."""
+    mean: Any
+
+    @classmethod
+    def none_yet(cls, policy: Candidate, episodes: int) -> "Validated":
+        return cls(policy, np.full(round_shape(episodes), _UNKNOWN), _UNKNOWN)
+
+    @property
+    def spread(self) -> jax.Array:
+        """The standard deviation of one episode's return."""
+        return jnp.nanstd(self.returns)
+
+    @property
+    def error(self) -> jax.Array:
+        """The standard error of `mean`."""
+        return self.spread / np.sqrt(self.returns.size)
+
+
+@jax.jit
+def moving_level(level: Any, episodes: Any, mean_return: Any) -> jax.Array:
+    """A running mean of training returns, after so many more `episodes` have ended."""
+    gain = jnp.nan_to_num((mean_return - level) * episodes / (episodes + _EPISODES_A_LEVEL / 2))
+    return jnp.where(jnp.isnan(level), mean_return, level + gain)
+
+
+class Trend(NamedTuple):
+    """What the policy in training would score in validation now. A run can end at any time, and
+    that policy is the one to save unless the elite is known to be better."""
+
+    level: Any = _UNKNOWN
+    """A running mean of its training returns."""
+    estimate: Any = _UNKNOWN
+    """Its last validation, and what `level` has gained since. Before the first, `level`."""
+
+    def after(self, episodes: Any, mean_return: Any) -> "Trend":
+        level = moving_level(self.level, episodes, mean_return)
+        estimate = self.estimate + jnp.nan_to_num(level - self.level)
+        return Trend(level, jnp.where(jnp.isnan(estimate), level, estimate))
+
+    def choose(self, latest: Candidate, elite: Validated, stop_at: float | None) -> Candidate:
+        """An elite that has ended the run by reaching `stop_at` is always the one to save."""
+        behind = (self.estimate < elite.mean) | (stop_at is not None and elite.mean >= stop_at)
+        return loops.choose(behind, elite.policy, latest)
+
+
+class Challenge(NamedTuple):
+    elite: Validated
+    """The better of the two."""
+    won: Any
+    score: Any
+    """The challenger's: the elite's mean, and its lead over that on the starts that it played."""
+    rounds: Any
+    frames: Any
+    carry: Any
+
+
+@jax.jit
+def _compared(elite: Validated, returns: jax.Array, rounds: Any) -> tuple[jax.Array, jax.Array]:
+    """Whether a challenger has lost after so many `rounds`, and its score."""
+    played = jnp.arange(len(returns))[:, None] < rounds
+    failed = jnp.any(played & jnp.isnan(returns) & ~jnp.isnan(elite.returns))
+    lead = jnp.where(failed, -jnp.inf, jnp.nanmean(returns - elite.returns))
+    slack = elite.spread * (rounds < len(returns)) * (rounds * returns.shape[1]) ** -0.5
+    lost = lead < -slack
+    return lost, jnp.where(lost, elite.mean + lead, jnp.nanmean(returns))
+
+
 def challenge(
-    best: Best, rival: Entrant, play_round: Callable[[int], np.ndarray]
-) -> tuple[Best, float]:
-    """The better of the two, and the rival's score: the holder's mean, and the rival's lead over
-    it on the starts that both have played.
+    elite: Validated,
+    challenger: Candidate,
+    play: Callable[[Candidate, Any, Any], tuple[Any, Any, Any]],
+    carry: Any,
+    started: bool = False,
+) -> Challenge:
+    """`play(policy, round, carry)` gives a round's returns, its frames and the next carry.
 
-    A tie goes to the rival, which has trained for longer. A rival loses if it fails, with NaN, on a
-    start where the holder did not. A start on which both fail is the environment's fault.
+    A tie goes to the challenger, which has trained for longer. It loses if it fails, with NaN, on a
+    start where the elite did not. A start on which both fail is the environment's fault. The policy
+    that a run `started` from is validated before its first challenger.
     """
-    held, rounds = np.asarray(best.returns), []
-    for index in range(len(held)):
-        rounds.append(play_round(index))
-        returns, rivalled = np.array(rounds, np.float32), held[: index + 1]
-        if (np.isnan(returns) & ~np.isnan(rivalled)).any():
-            return best, -math.inf
-        slack = 0 if len(rounds) == len(held) else best.spread / math.sqrt(returns.size)
-        if (lead := mean_of_known(returns - rivalled)) < -slack:
-            return best, best.mean + float(lead)
-    after = Best(rival, returns)
-    return (best, math.nan) if math.isnan(after.mean) else (after, after.mean)
+    zero = np.int32(0)
+    result = Challenge(elite, np.False_, _UNKNOWN, zero, np.uint32(0), carry)
+    if started:
+        result = loops.when(
+            jnp.isnan(elite.mean), lambda: challenge(elite, elite.policy, play, carry), result
+        )
+    elite, size = result.elite, len(elite.returns)
+
+    def play_round(state: tuple) -> tuple:
+        rounds, returns, frames, carry, *_ = state
+        new, spent, carry = play(challenger, rounds, carry)
+        returns = returns.at[rounds].set(new)
+        return rounds + 1, returns, frames + spent, carry, *_compared(elite, returns, rounds + 1)
+
+    first = zero, jnp.full(elite.returns.shape, _UNKNOWN), result.frames, result.carry
+    rounds, returns, frames, carry, lost, score = loops.repeat_while(
+        lambda state: (state[0] < size) & ~state[4], play_round, (*first, np.False_, _UNKNOWN)
+    )
+    won = ~lost & ~jnp.isnan(score)
+    elite = loops.choose(won, Validated(challenger, returns, score), elite)
+    return Challenge(elite, won, score, rounds, frames, carry)
 
 
-def gap_alone(learner_frames: float, left: float, atari: bool) -> float:
-    """With no population to compare it with, a validation only renews the policy to report, so few
-    will do. But on Atari greedy scores swing widely, so an early policy could stay by luck."""
-    return min(learner_frames / 2, left / 4 if atari else math.inf)
-
-
-def gap_after_a_rise(learner_frames: float, spent: float) -> float:
-    """Greedy episodes teach `sac` less than its own, which costs most while it rises. And a plateau
-    is judged only once its frames have doubled."""
-    return min(learner_frames, _GAP_AFTER_A_RISE * spent)
+def frames_until_last(result: Challenge, left: Any) -> jax.Array:
+    """The last validation is placed so as to end with the schedule, of which `left` frames remain.
+    With too few, the one just made was the last."""
+    whole = _whole(result)
+    return jnp.where(left > 2 * whole, left - whole, jnp.inf)
 
 
 def frames_until_next(
-    spent: float,
-    rounds_played: int,
-    rounds: int,
-    left: float,
-    stored: bool = True,
-    least: float = 0,
-) -> float:
-    """After a validation that `spent` frames. None comes sooner than `least`, but for the last."""
-    whole = spent * rounds / rounds_played
-    gap = (_GAP if stored else _GAP_UNSTORED) * max(spent, whole / 2)
-    return min(max(gap, least), frames_until_last(spent, rounds_played, rounds, left))
+    result: Challenge, left: Any, stored: bool = True, least: Any = 0
+) -> jax.Array:
+    """None comes sooner than `least`, but for the last."""
+    gap = (_GAP if stored else _GAP_UNSTORED) * jnp.maximum(result.frames, _whole(result) / 2)
+    return jnp.minimum(jnp.maximum(gap, least), frames_until_last(result, left))
 
 
-def frames_until_last(spent: float, rounds_played: int, rounds: int, left: float) -> float:
-    """The last validation is placed so as to end with the schedule, of which `left` frames remain.
-    With too few, the one just made was the last."""
-    whole = spent * rounds / rounds_played
-    return left - whole if left > 2 * whole else math.inf
+def _whole(result: Challenge) -> jax.Array:
+    """The frames that all its rounds would have taken."""
+    return jnp.float32(result.frames) * len(result.elite.returns) / result.rounds
+
+
+class Validation(NamedTuple):
+    """What an algorithm that trains one policy keeps, in case the latest is worse."""
+
+    elite: Validated
+    trend: Trend
+    wait: Any
+    """Frames until the next validation."""
+    left: Any
+    """Frames of the schedule."""
+
+    @classmethod
+    def before(cls, first: Candidate, config: Any) -> "Validation":
+        elite = Validated.none_yet(first, config.validation_episodes)
+        return cls(elite, Trend(), np.float32(0), np.float32(config.schedule_frames))
+
+    def after(self, frames: Any, metrics: Mapping[str, Any]) -> "Validation":
+        """After a step of training."""
+        episodes = metrics.get("episodes", jnp.size(metrics.get("returns", 0)))
+        trend = self.trend.after(episodes, metrics.get("return_mean", _UNKNOWN))
+        return Validation(self.elite, trend, self.wait - frames, self.left - frames)
+
+    def validated(self, result: Challenge) -> "Validation":
+        left, trend = self.left - jnp.float32(result.frames), self.trend
+        wait = frames_until_next(result, left)
+        return Validation(result.elite, trend._replace(estimate=result.score), wait, left)

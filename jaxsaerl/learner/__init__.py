@@ -1,1 +1,1 @@
-"""Off-policy learners: a replay buffer, a critic, an actor-critic and a Q-learner."""
+"""Gradient learners: the off-policy ones with their replay buffer, and PPO's and A3C's agent."""

@@ -9,10 +9,8 @@ import optax
 
 from jaxsaerl.envs.base import Discrete, Environment, masked
 from jaxsaerl.learner import losses
-from jaxsaerl.learner.batch_norm import Statistics
-from jaxsaerl.learner.networks import Layers, Params
+from jaxsaerl.learner.networks import Layers, Params, Statistics, convolutions_for
 from jaxsaerl.learner.replay import Batch
-from jaxsaerl.policies.network import ARCHITECTURES
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.settings.learner import CriticNetworkSettings, CriticSettings
 
@@ -34,20 +32,22 @@ class Critic:
     """Its inputs are standardised observations, and its continuous actions lie in [−1, 1]."""
 
     env: Environment
-    network: Layers
+    network: Any
+    """`Layers`, or what `networks.around` gives."""
     count: int
     target_rate: float
     input_bound: float | None = None
     """Standardised observations are clipped to this."""
     huber_delta: float = 1.0
+    optimizer: Any = None
+    """An Optax transformation in place of Adam."""
 
     @classmethod
     def beside(
         cls, policy: Policy, settings: CriticSettings, shape: CriticNetworkSettings
     ) -> "Critic":
         """A critic with layers of its own, for resolved settings."""
-        env, kind = policy.env, "patch-cnn" if policy.env.screen else "small-cnn"
-        convolutions = ARCHITECTURES[kind].convolutions if policy.convolutional else ()
+        env, convolutions = policy.env, convolutions_for(policy)
         outputs = 1 + env.actions.size * isinstance(env.actions, Discrete)
         hidden = tuple(shape.critic_hidden or ())
         network = Layers(convolutions, hidden, outputs, env.screen, shape.critic_norm)
@@ -60,7 +60,7 @@ class Critic:
 
     @property
     def _optimiser(self) -> optax.GradientTransformation:
-        return optax.adam(1.0, b1=0.5 if self.network.norm == "batch" else 0.9)
+        return self.optimizer or optax.adam(1.0, b1=0.5 if self.network.norm == "batch" else 0.9)
 
     def init(self, key: jax.Array) -> CriticState:
         inputs = jnp.zeros((1, *self.env.observation_shape))
@@ -139,7 +139,7 @@ class Critic:
         next_actions: jax.Array | None = None,
         entropy_bonus: jax.Array | float = 0.0,
     ) -> tuple[CriticState, jax.Array]:
-        """One step of Adam, and the loss before it. Continuous actions need the `next_actions`."""
+        """One step, and the loss before it. Continuous actions need the `next_actions`."""
 
         def loss(params: list[Params]) -> tuple[jax.Array, list[list[Statistics]]]:
             now, after, used = self._both_sides(params, state, batch, next_actions)
@@ -153,7 +153,7 @@ class Critic:
             return losses.critic_loss(values, next_values, batch, self.huber_delta), used
 
         (value, used), gradient = jax.value_and_grad(loss, has_aux=True)(state.params)
-        changes, optimiser = self._optimiser.update(gradient, state.optimiser)
+        changes, optimiser = self._optimiser.update(gradient, state.optimiser, state.params)
         params = jax.tree.map(lambda x, change: x + rate * change, state.params, changes)
         targets = state.targets and optax.incremental_update(
             params, state.targets, self.target_rate

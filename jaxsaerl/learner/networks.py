@@ -1,20 +1,76 @@
 """The network of a critic, an actor or a Q-function, and its weights as a policy's."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 from jax.lax import bitcast_convert_type, optimization_barrier
 
-from jaxsaerl.learner.batch_norm import Statistics, batch_norm
 from jaxsaerl.policies.folded import patches
-from jaxsaerl.policies.network import SCREEN_SCALE, Convolution
+from jaxsaerl.policies.network import ARCHITECTURES, SCREEN_SCALE, Convolution
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.settings.own import is_own
+
+_EPSILON = 1e-5
+
+
+class Statistics(NamedTuple):
+    mean: jax.Array
+    variance: jax.Array
+
+
+def _column_sums(x: jax.Array) -> jax.Array:
+    """As a product, which XLA's CPU back end computes faster than a reduction over rows."""
+    return jnp.matmul(jnp.ones(len(x)), x, precision="highest")
+
+
+def _apply(x: jax.Array, scale: jax.Array, bias: jax.Array, statistics: Statistics) -> jax.Array:
+    gain = scale * jax.lax.rsqrt(statistics.variance + _EPSILON)
+    return (x - statistics.mean[None]) * gain[None] + bias[None]
+
+
+def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[tuple, tuple]:
+    mean = _column_sums(x) / len(x)
+    statistics = Statistics(mean, _column_sums((x - mean[None]) ** 2) / len(x))
+    return (_apply(x, scale, bias, statistics), statistics), (x, scale, statistics)
+
+
+def _backward(kept: tuple, cotangents: tuple) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Ioffe and Szegedy 2015, section 3. Automatic differentiation makes a CPU's update about a
+    tenth slower. No gradient flows from the statistics that are returned."""
+    (x, scale, statistics), upstream = kept, cotangents[0]
+    inverse = jax.lax.rsqrt(statistics.variance + _EPSILON)
+    normalised = (x - statistics.mean[None]) * inverse[None]
+    by_bias, by_scale = _column_sums(upstream), _column_sums(upstream * normalised)
+    shared = (by_bias[None] + normalised * by_scale[None]) / len(x)
+    return (upstream - shared) * (scale * inverse)[None], by_scale, by_bias
+
+
+@jax.custom_vjp
+def _over_the_batch(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple:
+    return _forward(x, scale, bias)[0]
+
+
+_over_the_batch.defvjp(_forward, _backward)
+
+
+def batch_norm(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, statistics: Statistics | None
+) -> tuple[jax.Array, Statistics]:
+    """x [n, width] normalised by `statistics`, or else by its own, and those that were used."""
+    if statistics is None:
+        return _over_the_batch(x, scale, bias)
+    return _apply(x, scale, bias, statistics), statistics
+
 
 Params = Mapping[str, Any]
 """As Flax nests them."""
+
+_EXTRA_HIDDEN = (64,)
 
 
 def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
@@ -77,6 +133,39 @@ class Layers(nn.Module):
         return nn.Dense(self.outputs, kernel_init=first)(x), used
 
 
+@dataclass(frozen=True, eq=False)
+class _Custom:
+    """The user's module, beside built-in layers for the outputs that only a learner needs."""
+
+    policy: Policy
+    extra: Layers
+    norm, hidden = None, ()
+
+    def init(self, key: jax.Array, inputs: jax.Array, actions: None = None) -> Params:
+        keys = jax.random.split(key)
+        custom = self.policy.network.init(keys[0], self.policy.inputs(inputs))
+        return {"custom": custom, "extra": self.extra.init(keys[1], inputs)}
+
+    def apply(self, params: Params, inputs: jax.Array, *_: Any) -> tuple[jax.Array, list]:
+        outputs = self.policy.network.apply(params["custom"], self.policy.inputs(inputs))
+        return jnp.hstack([self.extra.apply(params["extra"], inputs)[0], outputs]), []
+
+
+def around(policy: Policy, extra: int, output_scale: float = 0.0) -> Layers | _Custom:
+    """A network with so many `extra` outputs before the policy's own."""
+    if not is_own(policy.settings.network):
+        network = Layers.like(policy, extra + policy.env.actions.size)
+        return network.clone(output_scale=output_scale)
+    layers = Layers(convolutions_for(policy), _EXTRA_HIDDEN, extra, policy.env.screen, "layer")
+    return _Custom(policy, layers.clone(output_scale=output_scale))
+
+
+def convolutions_for(policy: Policy) -> tuple[Convolution, ...]:
+    """Those of a network that sees what `policy` sees, but shares no layers with it."""
+    kind = "patch-cnn" if policy.env.screen else "small-cnn"
+    return ARCHITECTURES[kind].convolutions if policy.convolutional else ()
+
+
 def _counterpart(policy: Policy, name: str) -> tuple[str, str]:
     """The module and array of `Layers.like` for a policy's array."""
     layer, array = name.split("/")
@@ -87,7 +176,9 @@ def _counterpart(policy: Policy, name: str) -> tuple[str, str]:
 
 
 def to_vector(policy: Policy, params: Params) -> Any:
-    """The policy whose outputs are the last ones of `Layers.like(policy)`. NumPy or JAX."""
+    """The policy within a network `around` it. NumPy or JAX."""
+    if "custom" in params:
+        return policy.join(traverse_util.flatten_dict(params["custom"]["params"], sep="/"))
     named = {}
     for name, shape in policy.shapes.items():
         module, array = _counterpart(policy, name)
@@ -97,6 +188,9 @@ def to_vector(policy: Policy, params: Params) -> Any:
 
 def with_vector(policy: Policy, params: Params, vector: jax.Array) -> Params:
     """The inverse of `to_vector`, which leaves the other outputs' weights as they are."""
+    if "custom" in params:
+        custom = traverse_util.unflatten_dict(policy.split(vector), sep="/")
+        return {**params, "custom": {"params": custom}}
     modules = {module: dict(arrays) for module, arrays in params["params"].items()}
     for name, given in policy.split(vector).items():
         module, array = _counterpart(policy, name)

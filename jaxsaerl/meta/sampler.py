@@ -19,7 +19,7 @@ from jaxsaerl.policies.gaussian import GaussianPolicy, Policy
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.rollout.tasks import Summary, TaskCollector
 from jaxsaerl.runtime import hardware, memory
-from jaxsaerl.runtime.compilation import jit
+from jaxsaerl.runtime.compilation import staged
 from jaxsaerl.settings.meta import MamlSettings
 
 # Beyond this a CPU's simulators leave its cache, and get slower.
@@ -46,7 +46,7 @@ def exact_jit(function: Any) -> Any:
         with jax.default_matmul_precision("highest"):
             return function(*args)
 
-    return jit(exact)
+    return staged(exact)
 
 
 def subkey(key: jax.Array, *path: Any) -> jax.Array:
@@ -110,7 +110,7 @@ class Sampler:
         self.policy, self.rollouts, self._batch = policy, settings.rollouts, batch
         self.scaling = scaling
         self.collector = TaskCollector(family, act, settings.rollouts, chunk)
-        self.goals = jit(jax.vmap(family.sample))
+        self.goals = staged(jax.vmap(family.sample))
         self._prepare, self._step = exact_jit(self.over_tasks(prepare)), exact_jit(step)
 
     @classmethod
@@ -148,7 +148,7 @@ class Sampler:
         return cls(family, policy, scaling, settings, chunk, batch)
 
     def for_seed(self, seed: Any) -> "Sampler":
-        """The same for the driver of another seed, which closes it by itself."""
+        """The same for another seed, which is closed by itself."""
         other = copy.copy(self)
         other.seed, other.collector = seed, copy.copy(self.collector)
         return other

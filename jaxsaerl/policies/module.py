@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
@@ -15,13 +16,49 @@ from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import PolicySettings
 
 
+class _FromNnx:
+    """An NNX module with Linen's functions. Every seed starts from the weights that it has."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        from flax import nnx  # It takes a while, and most runs have no use for it.
+
+        if not isinstance(module, nnx.Module):
+            raise InputError(
+                f"--network {name.removeprefix(own.CUSTOM)!r} gives a {type(module).__name__}, "
+                "which is no Flax module of Linen or NNX."
+            )
+        parts: Any = nnx.split(module, nnx.Param, ...)
+        graph, params, rest = parts
+        self._leaves, self._structure = jax.tree.flatten(params)
+        paths = [path for path, _ in nnx.to_flat_state(params)]
+        self._names = ["/".join(map(str, path)) for path in paths]
+        self._merge = lambda params: nnx.merge(graph, params, rest, copy=True)
+        self._others = ["other state"] * bool(jax.tree.leaves(rest))
+
+    def init(self, key: jax.Array, inputs: jax.Array) -> dict[str, Any]:
+        named = dict(zip(self._names, self._leaves, strict=True))
+        params = traverse_util.unflatten_dict(named, sep="/")
+        return {"params": params} | {name: {} for name in self._others}
+
+    def init_with_output(self, key: jax.Array, inputs: jax.Array) -> tuple[Any, dict[str, Any]]:
+        variables = self.init(key, inputs)
+        return self.apply(variables, inputs), variables
+
+    def apply(self, variables: Any, inputs: jax.Array) -> jax.Array:
+        named = traverse_util.flatten_dict(variables["params"], sep="/")
+        leaves = [named[name] for name in self._names]
+        return self._merge(jax.tree.unflatten(self._structure, leaves))(inputs)
+
+
 class ModulePolicy(Policy):
     """The module maps float32 observations [n, ...] to outputs [n, actions]. Vectors come
     normalised, and Atari's screens as [n, 84, 84, 4] between 0 and 1."""
 
     def _make_network(self) -> Any:
         name, wanted = self.settings.network, (2, self.env.actions.size)
-        module = own.part("network", name, "init", "apply")
+        module = own.part("network", name)
+        if not isinstance(module, nn.Module):
+            module = _FromNnx(module, str(name))
         try:
             outputs, variables = jax.eval_shape(
                 lambda: module.init_with_output(jax.random.key(0), self._blank(2))
@@ -43,12 +80,12 @@ class ModulePolicy(Policy):
             )
         return module
 
-    def _inputs(self, observations: jax.Array) -> jax.Array:
+    def inputs(self, observations: jax.Array) -> jax.Array:
         x = observations.astype(jnp.float32)
         return x.transpose(0, 2, 3, 1) * SCREEN_SCALE if self.env.screen else x
 
     def _blank(self, count: int) -> jax.Array:
-        return self._inputs(jnp.zeros((count, *self.env.observation_shape)))
+        return self.inputs(jnp.zeros((count, *self.env.observation_shape)))
 
     def _flax_params(self, key: jax.Array) -> dict[str, jax.Array]:
         return traverse_util.flatten_dict(self.network.init(key, self._blank(1))["params"], sep="/")
@@ -57,7 +94,7 @@ class ModulePolicy(Policy):
         return self.variables(member, context), context.moments
 
     def forward(self, weights: Any, observations: jax.Array) -> jax.Array:
-        (variables, moments), x = weights, self.view(self._inputs(observations))
+        (variables, moments), x = weights, self.view(self.inputs(observations))
         return self.network.apply(variables, x if moments is None else moments.standardise(x))
 
     def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:

@@ -12,8 +12,7 @@ from flax import traverse_util
 from jaxsaerl.base.arrays import split, where
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Discrete, Environment, masked
-from jaxsaerl.policies import folded
-from jaxsaerl.policies.cpu import lone
+from jaxsaerl.policies import cpu, folded
 from jaxsaerl.policies.network import ACTIVATIONS, Network, resolve
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.saved import SavedPolicy
@@ -114,6 +113,10 @@ class Policy:
             return observations
         return (np if isinstance(observations, np.ndarray) else jnp).arcsinh(observations)
 
+    def inputs(self, observations: jax.Array) -> jax.Array:
+        """Standardised observations as `network` takes them."""
+        return observations
+
     def split(self, vector: Any) -> dict[str, Any]:
         return split(vector, self.shapes)
 
@@ -143,7 +146,7 @@ class Policy:
     def prepare(self, member: jax.Array, context: Context) -> Any:
         layers = self.layers(member, context)
         if self.alone:
-            return lone.arrange(self.network, layers, self.env.observation_shape[1])
+            return cpu.arrange(self.network, layers, self.env.observation_shape[1])
         return [layer._replace(kernel=self.rounded(layer.kernel)) for layer in layers]
 
     def rounded(self, kernel: jax.Array) -> jax.Array:
@@ -167,7 +170,7 @@ class Policy:
 
     def forward(self, weights: Any, observations: jax.Array) -> jax.Array:
         """`outputs`, from what `prepare` gave."""
-        return (lone if self.alone else folded).forward(
+        return (cpu if self.alone else folded).forward(
             self.network, weights, self.view(observations)
         )
 

@@ -13,6 +13,7 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Discrete, Environment, is_valid, pushed
 from jaxsaerl.policies.module import make_policy
+from jaxsaerl.policies.policy import Policy
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.settings.environment import PolicySettings
@@ -37,13 +38,11 @@ class TrainedPolicy:
 
     def initial_memory(self, episodes: int) -> Any:
         """The `memory` of `batch` at the start of so many episodes: a pytree of zeros."""
-        history: Any = np.zeros(
-            (episodes, *self._env.observation_shape), self._env.observation_dtype
-        )
-        return history, np.zeros((episodes, self._policy.memory), np.float32)
+        return _blank_memory(self._policy, episodes)
 
     def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        env, (branches, action_mask) = self._env, self._masks(observation, action_mask)
+        env = self._env
+        branches, action_mask = _masks(env, observation, action_mask)
         try:
             given = observation if "observations" in env.raw else np.atleast_1d(observation)
             seen = raw.observation(env.layout, given)
@@ -77,40 +76,75 @@ class TrainedPolicy:
             memory: For a gru or a policy with a history: `initial_memory(n)`, and then what the
                 last call gave. The result is then the actions and the next memory.
         """
-        env, (branches, action_mask) = self._env, self._masks(observations, action_mask)
-        if memory is None and (self._policy.memory or env.raw.get("history")):
-            raise InputError("this policy has memory. Give batch `memory=initial_memory(n)`.")
-        seen, valid = _encoded(env.layout, observations)
-        if branches:
-            seen, allows = _with_masks(seen, action_mask, branches)
-            valid &= allows
-        before = self.initial_memory(len(seen)) if memory is None else memory
-        seen = pushed(before[0], seen).astype(env.observation_dtype)
-        turn = Turn(step, np.arange(len(seen)))
-        actions, hidden = self._policy.recur(self._weights, seen, turn, before[1])
-        valid &= is_valid(actions)
-        if isinstance(env.actions, Discrete):
-            first = np.broadcast_to(env.raw.get("first_action", 0), actions.shape)
-            actions = where(valid, actions, -1) + first
-        else:
-            actions = where(valid, actions, jnp.nan)
-        actions = actions.reshape(len(seen), *env.raw.get("action_shape", env.actions.shape))
-        if memory is None:
-            return actions
-        return actions, (where(valid, seen, before[0]), where(valid, hidden, before[1]))
+        return _act(self._policy, self._weights, observations, step, action_mask, memory)
 
-    def _masks(self, observations: Any, action_mask: Any) -> tuple[list[int], Any]:
-        """The sizes of a mask's branches, or none if the policy takes no mask, and the mask."""
-        branches = self._env.raw.get("masked") or []
-        if action_mask is None and branches:
-            action_mask = raw.find_mask(observations)
-        if action_mask is not None and not branches:
-            raise InputError("this policy was trained without action masks. Leave out action_mask.")
-        if action_mask is None and branches:
-            raise InputError(
-                "this policy was trained with action masks. Give the current one as action_mask."
-            )
-        return branches, action_mask
+
+def act_once(
+    policy: Policy,
+    weights: Any,
+    observation: Any,
+    step: Any = 0,
+    action_mask: Any = None,
+    memory: Any = None,
+) -> Any:
+    """`TrainedPolicy.batch` for one observation, with the weights that `policy.prepare` gave."""
+    given = jax.tree.map(
+        lambda x: jnp.asarray(x)[None],
+        (observation, action_mask),
+        is_leaf=lambda x: type(x) is list,
+    )
+    if policy.memory or policy.env.raw.get("history"):
+        memory = _blank_memory(policy, 1) if memory is None else memory
+        actions, memory = _act(policy, weights, given[0], step, given[1], memory)
+        return actions[0], memory
+    return _act(policy, weights, given[0], step, given[1], None)[0]
+
+
+def _blank_memory(policy: Policy, episodes: int) -> Any:
+    env = policy.env
+    history: Any = np.zeros((episodes, *env.observation_shape), env.observation_dtype)
+    return history, np.zeros((episodes, policy.memory), np.float32)
+
+
+def _act(
+    policy: Policy, weights: Any, observations: Any, step: Any, action_mask: Any, memory: Any
+) -> Any:
+    env = policy.env
+    branches, action_mask = _masks(env, observations, action_mask)
+    if memory is None and (policy.memory or env.raw.get("history")):
+        raise InputError("this policy has memory. Give batch `memory=initial_memory(n)`.")
+    seen, valid = _encoded(env.layout, observations)
+    if branches:
+        seen, allows = _with_masks(seen, action_mask, branches)
+        valid &= allows
+    before = _blank_memory(policy, len(seen)) if memory is None else memory
+    seen = pushed(before[0], seen).astype(env.observation_dtype)
+    turn = Turn(step, np.arange(len(seen)))
+    actions, hidden = policy.recur(weights, seen, turn, before[1])
+    valid &= is_valid(actions)
+    if isinstance(env.actions, Discrete):
+        first = np.broadcast_to(env.raw.get("first_action", 0), actions.shape)
+        actions = where(valid, actions, -1) + first
+    else:
+        actions = where(valid, actions, jnp.nan)
+    actions = actions.reshape(len(seen), *env.raw.get("action_shape", env.actions.shape))
+    if memory is None:
+        return actions
+    return actions, (where(valid, seen, before[0]), where(valid, hidden, before[1]))
+
+
+def _masks(env: Environment, observations: Any, action_mask: Any) -> tuple[list[int], Any]:
+    """The sizes of a mask's branches, or none if the policy takes no mask, and the mask."""
+    branches = env.raw.get("masked") or []
+    if action_mask is None and branches:
+        action_mask = raw.find_mask(observations)
+    if action_mask is not None and not branches:
+        raise InputError("this policy was trained without action masks. Leave out action_mask.")
+    if action_mask is None and branches:
+        raise InputError(
+            "this policy was trained with action masks. Give the current one as action_mask."
+        )
+    return branches, action_mask
 
 
 def one_hot_columns(layout: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.envs.base import CompiledEnvironment, Environment, PooledEnvironment
-from jaxsaerl.policies.blind import RandomActor
+from jaxsaerl.policies.baselines import RandomActor
 from jaxsaerl.rollout.base import Collector, Episodes, Request, Stream, stream_key
 from jaxsaerl.rollout.compiled import CompiledCollector
 from jaxsaerl.rollout.pooled import PooledCollector
@@ -19,18 +20,18 @@ _REFERENCE_EPISODES = 4
 _REFERENCE_STEPS = 512
 
 
-def make_collector(env: Environment, seed: int, threads: int | None = None) -> Collector:
+def make_collector(env: Environment, seed: Any, threads: int | None = None) -> Collector:
     local: Any
     if isinstance(env, PooledEnvironment):
         resources = PoolResources(threads or memory.usable_cores())
         local = PooledCollector(env, np.uint32(seed), resources)
     else:
         assert isinstance(env, CompiledEnvironment)
-        local = CompiledCollector(env, np.uint32(seed))
+        local = CompiledCollector(env, seed)
     return DividedCollector(local) if hosts.count() > 1 else local
 
 
-def reference_batch(env: Environment, seed: int, size: int) -> tuple[np.ndarray, int]:
+def reference_batch(env: Environment, seed: Any, size: int) -> tuple[jax.Array, Any]:
     """`size` observations drawn from random play, and the frames that this took."""
     env = replace(env, max_steps=min(env.max_steps, _REFERENCE_STEPS))
     request = Request(
@@ -41,11 +42,13 @@ def reference_batch(env: Environment, seed: int, size: int) -> tuple[np.ndarray,
     )
     keys = jax.random.split(stream_key(seed, Stream.REFERENCE, 1))
     with closing(make_collector(env, seed)) as collector:
-        episodes = jax.device_get(collector.episodes(request, keys[:1], None, 0))
-    places = np.argwhere(episodes.transitions.live)
-    drawn = jax.random.choice(keys[1], len(places), (size,), replace=len(places) < size)
-    observations = episodes.transitions.observations[tuple(places[np.asarray(drawn)].T)]
-    return observations, int(episodes.steps.sum()) * env.frames_per_step
+        episodes = collector.episodes(request, keys[:1], None, 0)
+    assert episodes.transitions
+    seen, live = episodes.transitions.observations[0], episodes.transitions.live[0]
+    # The live steps in a random order, which repeats only if there are too few.
+    order = jnp.argsort(jax.random.uniform(keys[1], live.shape) + ~live, axis=None)
+    drawn = jnp.unravel_index(order[jnp.arange(size) % live.sum()], live.shape)
+    return jnp.asarray(seen[drawn]), episodes.steps.sum() * env.frames_per_step
 
 
 @dataclass(frozen=True)

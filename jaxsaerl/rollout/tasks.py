@@ -13,7 +13,7 @@ from jaxsaerl.maml import Params
 from jaxsaerl.policies.gaussian import Policy
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.runtime import hardware, hosts
-from jaxsaerl.runtime.compilation import jit
+from jaxsaerl.runtime.compilation import jit, staged
 
 
 class Summary(NamedTuple):
@@ -173,7 +173,7 @@ class TaskCollector:
 
         self.chunk, self._closed = chunk, False
         pooled = isinstance(family.simulator, PooledSimulator)
-        self._play: Any = _PooledPlayer(family, policy, rollouts) if pooled else jit(play)
+        self._play: Any = _PooledPlayer(family, policy, rollouts) if pooled else staged(play)
         self._most = chunk * (1 if pooled else len(hardware.devices()))
 
     def episodes(self, params: Params, goals: Any, keys: jax.Array) -> tuple[Transition, Summary]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxsaerl.base import files
 from jaxsaerl.envs.base import Box, Discrete
-from jaxsaerl.policies.blind import ConstantActor, RandomActor
+from jaxsaerl.policies.baselines import ConstantActor, RandomActor
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.saved import Opened, opened
 from jaxsaerl.settings import own

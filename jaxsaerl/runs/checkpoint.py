@@ -1,17 +1,55 @@
-"""Checkpoints: an algorithm's state with the loop's position, each in one checksummed file."""
+"""Checkpoints: an algorithm's state with the loop's position, each in one checksummed file.
+
+An array's name is its path in the state, so those are part of the format: see migrate.py.
+"""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.base.storage import from_arrays, to_arrays
 from jaxsaerl.learner import replay
 from jaxsaerl.runs import migrate
 from jaxsaerl.runs.folder import RunFolder
+
+
+def _named(state: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _is_saved(name: str) -> bool:
+    """Evolution's matrix is large, and is drawn again from the seed."""
+    return not name.startswith("inner/matrix/")
+
+
+def to_arrays(state: Any) -> dict[str, Any]:
+    """A random key becomes its data."""
+    named = {name: x for name, x in _named(state).items() if _is_saved(name)}
+    return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in named.items()}
+
+
+def from_arrays(template: Any, arrays: Mapping[str, Any]) -> Any:
+    """The inverse of `to_arrays`, for a state of the same form as `template`."""
+
+    def restored(name: str, like: Any) -> jax.Array:
+        if not _is_saved(name):
+            return like
+        array = jax.device_put(arrays[name])
+        return jax.random.wrap_key_data(array) if _is_key(like) else array
+
+    leaves = [restored(name, like) for name, like in _named(template).items()]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
 
 _KEPT = 2
 _logger = logging.getLogger("jaxsaerl")
@@ -48,7 +86,9 @@ def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
     header, arrays = files.read_arrays(path)
     position = Position(*map(header["position"].get, Position._fields))
     blank = to_arrays(template)
-    arrays = replay.resized(migrate.checkpoint(header["format_version"], arrays, blank), blank)
+    arrays = replay.resized(
+        migrate.checkpoint(header["format_version"], arrays, blank, position), blank
+    )
     for name, leaf in blank.items():
         if name not in arrays or arrays[name].shape != np.shape(leaf):
             raise InputError(

@@ -16,7 +16,7 @@ from jaxsaerl.settings import own
 from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.environment import OF_THE_NETWORK, EnvSettings
 from jaxsaerl.settings.fields import check, flatten, names
-from jaxsaerl.settings.launch import DeviceSettings
+from jaxsaerl.settings.run import DeviceSettings
 
 if TYPE_CHECKING:
     from jaxsaerl.policies.trained import TrainedPolicy
@@ -69,7 +69,7 @@ def evaluate(
     if function and options.get("sample_actions"):
         raise InputError("a controller chooses its own actions. Leave out --sample-actions.")
 
-    from jaxsaerl.policies.controller import Controller
+    from jaxsaerl.policies.baselines import Controller
     from jaxsaerl.runs.saved import opened
     from jaxsaerl.runtime import hardware
 

@@ -158,8 +158,16 @@ class RunFolder:
     def write_policy(self, policy: SavedPolicy) -> None:
         write_policy(self.policy, policy)
 
+    def _is_custom(self) -> bool:
+        return self.read_config()["kind"] == "custom"
+
     def read_policy(self) -> SavedPolicy:
         fix = "`jaxsaerl resume` writes it."
+        if not self.policy.exists() and self.is_finished() and self._is_custom():
+            raise InputError(
+                f"{self.path} was trained by your own functions, so only its checkpoints hold "
+                "their state. A subclass of jaxsaerl.Algorithm also saves a policy."
+            )
         if not self.policy.exists():
             raise InputError(f"{self.path} has no policy yet. {fix}")
         try:

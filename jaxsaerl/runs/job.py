@@ -1,51 +1,38 @@
-"""A checked run, and the config.json that describes it."""
+"""From a run's settings to its algorithm, and the config.json that describes it."""
 
 import logging
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
-from importlib import import_module, metadata
-from typing import TYPE_CHECKING, Any, NamedTuple
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
 
 from jaxsaerl import __version__
+from jaxsaerl.algorithms import class_of
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings import meta
+from jaxsaerl.settings import meta, own
 from jaxsaerl.settings.algorithms import ALGORITHMS
 from jaxsaerl.settings.fields import Frames, check, flag
 from jaxsaerl.settings.own import is_own
 
 if TYPE_CHECKING:
-    from jaxsaerl.runs.driver import Driver
+    from jaxsaerl.algorithms.base import Algorithm, Source
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "flax", "optax", "evosax", "envpool", "gymnax", "brax")
 BUDGETS = ("frames", "iterations")
 # These change no result, so a repeated command may change them.
 FREE = ("max_seconds", "checkpoint_seconds", "threads", "workers", "step_timeout", "stop_at")
 ADVICE = "Repeat the first command, use `jaxsaerl resume`, or choose another --out."
+# A run on EnvPool keeps about this many cores busy.
+_CORES_A_SEED = 6
 _logger = logging.getLogger("jaxsaerl")
 
 
-class Job(NamedTuple):
-    """A run that is ready to start."""
-
-    settings: dict[str, Any]
-    """Every setting, resolved, as JSON. `prepare` makes the same job from these again."""
-    protocol: dict[str, Any]
-    driver: "Driver"
-    seeds_at_once: int = 1
-    """How many seeds this machine trains best together."""
-    check_source: Callable[[], Any] = lambda: None
-    """Reads the run that this one starts from, to find a fault in it before any writing."""
-    close_env: Callable[[], None] = lambda: None
-
-    def close(self) -> None:
-        self.driver.close()
-        self.close_env()
-
-
 def kind_of(algorithm: str) -> str:
+    if is_own(algorithm):
+        return "custom"
     if algorithm in meta.ALGORITHMS:
         return "meta"
     if algorithm not in ALGORITHMS:
@@ -53,18 +40,73 @@ def kind_of(algorithm: str) -> str:
     return ALGORITHMS[algorithm].kind
 
 
-def prepare(algorithm: str, settings: Mapping[str, Any]) -> Job:
+def prepare(algorithm: str, settings: Mapping[str, Any]) -> "Algorithm":
     """A config.json can name no code but that of the table of algorithms."""
-    module = "meta" if kind_of(algorithm) == "meta" else "training_job"
-    return import_module(f"jaxsaerl.runs.{module}").prepare(algorithm, settings)
+    settings = dict(settings)
+    task = settings.pop("tasks" if kind_of(algorithm) == "meta" else "env")
+    if not is_own(algorithm):
+        return class_of(algorithm)(task, **settings)
+    from jaxsaerl.algorithms.base import Algorithm
+    from jaxsaerl.algorithms.custom import Custom
+
+    factory = own.part("algorithm", algorithm)
+    if isinstance(factory, type) and issubclass(factory, Algorithm):
+        return factory(task, **settings)
+    return Custom(factory, task, **settings)
+
+
+def read_source(algorithm: Any) -> "Source | None":
+    """The policy of --start-from, as the algorithm takes it."""
+    if not (path := algorithm.settings.get("start_from")):
+        return None
+    folder = RunFolder(path)
+    if "tasks" in algorithm.settings:
+        from jaxsaerl.meta.models import open_models
+
+        _refuse_other_observations(folder, algorithm.tasks)
+        models = open_models(folder.read_policy(), algorithm.family, path)
+        return algorithm.first_models(models, path), None
+    from jaxsaerl.algorithms.base import Algorithm
+
+    if type(algorithm).start_from is Algorithm.start_from:
+        raise InputError("this algorithm cannot start from another run. Leave out --start-from.")
+    saved = folder.read_policy()
+    try:
+        return algorithm.policy.load(saved)
+    except InputError as error:
+        raise InputError(f"--start-from {path}: {error}") from None
+
+
+def _refuse_other_observations(folder: RunFolder, tasks: meta.TaskSettings) -> None:
+    source, path = meta.TaskSettings.pick(folder.read_meta_config()["settings"]), folder.path
+    scale = source.velocity_scale
+    if scale and tasks.velocity_scale not in (None, scale):
+        raise InputError(f"{path} observes other velocities. Add --velocity-scale {scale:g}.")
+    # Its weights on the position are still random, and would meet the largest of the inputs.
+    if source.hide_position and tasks.physics and not tasks.hide_position:
+        raise InputError(f"{path} has never observed its position. Add --hide-position.")
+
+
+def seeds_at_once(algorithm: "Algorithm") -> int:
+    """How many this machine trains best together."""
+    from jaxsaerl.runtime import hardware, memory
+
+    fitting = max(1, int(0.5 / algorithm.memory_share))
+    if "tasks" in algorithm.settings:
+        return 1
+    if not algorithm.compiled:
+        cores = algorithm.settings["threads"] or memory.usable_cores()
+        return min(fitting, max(1, cores // _CORES_A_SEED))
+    # On a CPU, one at a time keeps each seed bit for bit what it is alone.
+    return 1 if hardware.on_cpu() else fitting
 
 
 @cache
 def _versions() -> dict[str, str]:
-    own = {"jaxsaerl": __version__, "python": platform.python_version()}
+    found = {"jaxsaerl": __version__, "python": platform.python_version()}
     for name in _PACKAGES:
-        own[name] = next((d.version for d in metadata.distributions(name=name)), "not installed")
-    return own
+        found[name] = next((d.version for d in metadata.distributions(name=name)), "not installed")
+    return found
 
 
 def new_config(algorithm: str, settings: dict[str, Any], protocol: Any) -> dict[str, Any]:
@@ -108,7 +150,7 @@ def continued_config(
             "This run began with other versions of %s, so it may not repeat exactly.",
             ", ".join(changed),
         )
-    arguments = [own.get("arguments") for own in (saved.get("protocol") or {}, protocol)]
+    arguments = [x.get("arguments") for x in (saved.get("protocol") or {}, protocol)]
     if None not in arguments and arguments[0] != files.plain(arguments[1]):
         _logger.warning("This run's environment had %s, and now has %s.", *arguments)
         saved = {**saved, "protocol": files.plain(protocol)}

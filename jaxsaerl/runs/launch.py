@@ -4,8 +4,9 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
@@ -13,7 +14,11 @@ from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own, unread
 from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
-from jaxsaerl.settings.launch import LaunchSettings, parse_seeds
+from jaxsaerl.settings.run import LaunchSettings, parse_seeds
+
+if TYPE_CHECKING:
+    from jaxsaerl.algorithms.base import Algorithm
+    from jaxsaerl.runs.loop import Run
 
 Callback = Callable[[dict[str, Any]], Any]
 Place = str | os.PathLike[str]
@@ -73,25 +78,20 @@ def machine(settings: LaunchSettings) -> Iterator[None]:
         yield
 
 
-def _train_group(made: job.Job, group: list[_Seed], launch: Launch) -> list[dict[str, Any]]:
-    from jaxsaerl.runs import loop, progress, teamwork
+def _locked_run(stack: ExitStack, seed: _Seed, launch: Launch) -> "Run":
+    from jaxsaerl.runs import loop, progress
 
-    with ExitStack() as stack:
-        runs = []
-        for folder, saved, config in group:
-            stack.enter_context(folder.locked())
-            if (folder.read_config() if folder.holds_run() else None) != saved:
-                raise InputError(f"another process has just written {folder.path}. Try again.")
-            if saved is None:
-                files.write_json(folder.config, config)
-            settings, changed = config["settings"], config if saved and config != saved else None
-            driver = teamwork.leading(made.driver.for_seed(settings["seed"]), config)
-            listeners = progress.listeners(
-                stack, folder, settings["seed"], launch.settings.tensorboard, launch.callback
-            )
-            runs.append(loop.Run(driver, folder, loop.Plan.of(settings), listeners, changed))
-        summaries = loop.run(*runs)
-    return [s | {"folder": str(seed.folder.path)} for s, seed in zip(summaries, group, strict=True)]
+    folder, saved, config = seed
+    stack.enter_context(folder.locked())
+    if (folder.read_config() if folder.holds_run() else None) != saved:
+        raise InputError(f"another process has just written {folder.path}. Try again.")
+    if saved is None:
+        files.write_json(folder.config, config)
+    settings, changed = config["settings"], config if saved and config != saved else None
+    listeners = progress.listeners(
+        stack, folder, settings["seed"], launch.settings.tensorboard, launch.callback
+    )
+    return loop.Run(folder, loop.Plan.of(settings), settings["seed"], listeners, changed)
 
 
 def _saved_config(folder: RunFolder, algorithm: str, resume: bool) -> dict[str, Any] | None:
@@ -108,7 +108,7 @@ def _saved_config(folder: RunFolder, algorithm: str, resume: bool) -> dict[str, 
     return saved
 
 
-def _prepare(algorithm: str, settings: Mapping[str, Any], saved_chunk: int | None) -> job.Job:
+def _prepare(algorithm: str, settings: Mapping[str, Any], saved_chunk: int | None) -> "Algorithm":
     """A run keeps its chunk, and so its rounding, unless this device is too small for that."""
     from jaxsaerl.runtime.memory import TooLargeError
 
@@ -124,7 +124,7 @@ def _prepare(algorithm: str, settings: Mapping[str, Any], saved_chunk: int | Non
     return made
 
 
-def _train(
+def train_seeds(
     algorithm: str,
     settings: Mapping[str, Any],
     folders: Mapping[int, RunFolder],
@@ -132,6 +132,8 @@ def _train(
     launch: Launch,
     failed: Callable[[list[int], Exception], None] | None = None,
 ) -> list[dict[str, Any]]:
+    """Start or continue each seed's run. Those that fail may go to `failed`, and stop no other."""
+    from jaxsaerl.runs import loop, teamwork
     from jaxsaerl.runtime import hardware
 
     saved = {seed: _saved_config(folder, algorithm, resume) for seed, folder in folders.items()}
@@ -141,56 +143,31 @@ def _train(
         hardware.at_most(None if _spreads(algorithm) else 1),
         closing(_prepare(algorithm, {**settings, **first}, before.get("chunk"))) as made,
     ):
+        source = cache(partial(job.read_source, made))
         if not all(saved.values()):
-            made.check_source()
-        unread.refuse(made.settings, launch.given)
+            source()  # To find a fault in it before any writing.
+        if not own.is_own(algorithm):
+            unread.refuse(made.settings, launch.given)
         seeds = []
         for seed, folder in folders.items():
             values, old = made.settings | {"seed": seed}, saved[seed]
             if old:
-                seeds.append(
-                    _Seed(
-                        folder,
-                        old,
-                        job.continued_config(folder, old, values, made.protocol, launch.resuming),
-                    )
-                )
+                config = job.continued_config(folder, old, values, made.protocol, launch.resuming)
             else:
-                seeds.append(_Seed(folder, old, job.new_config(algorithm, values, made.protocol)))
-        size = (
-            1
-            if launch.settings.distributed
-            else launch.settings.seeds_at_once or made.seeds_at_once
-        )
-        summaries = []
-        for start in range(0, len(seeds), size):
+                config = job.new_config(algorithm, values, made.protocol)
+            seeds.append(_Seed(folder, old, config))
+        size = launch.settings.seeds_at_once or job.seeds_at_once(made)
+        size, summaries = 1 if launch.settings.distributed else size, []
+        for at in range(0, len(seeds), size):
             try:
-                summaries += _train_group(made, seeds[start : start + size], launch)
+                with ExitStack() as stack:
+                    runs = [_locked_run(stack, seed, launch) for seed in seeds[at : at + size]]
+                    summaries += loop.run(teamwork.led(made, algorithm), runs, source)
             except Exception as error:
                 if failed is None:
                     raise
-                failed(list(folders)[start : start + size], error)
+                failed(list(folders)[at : at + size], error)
         return summaries
-
-
-def train_seeds(
-    algorithm: str,
-    settings: Mapping[str, Any],
-    folders: Mapping[int, RunFolder],
-    launch: Launch,
-    failed: Callable[[list[int], Exception], None],
-) -> None:
-    """Start or continue each seed's run. Those that fail go to `failed`, and stop no other."""
-    with machine(launch.settings):
-        _train(algorithm, settings, folders, True, launch, failed)
-
-
-def _on_all_processes(launch: Launch, parts: Mapping[str, Any], lead: Callable[[], Any]) -> Any:
-    """What `lead` returns. Only the first process calls it, and only that one touches a folder."""
-    with machine(launch.settings):
-        from jaxsaerl.runs import teamwork
-
-        return teamwork.share(lead, parts)
 
 
 def start(
@@ -204,7 +181,9 @@ def start(
 ) -> dict[str, Any]:
     """Check a run, and only then make its folder and train it. `name` is that of its task."""
     launch.check(algorithm)
-    stem = f"runs/{algorithm}-{files.safe_name(name.removeprefix(own.CUSTOM))}"
+    stem = "runs/" + "-".join(
+        files.safe_name(x.removeprefix(own.CUSTOM)) for x in (algorithm, name)
+    )
     if seeds is None:
         seed = settings["seed"]
         top = RunFolder(f"{stem}-seed{seed}" if out is None else out)
@@ -213,13 +192,18 @@ def start(
         top = RunFolder(stem if out is None else out)
         folders = {seed: RunFolder(top.path / f"seed{seed}") for seed in parse_seeds(seeds)}
 
-    def lead() -> dict[str, Any]:
-        if seeds is not None and top.holds_run():
-            raise InputError(f"{top.path} holds a single run. Choose another --out for --seeds.")
-        runs = _train(algorithm, settings, folders, resume_if_exists, launch)
-        return runs[0] if seeds is None else {"folder": str(top.path), "runs": runs}
+    with machine(launch.settings):
+        from jaxsaerl.runs import teamwork
 
-    return _on_all_processes(launch, settings, lead)
+        if teamwork.follows():
+            return teamwork.follow(settings)
+        with teamwork.leading() as shared:
+            if seeds is not None and top.holds_run():
+                raise InputError(
+                    f"{top.path} holds a single run. Choose another --out for --seeds."
+                )
+            runs = train_seeds(algorithm, settings, folders, resume_if_exists, launch)
+            return shared(runs[0] if seeds is None else {"folder": str(top.path), "runs": runs})
 
 
 def _extended(folder: RunFolder, settings: Mapping[str, Any], budgets: Mapping[str, Any]) -> Any:
@@ -256,13 +240,14 @@ def resume(
         iterations: Another budget in all, for a run that counts iterations.
         max_seconds: Stop again after this much more training time.
         callback: As in `train`.
-        **options: Your own `env`, `network`, `embedding`, `surrogate` or `tasks` again, if the run
-            has any, and the other options of `jaxsaerl resume --help`.
+        **options: Your own `algorithm`, `env`, `network`, `optimizer`, `embedding`, `surrogate` or
+            `tasks` again, if the run has any, and the other options of `jaxsaerl resume --help`.
 
     Returns:
         The content of summary.json, and `folder`.
     """
     parts = {name: options.pop(name) for name in own.OWN_SETTINGS if name in options}
+    custom = own.algorithm(options.pop("algorithm", None))
     free = {name: options.pop(name) for name in job.FREE if name in options}
     refuse_unknown(options, LaunchSettings)
     run, launch = RunFolder(folder), Launch.take(options, callback)._replace(resuming=True)
@@ -272,12 +257,19 @@ def resume(
         launch.check(saved["algorithm"])
         settings = own.supply(saved["settings"], parts) | free | {"max_seconds": max_seconds}
         budgets = {"frames": frames, "iterations": iterations}
-        return saved["algorithm"], _extended(run, settings, budgets)
-
-    def lead() -> dict[str, Any]:
-        algorithm, settings = read()
-        return _train(algorithm, settings, {settings.get("seed", 0): run}, True, launch)[0]
+        algorithm = saved["algorithm"]
+        if custom:
+            algorithm = own.supply(saved, {"algorithm": custom})["algorithm"]
+        return algorithm, _extended(run, settings, budgets)
 
     if not launch.settings.distributed:
         read()  # A mistake need not wait for JAX.
-    return _on_all_processes(launch, parts | free, lead)
+    with machine(launch.settings):
+        from jaxsaerl.runs import teamwork
+
+        if teamwork.follows():
+            return teamwork.follow(parts | free)
+        with teamwork.leading() as shared:
+            algorithm, settings = read()
+            folders = {settings.get("seed", 0): run}
+            return shared(train_seeds(algorithm, settings, folders, True, launch)[0])

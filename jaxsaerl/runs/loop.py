@@ -5,25 +5,25 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import jax
 
+from jaxsaerl.algorithms.base import Algorithm, Metrics, Source
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import RunError
 from jaxsaerl.runs import checkpoint
 from jaxsaerl.runs.checkpoint import Position
-from jaxsaerl.runs.driver import Driver
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.progress import Progress
 from jaxsaerl.runs.signals import TESTING, Signalled, Watch
 from jaxsaerl.runtime.compilation import compile_timer
-from jaxsaerl.runtime.loops import Limit, StepRecord
+from jaxsaerl.runtime.loops import Limit
 
 _CHECKPOINT_SECONDS = 60.0
 _CHECKPOINT_SHARE = 0.02
@@ -76,22 +76,22 @@ class _Clock:
         self._offset += seconds - self.read()
 
 
-def _lines(records: list[StepRecord], at: Position, seconds: float) -> list[dict[str, Any]]:
+def _lines(records: list[Metrics], at: Position, seconds: float) -> list[dict[str, Any]]:
     """The log lines of the steps after `at`, which share the time since then evenly."""
     lines, frames = [], at.frames
     for count, record in enumerate(records, 1):
-        frames += int(record.frames)
+        frames += int(record["frames"])
         elapsed = at.seconds + (seconds - at.seconds) * count / len(records)
         line = {"step": at.step + count, "frames": frames, "seconds": round(elapsed, 6)}
-        lines.append({**line, **record.metrics})
+        lines.append(line | {k: v for k, v in record.items() if k not in line})
     return lines
 
 
 class Run(NamedTuple):
-    driver: Driver
     folder: RunFolder
     """Locked by the caller."""
     plan: Plan
+    seed: int = 0
     listeners: Sequence[Callable[[dict[str, Any]], Any]] = ()
     """Each is called with every line that has been logged."""
     config: Mapping[str, Any] | None = None
@@ -101,10 +101,12 @@ class Run(NamedTuple):
 class _Track:
     """Holds one run's last whole step: `state`, `at` and the log always agree."""
 
-    def __init__(self, run: Run, watch: Watch) -> None:
-        self.driver, self.folder, self.plan, self.listeners, config = run
-        self.watch = watch
-        self.state, self.at = checkpoint.restore(run.folder, watch.call(run.driver.init))
+    def __init__(self, algorithm: Algorithm, run: Run, source: Callable, watch: Watch) -> None:
+        self.folder, self.plan, seed, self.listeners, config = run
+        self.algorithm, self.watch, key = algorithm, watch, jax.random.key(seed)
+        self.state, self.at = checkpoint.restore(run.folder, watch.call(algorithm.init, key))
+        if not self.at.step and (given := source()):  # So resuming needs no source.
+            self.state = watch.call(algorithm.init, key, given)
         if config:
             files.write_json(run.folder.config, config)
         self.saved_step, self._moved, self._seconds_before = self.at.step, self.at, self.at.seconds
@@ -113,7 +115,7 @@ class _Track:
     def limit(self) -> Limit:
         return Limit(0, 0) if self.plan.is_spent(self.at) else self.plan.limit(self.at)
 
-    def record(self, state: Any, records: list[StepRecord], elapsed: float) -> dict[str, Any]:
+    def record(self, state: Any, records: list[Metrics], elapsed: float) -> dict[str, Any]:
         """Log steps that ended after `elapsed` seconds of this invocation. Returns the last."""
         seconds, limit = max(self._seconds_before + elapsed, self.at.seconds + 1e-6), self.limit
         lines = _lines(records, self.at, seconds)
@@ -139,7 +141,7 @@ class _Track:
         return last
 
     def _test(self, state: Any) -> dict[str, float]:
-        tested = self.watch.call(self.driver.test, state, doing=TESTING)
+        tested = self.watch.call(self.algorithm.test, state, doing=TESTING)
         if failed := tested.get("test_failed"):
             _logger.warning("%d test episodes met NaN or infinity, and are left out.", failed)
         return tested
@@ -148,8 +150,8 @@ class _Track:
         if self.at.step > self.saved_step:
             checkpoint.save(self.folder, self.state, self.at)
             self.saved_step = self.at.step
-        if self.at.step:
-            self.folder.write_policy(self.driver.policy(self.state))
+        if self.at.step and (policy := self.algorithm.saved(self.state)):
+            self.folder.write_policy(policy)
 
     def summarise(self) -> dict[str, Any]:
         """A stop on time is tested here and not in the log, which must not depend on timing."""
@@ -167,75 +169,64 @@ class _Track:
         }
 
 
-def _advance(tracks: Sequence[_Track]) -> list[Any]:
-    """What each track's `advance` returns, or None for one that has spent its budget."""
+class _Schedule:
+    """When the tracks are next saved: rarely enough that it takes little of the time."""
 
-    def alone(track: _Track) -> Any:
-        turn = track.state, track.at.step, track.limit
-        return track.driver.advance(*turn) if track.limit.steps else None
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds, self._next = seconds, seconds or _CHECKPOINT_SECONDS
 
-    drivers: list[Any] = [track.driver for track in tracks]
-    if len(tracks) == 1:
-        results = [alone(tracks[0])]
-    elif blocks := getattr(drivers[0], "blocks", None):
-        pairs = zip(drivers, tracks, strict=True)
-        results = blocks.run([own.begin(t.state, t.at.step, t.limit) for own, t in pairs])
-    else:
-        with ThreadPoolExecutor(len(tracks), "jaxsaerl-seed") as threads:
-            results = list(threads.map(alone, tracks))
-    jax.block_until_ready([result[0] for result in results if result])
-    return results
-
-
-def _train(tracks: Sequence[_Track], watch: Watch, clock: _Clock, progress: Progress) -> None:
-    plan = tracks[0].plan
-    deadline = plan.max_seconds or math.inf
-    next_save = plan.checkpoint_seconds or _CHECKPOINT_SECONDS
-    while any(track.limit.steps for track in tracks):
-        results, elapsed = (
-            watch.call(_advance, tracks, doing=f"on step {tracks[0].at.step + 1}"),
-            max(clock.read(), 1e-6),
-        )
-        lines = [t.record(r[0], r[1], elapsed) for t, r in zip(tracks, results, strict=True) if r]
-        if any("test_return" in line for line in lines):
-            clock.set(elapsed)
-        progress.update(min(lines, key=lambda line: line["frames"]), deadline - elapsed)
-        if elapsed >= deadline:
-            return
-        if elapsed >= next_save:
+    def save_if_due(self, tracks: Sequence[_Track], elapsed: float, clock: _Clock) -> None:
+        if elapsed >= self._next:
             for track in tracks:
                 track.save()
             now = clock.read()
             pause = max(_CHECKPOINT_SECONDS, (now - elapsed) / _CHECKPOINT_SHARE)
-            next_save = now + (plan.checkpoint_seconds or pause)
+            self._next = now + (self._seconds or pause)
 
 
-def run(*runs: Run) -> list[dict[str, Any]]:
+@contextmanager
+def _saving_on_failure(tracks: Sequence[_Track]) -> Iterator[None]:
+    """Neither a signal nor an error need cost the whole steps."""
+    try:
+        yield
+    except (Signalled, Exception) as error:
+        if getattr(error, "errno", None) not in _DISK_FAULTS:
+            for track in tracks:
+                track.save()
+        if isinstance(error, Signalled):
+            _logger.warning("Stopped; `resume` goes on after step %d.", tracks[0].at.step)
+        raise
+
+
+def run(
+    algorithm: Algorithm, runs: Sequence[Run], source: Callable[[], Source | None] = lambda: None
+) -> list[dict[str, Any]]:
     """Train runs that differ only in their seeds, each from its newest checkpoint on, and return
     their summaries."""
     plan = runs[0].plan
     unit = ("frames", plan.frames) if plan.frames else ("step", plan.iterations or 1)
-    with Watch() as watch, ExitStack() as drivers, compile_timer() as compiling:
-        for one in runs:
-            drivers.enter_context(closing(one.driver))
-        tracks = [_Track(one, watch) for one in runs]
+    deadline, schedule = plan.max_seconds or math.inf, _Schedule(plan.checkpoint_seconds)
+    with Watch() as watch, closing(algorithm), compile_timer() as compiling:
+        tracks = [_Track(algorithm, one, source, watch) for one in runs]
         for track in tracks:
             if track.limit.steps:
                 track.folder.summary.unlink(missing_ok=True)
-        try:
+        with _saving_on_failure(tracks):
             with Progress(*unit) as progress:
-                _train(tracks, watch, _Clock(compiling), progress)
+                clock, elapsed = _Clock(compiling), 0.0
+                while elapsed < deadline and any(track.limit.steps for track in tracks):
+                    schedule.save_if_due(tracks, elapsed, clock)
+                    states, limits = zip(*((t.state, t.limit) for t in tracks), strict=True)
+                    doing = f"on step {tracks[0].at.step + 1}"
+                    results = watch.call(algorithm.advance, states, limits, doing=doing)
+                    elapsed, pairs = max(clock.read(), 1e-6), zip(tracks, results, strict=True)
+                    lines = [t.record(state, rows, elapsed) for t, (state, rows) in pairs if rows]
+                    if any("test_return" in line for line in lines):
+                        clock.set(elapsed)
+                    progress.update(min(lines, key=itemgetter("frames")), deadline - elapsed)
             for track in tracks:
                 track.save()
             summaries = [files.plain(track.summarise()) for track in tracks]
-        except (Signalled, Exception) as error:  # Neither need cost the whole steps.
-            if getattr(error, "errno", None) in _DISK_FAULTS:
-                raise
-            for track in tracks:
-                track.save()
-            if isinstance(error, Signalled):
-                _logger.warning("Stopped; `resume` goes on after step %d.", tracks[0].at.step)
-            raise
         for track, summary in zip(tracks, summaries, strict=True):
             files.write_json(track.folder.summary, summary)
-    return summaries
+    return [x | {"folder": str(t.folder.path)} for t, x in zip(tracks, summaries, strict=True)]

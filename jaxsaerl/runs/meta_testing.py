@@ -15,7 +15,6 @@ from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import goal_search, own
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flatten, refuse_unknown
-from jaxsaerl.settings.launch import DeviceSettings
 from jaxsaerl.settings.meta import (
     NEED_SPECIALISTS,
     AdaptSettings,
@@ -23,6 +22,7 @@ from jaxsaerl.settings.meta import (
     MetaTestSettings,
     TaskSettings,
 )
+from jaxsaerl.settings.run import DeviceSettings
 
 if TYPE_CHECKING:
     from jaxsaerl.envs.families import TaskFamily
@@ -139,9 +139,9 @@ def open_tester(
         saved = {**saved, "physics": how.physics, "pipeline": pipeline, "substeps": kept}
     tasks = TaskSettings.pick(saved).resolve()
 
+    from jaxsaerl.algorithms.meta import make_family
     from jaxsaerl.meta.models import open_models
     from jaxsaerl.meta.tester import Tester
-    from jaxsaerl.runs.meta import make_family
     from jaxsaerl.runtime.compilation import enable_cache
 
     enable_cache()

@@ -3,7 +3,8 @@
 Each format has a function here that brings it to the next, and a fixture in tests/saved_runs.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,30 @@ from jaxsaerl.base.files import FORMAT_VERSION
 from jaxsaerl.settings.own import is_own
 
 _RENAMED_IN_2 = {"games": "num_envs", "lookahead": "n_step", "scout_rate": "actor_rate"}
+# Format 2 stored a critic's experience and its weights side by side.
+_CRITIC_KEYS_IN_3 = (
+    (r"^(saerl/surrogate/)(?=store/|steps|reward_power|context/)", r"\1experience/"),
+    (r"^(saerl/surrogate/)(?=params/|targets/|optimiser/|statistics/)", r"\1critic/"),
+)
+_KEYS_IN_3 = (
+    # Evolution.
+    (r"^saerl/surrogate/", "search/surrogate/model/"),
+    (r"^saerl/(?=record/)", "search/surrogate/"),
+    (r"^saerl/scout/", "search/actor/"),
+    (r"^saerl/", "search/"),
+    (r"^champion/tied", "elite/contested"),
+    (r"^champion/rival/", "elite/challenger/"),
+    (r"^champion/", "elite/"),
+    (r"^elite/holder/", "elite/policy/"),
+    # PPO and A3C.
+    (r"^learner/(?=(params|copies)/(body|judge|log_std)$)", "weights/"),
+    (r"^learner/optimiser/(?=count|mu/|nu/)", "weights/optimiser/0/"),
+    (r"^learner/squares/", "weights/optimiser/0/nu/"),
+    (r"^games/", "envs/"),
+    # saerl.
+    (r"^ledger/", "standing/"),
+    (r"^due/", "next_validation/"),
+)
 
 
 def config(saved: dict[str, Any]) -> dict[str, Any]:
@@ -33,6 +58,8 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
         saved = saved | {"algorithm": "pe-saerl"}
     if saved["kind"] != "meta" and saved["format_version"] < 3:
         settings = _with_env_format(settings)
+    if saved["format_version"] < 3 and settings.keys() & {"num_envs", "search"}:
+        settings = settings | {"optimizer": None}
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
 
 
@@ -64,25 +91,47 @@ def _implied_by_format_1(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checkpoint(
-    version: int, arrays: Mapping[str, np.ndarray], blank: Mapping[str, Any]
+    version: int, arrays: Mapping[str, np.ndarray], blank: Mapping[str, Any], position: Any
 ) -> dict[str, Any]:
     """A checkpoint's arrays. `blank` are those of the same run before its first step."""
-    arrays = dict(arrays)
+    if version >= 3:
+        return dict(arrays)
+    critic = any(key.endswith("saerl/surrogate/reward_power") for key in arrays)
+    renames, validated = _CRITIC_KEYS_IN_3 * critic + _KEYS_IN_3, "wait" in arrays
+    moved: dict[str, Any] = {
+        _key_in_3(key, renames, validated): x for key, x in policy(version, arrays).items()
+    }
+    moved |= {"seed": blank["seed"], "steps": np.int32(position.step)}
+    moved |= {"frames": np.uint32(position.frames % 2**32)}
     if version < 2:
-        for key in {"saerl/surrogate/store/end", "saerl/surrogate/store/filled"} & arrays.keys():
-            if key in blank:  # A replay buffer now has lanes.
-                arrays[key] = arrays[key][None]
-        if "games/steps" not in arrays:  # PPO and A3C did not save a pool's episodes.
-            arrays |= {key: value for key, value in blank.items() if key.startswith("games/")}
-    if version < 3:
-        arrays = policy(version, arrays)
-        _keep_pictures_as_given(arrays, blank)
-        _add_reward_statistics(arrays, blank)
-        if "trend/level" in blank:  # The elite stays the policy until the next validation.
-            arrays["trend/level"], arrays["trend/estimate"] = np.array([np.nan, -np.inf], "f")
-        # evosax saw the returns as they were.
-        arrays |= {key: np.ones((), "f") for key in blank if key.endswith("search/unit")}
-    return arrays
+        for key in [key for key in moved if key.endswith(("store/end", "store/filled"))]:
+            moved[key] = moved[key][None]  # A replay buffer now has lanes.
+        # PPO and A3C did not save a pool's episodes.
+        moved = {key: x for key, x in blank.items() if key.startswith("inner/envs/")} | moved
+    _keep_pictures_as_given(moved, blank)
+    _add_reward_statistics(moved, blank)
+    for key in blank.keys() - moved.keys():
+        place, _, name = key.rpartition("/")
+        if key.endswith("trend/level"):
+            moved[key] = np.float32(np.nan)
+        elif key.endswith("trend/estimate"):  # The elite stays the policy until a validation.
+            moved[key] = np.float32(-np.inf)
+        elif key.endswith("search/unit"):  # evosax saw the returns as they were.
+            moved[key] = np.float32(1)
+        elif key.endswith("elite/mean") and f"{place}/returns" in moved:
+            moved[key] = moved[f"{place}/returns"].mean()
+        elif name == "updates" and f"{place}/optimiser/0/count" in moved:
+            moved[key] = moved[f"{place}/optimiser/0/count"]
+    return moved
+
+
+def _key_in_3(key: str, renames: Iterable[tuple[str, str]], validated: bool) -> str:
+    """The algorithm's own state is under `inner`, beside any validation of its policy."""
+    outside = validated and not key.startswith("inner/")
+    key = key.removeprefix("inner/")
+    for old, new in renames:
+        key = re.sub(old, new, key)
+    return f"validation/{key}" if outside else f"inner/{key}"
 
 
 def policy(version: int, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

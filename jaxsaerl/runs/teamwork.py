@@ -2,18 +2,18 @@
 
 import io
 import json
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxsaerl.algorithms.base import Algorithm, State
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.base.storage import from_arrays, to_arrays
-from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.runs import job
-from jaxsaerl.runs.driver import Driver
+from jaxsaerl.runs.checkpoint import from_arrays, to_arrays
 from jaxsaerl.runs.signals import Watch
 from jaxsaerl.runtime import hosts
 from jaxsaerl.runtime.loops import Limit
@@ -21,83 +21,89 @@ from jaxsaerl.settings import own
 
 
 def _order(verb: str, **details: Any) -> None:
-    hosts.announce(files.to_json({"verb": verb, **details}).encode())
+    if hosts.count() > 1:
+        hosts.announce(files.to_json({"verb": verb, **details}).encode())
 
 
 class _Leader:
-    """A `Driver` whose every call that plays is repeated by the other processes."""
+    """An algorithm whose every call that plays is repeated by the other processes."""
 
-    def __init__(self, driver: Driver, config: Mapping[str, Any]) -> None:
-        self._driver, self._config, self._shared = driver, config, None
+    def __init__(self, algorithm: Algorithm, name: str) -> None:
+        self._algorithm, self._name = algorithm, name
+        self._shared: State | None = None
+        self.saved, self.close = algorithm.saved, algorithm.close
 
-    def init(self) -> Any:
-        _order("init", algorithm=self._config["algorithm"], settings=self._config["settings"])
-        return self._driver.init()
+    def init(self, key: Any, source: Any = None) -> State:
+        _order("init", algorithm=self._name, settings=self._algorithm.settings)
+        return self._algorithm.init(key, source)
 
-    def _share(self, state: Any) -> None:
+    def _share(self, state: State) -> None:
         """The others need no folder: a state that they have not computed is sent, once."""
         if state is not self._shared:
             np.savez(buffer := io.BytesIO(), **to_arrays(state))
             _order("load")
             hosts.announce(buffer.getvalue())
 
-    def advance(self, state: Any, step: int, limit: Limit) -> Any:
-        self._share(state)
-        _order("advance", step=step, limit=limit)
-        self._shared, records = self._driver.advance(state, step, limit)
-        return self._shared, records
+    def advance(self, states: Sequence[State], limits: Sequence[Limit]) -> Any:
+        self._share(states[0])
+        _order("advance", limit=limits[0])
+        results = self._algorithm.advance(states, limits)
+        self._shared = results[0][0]
+        return results
 
-    def test(self, state: Any) -> dict[str, float]:
+    def test(self, state: State) -> dict[str, float]:
         self._share(state)
         _order("test")
-        return self._driver.test(state)
-
-    def policy(self, state: Any) -> SavedPolicy:
-        return self._driver.policy(state)
-
-    def close(self) -> None:
-        self._driver.close()
+        return self._algorithm.test(state)
 
 
-def leading(driver: Driver, config: Mapping[str, Any]) -> Any:
-    return driver if hosts.count() == 1 else _Leader(driver, config)
+def led(algorithm: Algorithm, name: str) -> Any:
+    return algorithm if hosts.count() == 1 else _Leader(algorithm, name)
+
+
+def follows() -> bool:
+    return not hosts.leads()
+
+
+def follow(given: Mapping[str, Any]) -> Any:
+    """Repeat the first process's calls, and return its result. `given` has this one's own parts."""
+    with Watch() as watch, ExitStack() as stack:
+        return watch.call(_follow, given, stack)
 
 
 def _follow(given: Mapping[str, Any], stack: ExitStack) -> Any:
     parts = {k: v for k, v in own.adopt(given).items() if isinstance(v, own.Own)}
     free = {name: given[name] for name in job.FREE if name in given}
-    driver: Any = None
     while (order := json.loads(hosts.announce(None)))["verb"] != "end":
         if order["verb"] == "init":
             stack.close()
             made = job.prepare(order["algorithm"], own.supply(order["settings"], parts) | free)
-            driver = stack.enter_context(closing(made)).driver
-            state = driver.init()
+            algorithm = stack.enter_context(closing(made))
         elif order["verb"] == "load":
-            state = from_arrays(state, np.load(io.BytesIO(hosts.announce(None))))
+            arrays = np.load(io.BytesIO(hosts.announce(None)))
+            state = from_arrays(algorithm.init(jax.random.key(arrays["seed"])), arrays)
         elif order["verb"] == "advance":
-            state = driver.advance(state, order["step"], Limit(*order["limit"]))[0]
+            ((state, _),) = algorithm.advance([state], [Limit(*order["limit"])])
         else:
-            driver.test(state)
+            algorithm.test(state)
     if "error" in order:
         raise InputError(order["error"])
     return order["result"]
 
 
-def share(lead: Callable[[], Any], given: Mapping[str, Any]) -> Any:
-    """The result of `lead()`, in every process. `given` holds this one's own parts.
+@contextmanager
+def leading() -> Iterator[Callable[[Any], Any]]:
+    """Yields a function that gives the result to the other processes too.
 
     Bad input is passed on. After any other failure a process just ends, which the others notice.
     """
-    if hosts.count() == 1:
-        return lead()
-    if not hosts.leads():
-        with Watch() as watch, ExitStack() as stack:
-            return watch.call(_follow, given, stack)
+
+    def shared(result: Any) -> Any:
+        _order("end", result=result)
+        return result
+
     try:
-        result = lead()
+        yield shared
     except InputError as error:
         _order("end", error=str(error))
         raise
-    _order("end", result=result)
-    return result

@@ -11,6 +11,7 @@ from jaxsaerl.runs.launch import Callback, Launch, Place
 from jaxsaerl.settings import algorithms, goal_search, meta, own
 from jaxsaerl.settings.environment import OF_THE_NETWORK, PolicySettings
 from jaxsaerl.settings.fields import check, flag, flatten
+from jaxsaerl.settings.run import RunSettings
 
 # How a policy acts may change from one run to the next. The rest must fit its arrays.
 _NOT_INHERITED = ("sample_actions", "precision")
@@ -54,7 +55,7 @@ def _refuse_both(seeds: Any, settings: dict[str, Any]) -> None:
 
 
 def train(
-    algorithm: str,
+    algorithm: Any,
     *,
     env: Any,
     frames: int | float | str,
@@ -68,16 +69,17 @@ def train(
 
     Args:
         algorithm: "saerl"; its learners "sac" and "dqn"; "pe-saerl" and its presets
-            "pe-fcps-ncs", "ncs" and "ces"; "ppo" or "a3c".
-        env: A name such as "atari:Freeway", a gymnax or Brax environment, or a function that makes
-            a Gymnasium one.
+            "pe-fcps-ncs", "ncs" and "ces"; "ppo" or "a3c". Or your own: a subclass of `Algorithm`,
+            or a factory like those of `jaxsaerl.algorithms`.
+        env: A name such as "atari:Freeway", a gymnax or Brax environment, a function that makes a
+            Gymnasium one, or what `make_env` gives.
         frames: The budget, such as 10_000_000 or "10M".
         out: The run's folder; by default runs/ALGORITHM-ENV-seedS. No run is ever overwritten.
         resume_if_exists: Continue the run in `out`, if there is one with these settings.
         seeds: Such as "0-31" or range(32). Each gets the folder `out`/seedS.
         callback: Called with each line of metrics.jsonl, as a dictionary that also has `seed`.
         **settings: Any option of `jaxsaerl train --help`, with underscores for hyphens. `network`,
-            `embedding` and `surrogate` may be your own objects.
+            `optimizer`, `embedding` and `surrogate` may be your own objects.
 
     Returns:
         The content of summary.json, and `folder`. With `seeds`: `folder`, and those as `runs`.
@@ -88,8 +90,13 @@ def train(
     """
     how = Launch.take(settings, callback)
     _refuse_both(seeds, settings)
-    given = with_source(algorithm, own.adopt({"env": env, "frames": frames, **settings}), out)
-    values = algorithms.checked(algorithm, given)
+    algorithm = own.algorithm(algorithm)
+    given = own.adopt(algorithms.with_env({"env": env, "frames": frames, **settings}))
+    given = with_source(algorithm, given, out)
+    if own.is_own(algorithm):  # It checks the rest itself.
+        values: dict[str, Any] = given | {"seed": RunSettings.pick(given).seed}
+    else:
+        values = algorithms.checked(algorithm, given)
     return launch.start(algorithm, values, values["env"], out, seeds, resume_if_exists, how)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend.core import find_top_trace
 
 from jaxsaerl.runtime import hardware
 
@@ -28,7 +29,9 @@ _CACHE_BYTES = 2**31
 @cache
 def _is_known(option: str, value: Any) -> bool:
     try:
-        jax.jit(jax.lax.optimization_barrier, compiler_options={option: value}).lower(0).compile()
+        with jax.ensure_compile_time_eval():
+            probe = jax.jit(jax.lax.optimization_barrier, compiler_options={option: value})
+            probe.lower(0).compile()
     except jax.errors.JaxRuntimeError:
         return False
     return True
@@ -48,13 +51,17 @@ def jit(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwar
     return jax.jit(function, compiler_options=options, **kwargs)
 
 
+def tracing() -> bool:
+    """Whether this call is under `jit`, `vmap`, `scan` or another of JAX's transformations."""
+    return type(find_top_trace(())).__name__ != "EvalTrace"
+
+
 def staged(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
     """`jit` when the host calls it, and part of the larger program when that is being traced."""
     compiled = jit(function, cpu_options, **kwargs)
 
     def call(*arguments: Any) -> Any:
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
-        return (function if traced else compiled)(*arguments)
+        return (function if tracing() else compiled)(*arguments)
 
     return call
 

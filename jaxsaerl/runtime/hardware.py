@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.settings.launch import DeviceSettings
+from jaxsaerl.settings.run import DeviceSettings
 
 _AXIS = "shares"
 _NVIDIA = Path("/dev")
@@ -27,7 +27,8 @@ _INTEL_MAC = ("darwin", "x86_64")
 
 
 def devices() -> list[Any]:
-    return _chosen or jax.local_devices()
+    """Those of the run under way. Outside a run, spreading work is left to the user."""
+    return _chosen or jax.local_devices()[:1]
 
 
 def on_cpu() -> bool:

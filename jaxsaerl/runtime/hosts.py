@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.runtime.hardware import padded_rows
-from jaxsaerl.settings.launch import LaunchSettings
+from jaxsaerl.settings.run import LaunchSettings
 
 # A process that has been silent for this long counts as lost, and the others end.
 SILENCE_SECONDS = 30
@@ -115,9 +115,9 @@ def from_first(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[0, ...], sent)
 
 
-def agreed(choice: bool) -> bool:
+def agreed(choice: Any) -> Any:
     """The first process's, since GPUs do not all compute the same bits."""
-    return choice if count() == 1 else bool(from_first(np.array([choice]))[0])
+    return choice if count() == 1 else from_first(np.array([choice]))[0]
 
 
 def gather(share: Any, rows: int) -> Any:

@@ -3,6 +3,7 @@ steps, for one seed or many, between which the host only logs."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,60 +54,55 @@ def if_any(mask: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     return jax.lax.cond(shared_max(jnp.any(mask)), compute, lambda: otherwise)
 
 
+# The next four are Python's own control flow on the host, and JAX's in a trace. So one text serves
+# compiled and pooled environments.
+
+
+def choose(condition: Any, chosen: Carry, other: Carry) -> Carry:
+    """One of two pytrees, in the types of the `other`."""
+    if not isinstance(condition, jax.core.Tracer):
+        return chosen if condition else other
+    return jax.tree.map(partial(jnp.where, condition), _like(chosen, other), other)
+
+
+def when(condition: Any, compute: Callable[[], Carry], otherwise: Carry) -> Carry:
+    """`compute()` if `condition` holds. Under `vmap` it runs only if that holds for any."""
+    if not isinstance(condition, jax.core.Tracer):
+        return compute() if condition else otherwise
+    return if_any(condition, lambda: choose(condition, compute(), otherwise), otherwise)
+
+
+def repeat(times: Any, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    if compilation.tracing():
+        return jax.lax.fori_loop(0, jnp.int32(times), lambda _, carry: body(carry), carry)
+    for _ in range(int(times)):
+        carry = body(carry)
+    return carry
+
+
+def repeat_while(
+    going: Callable[[Carry], Any], body: Callable[[Carry], Carry], carry: Carry
+) -> Carry:
+    if compilation.tracing():
+        return jax.lax.while_loop(going, lambda carry: _like(body(carry), carry), carry)
+    while going(carry):
+        carry = body(carry)
+    return carry
+
+
+def _like(new: Any, old: Any) -> Any:
+    def cast(value: Any, like: Any) -> Any:
+        wanted = jax.typeof(like).dtype
+        return value if jax.typeof(value).dtype == wanted else jnp.asarray(value).astype(wanted)
+
+    return jax.tree.map(cast, new, old)
+
+
 class Limit(NamedTuple):
     """How far a block may go: it ends, at the latest, with the step that reaches either."""
 
     steps: int
     frames: int
-
-
-class StepRecord(NamedTuple):
-    """One finished step."""
-
-    frames: int
-    """Frames that this step used."""
-    metrics: Mapping[str, Any]
-    """Numbers or small arrays. Whatever is not finite is logged as null."""
-
-
-def run_block(
-    step: Callable[[jax.Array, Any], tuple[Any, dict[str, jax.Array]]],
-    state: Any,
-    limit: Limit,
-    frames_of: Callable[[dict[str, jax.Array]], jax.Array],
-    needs_host: Callable[[Any], jax.Array],
-) -> tuple[Any, jax.Array, dict[str, jax.Array]]:
-    """Stop with the first step that reaches `limit` or `needs_host`. A limit of 0 steps takes none.
-
-    `step(i, state)` is the i-th. The limit is traced, so blocks of any length run the same machine
-    code and give the same bits. Returns the state, the count of steps, and their metrics in rows.
-    """
-    step = jax.jit(step)  # Traced once, for both its shapes and the loop.
-
-    def going(carry: tuple[Any, ...]) -> jax.Array:
-        state, count, _, frames_left = carry
-        return (count < limit.steps) & ((count == 0) | ((frames_left > 0) & ~needs_host(state)))
-
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, count, rows, frames_left = carry
-        state, metrics = step(count, state)
-        rows = {name: rows[name].at[count].set(value) for name, value in metrics.items()}
-        frames = frames_of(metrics)
-        overflows = frames.sum(dtype=float) > _MOST_FRAMES
-        return state, count + 1, rows, jnp.where(overflows, 0, frames_left - frames.sum())
-
-    shapes = jax.eval_shape(step, jnp.int32(0), state)[1]
-    rows = {name: jnp.zeros((_MOST_STEPS, *s.shape), s.dtype) for name, s in shapes.items()}
-    return jax.lax.while_loop(going, advance, (state, jnp.int32(0), rows, limit.frames))[:3]
-
-
-class Call(NamedTuple):
-    """One seed's block, ready to run."""
-
-    limit: Limit
-    arguments: tuple[Any, ...]
-    finish: Callable[[Any, list[dict[str, Any]]], tuple[Any, list[StepRecord]]]
-    """The host's part: from the state and each step's metrics to what `advance` returns."""
 
 
 def _steps(rows: dict[str, np.ndarray], count: int) -> list[dict[str, Any]]:
@@ -119,37 +115,68 @@ def _steps(rows: dict[str, np.ndarray], count: int) -> list[dict[str, Any]]:
 
 
 class Blocks:
-    """Runs `block(limit, *arguments)`, which ends in `run_block`, for about half a second."""
+    """Takes about half a second of steps in one compiled call.
 
-    def __init__(self, block: Callable[..., Any], cpu_options: Mapping[str, Any] | None) -> None:
+    `step(state)` gives a state and metrics with its `frames`. No step follows metrics that are
+    `final`. The limit is traced, so blocks of any length run the same code and give the same bits.
+    """
+
+    def __init__(
+        self, step: Callable, final: Callable, cpu_options: Mapping[str, Any] | None
+    ) -> None:
         def together(calls: list[Any]) -> list[Any]:
-            results = jax.vmap(block)(*jax.tree.map(lambda *x: jnp.stack(x), *calls))
+            results = jax.vmap(self.block)(*jax.tree.map(lambda *x: jnp.stack(x), *calls))
             return [jax.tree.map(itemgetter(i), results) for i in range(len(calls))]
 
-        self.block, self._steps = block, 1
-        self._one, self._together = (compilation.jit(f, cpu_options) for f in (block, together))
+        self._step, self._final, self._steps = step, final, 1
+        self._one, self._together = (
+            compilation.jit(f, cpu_options) for f in (self.block, together)
+        )
+
+    def block(self, limit: Limit, state: Any) -> tuple[Any, jax.Array, dict[str, jax.Array]]:
+        """The state, the count of steps, and their metrics in rows."""
+        step = jax.jit(self._step)  # Traced once, for both its shapes and the loop.
+
+        def going(carry: tuple[Any, ...]) -> jax.Array:
+            _, count, _, frames_left = carry
+            return (count < limit.steps) & (frames_left > 0)
+
+        def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            state, count, rows, frames_left = carry
+            state, metrics = step(state)
+            rows = {name: rows[name].at[count].set(value) for name, value in metrics.items()}
+            frames = jnp.minimum(metrics["frames"], _MOST_FRAMES).astype(int)
+            return state, count + 1, rows, jnp.where(self._final(metrics), 0, frames_left - frames)
+
+        shapes = jax.eval_shape(step, state)[1]
+        rows = {name: jnp.zeros((_MOST_STEPS, *s.shape), s.dtype) for name, s in shapes.items()}
+        return jax.lax.while_loop(going, advance, (state, jnp.int32(0), rows, limit.frames))[:3]
+
+    def one_step(self, state: Any) -> tuple[Any, dict[str, np.ndarray]]:
+        state, _, rows = self._one(Limit(1, 1), state)
+        return state, {name: values[0] for name, values in jax.device_get(rows).items()}
 
     def vectorises(self) -> bool:
         """Under `vmap` every seed pays for the longest episode and the most updates of any. An
         accelerator has the room for that, but a CPU would take up to three times as long."""
         return not hardware.on_cpu()
 
-    def run(self, calls: Sequence[Call]) -> list[tuple[Any, list[StepRecord]] | None]:
-        """A seed that may take no step gives None."""
+    def run(self, states: Sequence[Any], limits: Sequence[Limit]) -> list[tuple[Any, list[dict]]]:
+        """Each seed's state, and the metrics of each step that it took."""
         started = time.perf_counter()
-        inputs = [
-            (Limit(min(steps, self._steps), min(frames, _MOST_FRAMES)), *arguments)
-            for (steps, frames), arguments, _ in calls
+        calls = [
+            (Limit(min(steps, self._steps), min(frames, _MOST_FRAMES)), hardware.replicate(state))
+            for state, (steps, frames) in zip(states, limits, strict=True)
         ]
         if len(calls) > 1 and self.vectorises():
-            results = self._together(inputs)
+            results = self._together(calls)
         else:
-            results = [self._one(*own) for own in inputs]
+            results = [self._one(*call) for call in calls]
         logs = jax.device_get([result[1:] for result in results])
         most = max(count for count, _ in logs)
         affordable = int(most * _BLOCK_SECONDS / (time.perf_counter() - started))
         self._steps = max(1, min(affordable, 2 * self._steps, _MOST_STEPS))
         return [
-            call.finish(result[0], _steps(rows, count)) if count else None
-            for call, result, (count, rows) in zip(calls, results, logs, strict=True)
+            (result[0], _steps(rows, count))
+            for result, (count, rows) in zip(results, logs, strict=True)
         ]

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.base.storage import INLINE, stored_as
 from jaxsaerl.envs.base import Discrete, masked
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
@@ -29,7 +28,6 @@ _SATURATION_COST = 1e-3
 _TEMPERATURE = 0.3
 
 
-@stored_as(experience=INLINE, critic=INLINE)
 class CriticSurrogateState(NamedTuple):
     key: jax.Array
     experience: Experience

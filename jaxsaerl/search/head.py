@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Box
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.settings.own import is_own
 
 _RIDGE = 1e-2
 # Of a code's last row, which shifts the outputs whatever is seen.
@@ -52,8 +54,17 @@ class HeadEmbedding:
 
     @property
     def _layer(self) -> str:
-        network = self.policy.network
-        return f"layer{len(network.convolutions) + len(network.hidden)}"
+        if not is_own(self.policy.settings.network):
+            network = self.policy.network
+            return f"layer{len(network.convolutions) + len(network.hidden)}"
+        shapes, wanted = self.policy.shapes, (self.policy.env.actions.size,)
+        for layer in reversed([name.removesuffix("/kernel") for name in shapes]):
+            if shapes.get(f"{layer}/kernel", ())[1:] == shapes.get(f"{layer}/bias") == wanted:
+                return layer
+        raise InputError(
+            "saerl evolves a network's last layer, so yours must end in a dense layer with a bias. "
+            "Add one, or use sac or dqn."
+        )
 
     @property
     def _features(self) -> int:
@@ -83,10 +94,14 @@ class HeadEmbedding:
 
     def features(self, vector: jax.Array, inputs: jax.Array) -> jax.Array:
         """What the last layer reads [n, features], for standardised observations."""
-        count, layer = self._features, self._layer
-        identity = {f"{layer}/kernel": jnp.eye(count), f"{layer}/bias": jnp.zeros(count)}
-        params = traverse_util.unflatten_dict(self.policy.split(vector) | identity, sep="/")
-        return self.policy.network.clone(outputs=count).apply({"params": params}, inputs)
+        named, name = self.policy.split(vector), f"{self._layer}/kernel"
+
+        def first_output(weights: jax.Array) -> jax.Array:
+            changed = named | {name: named[name].at[:, 0].set(weights)}
+            params = traverse_util.unflatten_dict(changed, sep="/")
+            return self.policy.network.apply({"params": params}, self.policy.inputs(inputs))[:, 0]
+
+        return jax.jacfwd(first_output)(named[name][:, 0])
 
     def fit(self, anchor: jax.Array, inputs: jax.Array) -> HeadSpace:
         """The space around `anchor`, from standardised observations [probes, ...]."""

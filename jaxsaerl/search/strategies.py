@@ -15,7 +15,7 @@ import optax
 from jaxsaerl import es
 from jaxsaerl.base.arrays import where
 from jaxsaerl.ncs import NCS, NcsState
-from jaxsaerl.settings.strategies import STEIN_GROUPS, STRATEGIES
+from jaxsaerl.settings.search import STEIN_GROUPS, STRATEGIES
 
 # Fields in which an evosax strategy's `ask` leaves something for each member.
 _MEMBER_FIELDS = ("z", "y", "pert", "pert_accum", "velocity")
@@ -249,11 +249,12 @@ class Bridge:
         step_size_range: float,
         learning_rate: float,
         preselected: bool,
+        optimizer: Any = None,
     ) -> None:
         self._name, self._strategy, self._size = name, STRATEGIES[name], size
         self.population, self.centred = population, self._strategy.centred
         self._algorithm, self._params = es.strategy(
-            name, population, size, step_size, learning_rate, preselected
+            name, population, size, step_size, learning_rate, preselected, optimizer
         )
         self._range = step_size_range
 

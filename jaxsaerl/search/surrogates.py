@@ -7,7 +7,6 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.base.storage import stored_as
 from jaxsaerl.surrogate import (
     History,
     Posterior,
@@ -184,7 +183,6 @@ class TrackRecord(NamedTuple):
         return TrackRecord(self.agreement + change, generations)
 
 
-@stored_as(model="surrogate")
 class PreselectionState(NamedTuple):
     model: Any
     """The surrogate's own state, which may be the user's."""

@@ -1,188 +1,241 @@
-"""The table of algorithms, and all that can be checked of their settings without JAX.
+"""Each algorithm's config, and all that can be checked of it without JAX.
 
-An algorithm's options are the fields of its parts' settings. Each part picks its own from them.
+A config is the groups of settings that it inherits. Each part of an algorithm reads its own group.
 """
 
 from collections.abc import Mapping
-from functools import cache
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jaxsaerl.base.errors import InputError, unknown
-from jaxsaerl.settings import learner
+from jaxsaerl.settings import own
 from jaxsaerl.settings.catalogue import parse_env
-from jaxsaerl.settings.embedding import EmbeddingSettings
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings, RolloutSettings
-from jaxsaerl.settings.fields import (
-    Settings,
-    flag,
-    flatten,
-    names,
-    refuse_unknown,
+from jaxsaerl.settings.fields import Settings, flag, flatten, names, refuse_unknown
+from jaxsaerl.settings.learner import (
+    ActorCriticSettings,
+    CriticNetworkSettings,
+    CriticSettings,
+    GradientSettings,
+    OffPolicySettings,
+    PopulationSettings,
+    PpoSettings,
+    QLearnerSettings,
+    RlActorSettings,
 )
-from jaxsaerl.settings.gradient import GradientSettings, PpoSettings
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
-from jaxsaerl.settings.population import PopulationSettings
 from jaxsaerl.settings.run import BudgetSettings, EliteSettings, RunSettings
-from jaxsaerl.settings.search import SearchSettings
-from jaxsaerl.settings.surrogate import SurrogateSettings
+from jaxsaerl.settings.search import EmbeddingSettings, SearchSettings, SurrogateSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(EnvSettings, BudgetSettings, RunSettings, EliteSettings, PolicySettings):
+    """The settings that every algorithm has. A frozen dataclass that inherits it can add more."""
+
+    preset: ClassVar[Mapping[str, Any]] = {}
+    """Where its defaults differ from its groups'. What a paper prints is stated here."""
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """The config with these settings, or an InputError. `env` may be what `make_env` gave."""
+        given = with_env(given)
+        for name in given.keys() - names(cls):
+            if takers := [other for other, x in ALGORITHMS.items() if name in names(x.config)]:
+                this = next((n for n, x in ALGORITHMS.items() if x.config is cls), "this algorithm")
+                raise InputError(f"{flag(name)} is for {', '.join(takers)}, not {this}.")
+        refuse_unknown(given, cls)
+        config = cls.pick({**cls._defaults(given), **given})
+        config._refuse_conflicts()
+        if any(is_own(getattr(config, x, None)) for x in ("network", "embedding", "surrogate")):
+            # Such a part was written for the pictures as they come.
+            config = replace(config, channels_first=bool(config.channels_first))
+        config = config.canonical()
+        if isinstance(config, RolloutSettings) and config.pays_at_the_end:
+            if config.stall_frames:
+                raise InputError(
+                    "with delay_reward, --stall-frames would cut unpaid episodes. Omit it."
+                )
+            return replace(config, stall_frames=0)
+        return config
+
+    @classmethod
+    def groups(cls) -> list[type[Settings]]:
+        found = [x for x in cls.__mro__ if issubclass(x, Settings) and not issubclass(x, Config)]
+        first = [EnvSettings, BudgetSettings, RunSettings, EliteSettings]
+        return [*first, *(x for x in found if x not in (*first, Settings))]
+
+    @property
+    def pays_at_the_end(self) -> bool:
+        return not is_own(self.env) and parse_env(self.env).delayed
+
+    @classmethod
+    def _defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return cls.preset
+
+    def _refuse_conflicts(self) -> None:
+        self.resolved_episodes()
+        if (optimizer := getattr(self, "optimizer", None)) and not is_own(optimizer):
+            raise InputError(
+                f"--optimizer must be an Optax transformation, such as 'optax:adamw(3e-4)', not "
+                f"{optimizer!r}."
+            )
+        if self.network == "gru" and not self._trains_memory:
+            raise InputError(
+                "--network gru is trained by evolution from returns alone: not by a learner, the "
+                "critic, the behaviour embedding or --rank. Use pe-saerl, ncs or ces, or "
+                "--history N."
+            )
+        if not isinstance(self, SearchSettings) and (
+            self.virtual_batch_norm or self.precision != "float32"
+        ):
+            raise InputError(
+                "only evolution takes --virtual-batch-norm or --precision. Leave them out, and "
+                "start from no run that has them."
+            )
+
+    @property
+    def _trains_memory(self) -> bool:
+        return not isinstance(self, OffPolicySettings | GradientSettings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerConfig(OffPolicySettings, CriticSettings, Config):
+    """What `sac`, `dqn` and `saerl` have in common."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SacConfig(ActorCriticSettings, CriticNetworkSettings, LearnerConfig):
+    """the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics"""
+
+    preset: ClassVar = {"n_step": None, "critic_norm": "batch", "twin_critics": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DqnConfig(QLearnerSettings, LearnerConfig):
+    """the learner alone, for discrete actions: a dueling Q-network"""
+
+    preset: ClassVar = {"n_step": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaerlConfig(PopulationSettings, RolloutSettings, SacConfig, DqnConfig):
+    """the default: a learner and a population, of which the better gets the frames"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class A3cConfig(GradientSettings, Config):
+    """a baseline: actor-learners with stale copies and shared RMSProp"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoConfig(PpoSettings, A3cConfig):
+    """a baseline: proximal policy optimisation"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvolutionConfig(
+    SearchSettings,
+    EmbeddingSettings,
+    SurrogateSettings,
+    CriticSettings,
+    CriticNetworkSettings,
+    RlActorSettings,
+    RolloutSettings,
+    Config,
+):
+    """the paper's framework: any search, embedding and surrogate"""
+
+    preset: ClassVar[Mapping[str, Any]] = {"compress_observations": True}
+
+    @property
+    def parts(self) -> Parts:
+        return Parts.pick(vars(self))
+
+    @classmethod
+    def _defaults(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        defaults = dict(cls.preset)
+        if str(given.get("network")).strip().lower() == "gru":
+            # From one start, remembering would pay no more than guessing.
+            defaults = {"surrogate": "none", "episodes": 4} | defaults
+        if is_own(env := given.get("env")) or str(env).strip().lower().startswith("gymnasium:"):
+            # arcsinh has a unit, which is known to suit only the built-in simulators.
+            defaults["compress_observations"] = False
+        return defaults
+
+    def _refuse_conflicts(self) -> None:
+        super()._refuse_conflicts()
+        if self.parts.search.rank and (is_own(self.network) or self.layer_norm):
+            raise InputError(
+                "--rank must know a network's layers. Use a built-in one without --layer-norm, or "
+                "leave it out."
+            )
+
+    @property
+    def _trains_memory(self) -> bool:
+        return not (self.rank or self.parts.reads_behaviour)
+
+
+_NCS = {"search": "ncs", "population": 6, "epoch": 5, "step_size_rate": 1.2, "diversity_weight": 1}
+_NCS |= {"candidates": 3, "trust": False}
+
+
+class PeFcpsNcsConfig(EvolutionConfig):
+    """the PE-SAERL paper's algorithm, with the settings of its Table 2"""
+
+    preset = _NCS | {"embedding": "random", "code_size": 100, "code_bound": 0.1}
+    preset |= {"surrogate": "fuzzy"}
+
+
+class NcsConfig(EvolutionConfig):
+    """the paper's baseline: NCS on all the weights, with no surrogate"""
+
+    preset = _NCS | {"embedding": "none", "surrogate": "none"}
+
+
+class CesConfig(EvolutionConfig):
+    """a baseline: Canonical ES, with 798 offspring"""
+
+    preset: ClassVar = {"search": "ces", "population": 798, "surrogate": "none"}
 
 
 class Entry(NamedTuple):
     code: str
     """module:class, in `jaxsaerl.algorithms`."""
-    description: str
-    parts: tuple[type[Settings], ...] = ()
-    """Beyond those of every run."""
-    preset: Mapping[str, Any] = MappingProxyType({})
-    """Its own defaults. What a paper prints is stated here, so that it stays put."""
-    kind: str = "other"
+    config: type[Config]
+    """Its docstring describes the algorithm in `--help`."""
+    kind: str
     """For config.json. Only evolution spreads over devices and processes."""
 
-    @property
-    def groups(self) -> tuple[type[Settings], ...]:
-        return (
-            EnvSettings,
-            BudgetSettings,
-            RunSettings,
-            EliteSettings,
-            *self.parts,
-            PolicySettings,
-        )
 
-
-_CRITIC = (learner.CriticSettings, learner.CriticNetworkSettings)
-_EVOLUTION = (SearchSettings, EmbeddingSettings, SurrogateSettings, *_CRITIC)
-_EVOLUTION += (learner.RlActorSettings, RolloutSettings)  # type: ignore[assignment]
-_NCS = {"search": "ncs", "population": 6, "epoch": 5, "step_size_rate": 1.2, "diversity_weight": 1}
-_NCS |= {"candidates": 3, "trust": False}
-
-
-def _evolution(description: str, **preset: Any) -> Entry:
-    return Entry("evolution:Evolution", description, _EVOLUTION, preset, "evolution")
-
-
-_SAC = {"n_step": None, "critic_norm": "batch", "twin_critics": True}
-_LEARNERS = (learner.OffPolicySettings, learner.ActorCriticSettings, learner.QLearnerSettings)
 ALGORITHMS = {
-    "saerl": Entry(
-        "saerl:Saerl",
-        "the default: a learner and a population, of which the better gets the frames",
-        (PopulationSettings, RolloutSettings, *_LEARNERS, *_CRITIC),
-        _SAC,
-        "evolution",
-    ),
-    "pe-saerl": _evolution(
-        "the paper's framework: any search, embedding and surrogate",
-        compress_observations=True,
-    ),
-    "pe-fcps-ncs": _evolution(
-        "the PE-SAERL paper's algorithm, with the settings of its Table 2",
-        **_NCS,
-        **{"embedding": "random", "code_size": 100, "code_bound": 0.1, "surrogate": "fuzzy"},
-    ),
-    "ncs": _evolution(
-        "the paper's baseline: NCS on all the weights, with no surrogate",
-        **_NCS,
-        embedding="none",
-        surrogate="none",
-    ),
-    "ces": _evolution(
-        "a baseline: Canonical ES, with 798 offspring",
-        search="ces",
-        population=798,
-        surrogate="none",
-    ),
-    "sac": Entry(
-        "sac:Sac",
-        "the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics",
-        (learner.OffPolicySettings, learner.ActorCriticSettings, *_CRITIC),
-        _SAC,
-        "learner",
-    ),
-    "dqn": Entry(
-        "dqn:Dqn",
-        "the learner alone, for discrete actions: a dueling Q-network",
-        (learner.OffPolicySettings, learner.QLearnerSettings, learner.CriticSettings),
-        {"n_step": None},
-        "learner",
-    ),
-    "ppo": Entry(
-        "ppo:Ppo", "a baseline: proximal policy optimisation", (PpoSettings,), kind="gradient"
-    ),
-    "a3c": Entry(
-        "a3c:A3c",
-        "a baseline: actor-learners with stale copies and shared RMSProp",
-        (GradientSettings,),
-        kind="gradient",
-    ),
+    "saerl": Entry("hybrid:Saerl", SaerlConfig, "evolution"),
+    "pe-saerl": Entry("evolution:Evolution", EvolutionConfig, "evolution"),
+    "pe-fcps-ncs": Entry("evolution:PeFcpsNcs", PeFcpsNcsConfig, "evolution"),
+    "ncs": Entry("evolution:Ncs", NcsConfig, "evolution"),
+    "ces": Entry("evolution:Ces", CesConfig, "evolution"),
+    "sac": Entry("off_policy:Sac", SacConfig, "learner"),
+    "dqn": Entry("off_policy:Dqn", DqnConfig, "learner"),
+    "ppo": Entry("on_policy:Ppo", PpoConfig, "gradient"),
+    "a3c": Entry("on_policy:A3c", A3cConfig, "gradient"),
 }
 
 
-# From one start, remembering would pay no more than guessing.
-_RECURRENT = {"surrogate": "none", "episodes": 4}
+def entry_of(algorithm: str) -> Entry:
+    if algorithm not in ALGORITHMS:
+        raise unknown("algorithm", algorithm, ALGORITHMS)
+    return ALGORITHMS[algorithm]
 
 
-def _is_recurrent(given: Mapping[str, Any]) -> bool:
-    return str(given.get("network")).strip().lower() == "gru"
-
-
-@cache
-def defaults(algorithm: str) -> dict[str, Any]:
-    """Of `checked`, for the settings that have one."""
-    values = checked(algorithm, {"env": "CartPole-v1", "frames": 1})
-    return {name: value for name, value in values.items() if name not in ("env", "frames")}
+def with_env(given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` with its objects adopted, and an `env` that `make_env` gave as its settings.
+    Text stays text here, because it may come from a config.json."""
+    made = getattr(given.get("env"), "settings", None)
+    if isinstance(made, EnvSettings):
+        given = {**vars(made), **given, "env": made.env}
+    return {**given, **own.adopt({k: v for k, v in given.items() if not isinstance(v, str)})}
 
 
 def checked(algorithm: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """All the settings of `train`: the preset's under the given ones, with a canonical `env`."""
-    if algorithm not in ALGORITHMS:
-        raise unknown("algorithm", algorithm, ALGORITHMS)
-    entry = ALGORITHMS[algorithm]
-    for name in given.keys() - names(*entry.groups):
-        if takers := [other for other, x in ALGORITHMS.items() if name in names(*x.groups)]:
-            raise InputError(f"{flag(name)} is for {', '.join(takers)}, not {algorithm}.")
-    refuse_unknown(given, *entry.groups)
-    evolved = SearchSettings in entry.parts
-    preset = _RECURRENT if evolved and _is_recurrent(given) else {}
-    values = flatten(*(group.pick({**preset, **entry.preset, **given}) for group in entry.groups))
-    if _is_recurrent(values) and (
-        not evolved or values["rank"] or Parts.pick(values).reads_behaviour
-    ):
-        raise InputError(
-            "--network gru is trained by evolution from returns alone: not by a learner, the "
-            "critic, the behaviour embedding or --rank. Use pe-saerl, ncs or ces, or --history N."
-        )
-    EliteSettings.pick(values).resolved_episodes()
-    if evolved:
-        Parts.pick(values)
-    elif values["virtual_batch_norm"] or values["precision"] != "float32":
-        raise InputError(
-            f"{algorithm} takes neither --virtual-batch-norm nor --precision. Leave them out, and "
-            "start from no run that has them."
-        )
-    if values.get("rank") and (is_own(values["network"]) or values["layer_norm"]):
-        raise InputError(
-            "--rank must know a network's layers. Use a built-in one without --layer-norm, or "
-            "leave it out."
-        )
-    if learner.OffPolicySettings in entry.parts and is_own(values["network"]):
-        raise InputError(
-            f"{algorithm} adds outputs to its network, so it needs a built-in one. Shape that with "
-            "--hidden, --activation and --layer-norm, or use ppo or pe-saerl."
-        )
-    if any(is_own(values.get(part)) for part in ("network", "embedding", "surrogate")):
-        # Such a part was written for the pictures as they come.
-        values["channels_first"] = bool(values["channels_first"])
-    values |= flatten(EnvSettings.pick(values).canonical())
-    if is_own(values["env"]) or values["env"].startswith("gymnasium:"):
-        # arcsinh has a unit, which is known to suit only the built-in simulators.
-        values["compress_observations"] &= "compress_observations" in given
-    if "stall_frames" in values and not is_own(values["env"]) and parse_env(values["env"]).delayed:
-        if values["stall_frames"]:
-            raise InputError(
-                "with delay_reward, --stall-frames would cut unpaid episodes. Omit it."
-            )
-        values["stall_frames"] = 0
-    return values
+    """All the settings of `train`, as config.json has them before they are resolved."""
+    return flatten(entry_of(algorithm).config.of(**given))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.catalogue import parse_env
-from jaxsaerl.settings.fields import Count, Range, Settings, flag
+from jaxsaerl.settings.fields import AUTO, Count, Range, Settings, flag
 from jaxsaerl.settings.own import is_own
 
 ATARI_FRAME_SKIP = 4
@@ -118,10 +118,10 @@ class PolicySettings(Settings):
 class RolloutSettings(Settings):
     """How a population is played."""
 
-    episodes: int | None = None
+    episodes: int = AUTO
     """Episodes in a fitness, from starts that a generation shares. By default 1 for a
     distribution-based search and on Atari, and otherwise 3."""
-    stall_frames: Count | None = None
+    stall_frames: Count = AUTO
     """End a training episode after this many frames without a reward. Tests never do. By default
     3,000 on Atari, and elsewhere 0: never."""
     chunk: int | None = None

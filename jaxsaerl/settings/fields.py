@@ -32,6 +32,14 @@ class Range:
 
 # Settings become 32-bit numbers on the device; only frame budgets stay on the host.
 _DEFAULT_RANGES = {int: Range(1, 2**31 - 1), float: Range(1e-30, 1e30)}
+AUTO: Any = None
+"""The default of a setting that is chosen once the environment is known."""
+# These only scale numbers, so a sweep can trace them. All others decide shapes or programs.
+RATES = (
+    *("learning_rate", "step_size", "actor_rate", "step_size_rate", "diversity_weight"),
+    *("discount", "target_rate", "target_entropy", "final_epsilon", "exploration_fraction"),
+    *("gae_lambda", "entropy_weight", "value_weight", "clip_range", "max_gradient_norm"),
+)
 Seed = Annotated[int, Range(0, 2**32 - 1)]
 Count = Annotated[int, Range(0, 2**31 - 1)]
 Frames = Annotated[int, Range(1, 10**18)]
@@ -96,6 +104,12 @@ def check(name: str, rule: Any, value: Any) -> Any:
     """`value` in the type that the annotation `rule` asks for, or an InputError."""
     if name in OWN_SETTINGS and is_own(value):
         return value
+    if any(kind.__name__ == "Tracer" for kind in type(value).__mro__):
+        if name in RATES:
+            return value
+        raise InputError(f"{name} must be static. These may be traced: {', '.join(RATES)}.")
+    if hasattr(value, "item") and getattr(value, "shape", None) == ():
+        value = value.item()
     origin, parts, bounds = get_origin(rule), get_args(rule), None
     if origin in (Union, UnionType):
         (inner,) = (part for part in parts if part is not NoneType)

@@ -1,9 +1,10 @@
-"""Settings of the critic and the learners, and their standard values for each kind of input."""
+"""Settings of the learners, `saerl`'s population, PPO and A3C, and their standard values."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
-from jaxsaerl.settings.fields import Count, Range, Settings
+from jaxsaerl.base.errors import InputError
+from jaxsaerl.settings.fields import AUTO, Count, Range, Settings
 
 # Longer returns bias the values, but carry the news of a fall back sooner.
 N_STEP_WITH_TERMINATIONS = 3
@@ -48,11 +49,11 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
 class CriticSettings(Settings):
     """How the critic learns. Open defaults follow the observations: see docs/algorithms.md."""
 
-    critic_updates: float | None = None
+    critic_updates: float = AUTO
     """Updates for each action played. In pe-saerl this is the first rate, which then falls."""
-    batch_size: Annotated[int, Range(2, 2**20)] | None = None
+    batch_size: Annotated[int, Range(2, 2**20)] = AUTO
     """Transitions in an update. It grows by as many again for every --envs-a-batch in play."""
-    envs_a_batch: int | None = None
+    envs_a_batch: int = AUTO
     """Beyond this many environments or episodes at once, more data makes the batches larger and not
     the updates more. By default 32."""
     discount: Annotated[float, Range(0, 0.9999)] = 0.99
@@ -62,7 +63,7 @@ class CriticSettings(Settings):
     takes 1, and 3 while its replay buffer holds a termination. dqn takes 3, and 20 on Atari."""
     target_rate: Annotated[float, Range(1e-6, 1)] = 0.02
     """The share of its gap that a target network closes at each update."""
-    replay_size: Annotated[int, Range(1024, 2**30)] | None = None
+    replay_size: Annotated[int, Range(1024, 2**30)] = AUTO
     """Steps that the replay buffer holds. By default 100,000, and 250,000 for sac's learner."""
 
 
@@ -93,11 +94,13 @@ class RlActorSettings(Settings):
 class OffPolicySettings(Settings):
     """The learner's play. Open defaults follow the observations: see docs/algorithms.md."""
 
-    num_envs: int | None = None
+    num_envs: int = AUTO
     """Environments in play at once."""
-    learning_rate: float | None = None
+    learning_rate: float = AUTO
     """Adam's, at first. It falls along a cosine over the schedule, to a tenth."""
-    random_frames: Count | None = None
+    optimizer: str | None = None
+    """An Optax transformation with a rate of its own, such as 'optax:adamw(3e-4)'."""
+    random_frames: Count = AUTO
     """Frames of random play before the first update. By default at most a tenth of the schedule."""
 
 
@@ -119,3 +122,129 @@ class QLearnerSettings(Settings):
     """The chance of a random action in training, once it has fallen from 1."""
     exploration_fraction: Annotated[float, Range(1e-9, 1)] = 0.2
     """The share of the schedule over which it falls."""
+
+
+ATARI_STALL_FRAMES = 3000
+# A larger population is meant for an accelerator, which the learner should fill too.
+_LARGE, _MEMBERS_AN_ENV = 64, 4
+_SHORT_EPISODE = 250
+
+
+@dataclass(frozen=True, kw_only=True)
+class PopulationSettings(Settings):
+    """saerl's population."""
+
+    population: Annotated[int, Range(2, 2**24)] = AUTO
+    """Members of a generation. By default 6."""
+    population_share: Annotated[float, Range(0, 1)] | None = None
+    """Fix the population's share of the frames. By default it follows the returns."""
+    inject_actor: bool = AUTO
+    """Restart the population from the learner's actor whenever that is the elite. On by default for
+    pictures, whose features must be learnt. On vectors it has shown no gain."""
+    share_replay: bool = True
+    """Put the population's steps into the learner's replay buffer. With continuous actions, only
+    those of members that beat the learner's training returns."""
+    code_size: int = 32
+    """The most directions in which a member's last layer can differ from the others'."""
+    probes: int = 512
+    """Stored states to which those directions are fitted, and on which the critic scores."""
+    candidates: Annotated[int, Range(1, 100_000)] = AUTO
+    """Children that the critic scores for each one that plays. By default 1."""
+    trust: bool = True
+    """Draw fewer candidates when real returns do not bear out the critic's ranking."""
+
+
+def standard_population(
+    given: Any, discrete: bool, pictures: bool, atari: bool, max_steps: int
+) -> dict[str, Any]:
+    """The values of the settings that `given` leaves open. Short episodes and games of chance
+    get more validation, the former as far as a tenth of the run pays for one."""
+    population = given.population or 6
+    tenth = (given.schedule_frames or given.frames) // 10
+    affordable = min(max(tenth // max_steps // 4, 1), 3) * 4
+    noisy = 20 if discrete else affordable if max_steps <= _SHORT_EPISODE else 4
+    standard = {
+        "population": population,
+        "candidates": 1,
+        "episodes": 1,
+        "inject_actor": pictures,
+        "stall_frames": ATARI_STALL_FRAMES * atari,
+        "num_envs": population // _MEMBERS_AN_ENV if population > _LARGE else None,
+    }
+    validation = given.validation_episodes or (8 if atari else noisy)
+    open_ = {name: value for name, value in standard.items() if getattr(given, name) is None}
+    return open_ | {"validation_episodes": validation}
+
+
+Weight = Annotated[float, Range(0, 1e6)]
+
+_COMMON = {"discount": 0.99, "value_weight": 0.5, "entropy_weight": 0.01}
+_PPO = _COMMON | {"gae_lambda": 0.95, "max_gradient_norm": 0.5, "clip_range": 0.2}
+_PPO |= {"num_envs": 8, "segment": 128, "epochs": 4, "minibatches": 4}
+_A3C = _COMMON | {"gae_lambda": 1.0, "max_gradient_norm": 40.0, "num_envs": 16, "segment": 5}
+# By kind of environment. docs/algorithms.md says where they come from.
+_STANDARD: dict[str, dict[str, dict[str, Any]]] = {
+    "ppo": {
+        "atari": _PPO | {"learning_rate": 2.5e-4, "clip_range": 0.1},
+        "image": _PPO | {"learning_rate": 2.5e-3, "minibatches": 8},
+        "vector": _PPO | {"learning_rate": 1e-3},
+        "continuous": _PPO
+        | {"learning_rate": 3e-4, "segment": 256, "epochs": 10, "minibatches": 32}
+        | {"entropy_weight": 0.0},
+    },
+    "a3c": {
+        "atari": _A3C | {"learning_rate": 7e-4},
+        "image": _A3C | {"learning_rate": 4e-3, "segment": 20},
+        "vector": _A3C | {"learning_rate": 2e-3, "segment": 20},
+        "continuous": _A3C | {"learning_rate": 7e-4, "segment": 20, "entropy_weight": 1e-4},
+    },
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientSettings(Settings):
+    """PPO and A3C. Defaults follow the kind of environment: see docs/algorithms.md."""
+
+    num_envs: int = AUTO
+    """Environments in play at once. In A3C each has an actor-learner of its own."""
+    segment: int = AUTO
+    """Steps of each environment between updates."""
+    learning_rate: float = AUTO
+    """At first. It falls linearly over the schedule, to a hundredth."""
+    optimizer: str | None = None
+    """An Optax transformation with a rate of its own, such as 'optax:adamw(3e-4)'."""
+    discount: Annotated[float, Range(0, 1)] = AUTO
+    """Of future rewards."""
+    gae_lambda: Annotated[float, Range(0, 1)] = AUTO
+    """The λ of generalised advantage estimation."""
+    entropy_weight: Weight = AUTO
+    """Of the bonus for undecided actions."""
+    value_weight: Weight = AUTO
+    """Of the values' squared error, which is halved first."""
+    max_gradient_norm: float = AUTO
+    """A longer gradient is shortened to this."""
+
+    def resolved(self, algorithm: str, kind: str) -> Self:
+        standard = _STANDARD[algorithm][kind]
+        return replace(self, **{k: v for k, v in standard.items() if getattr(self, k) is None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class PpoSettings(GradientSettings):
+    """PPO and A3C. Defaults follow the kind of environment: see docs/algorithms.md."""
+
+    epochs: int = AUTO
+    """ppo: passes over each segment."""
+    minibatches: int = AUTO
+    """ppo: updates in each pass."""
+    clip_range: float = AUTO
+    """ppo: how far an action's odds may move before they stop earning (ε)."""
+
+    def resolved(self, algorithm: str, kind: str) -> Self:
+        made: Any = super().resolved(algorithm, kind)
+        if (steps := made.num_envs * made.segment) % made.minibatches:
+            raise InputError(
+                f"--minibatches {made.minibatches} must divide --num-envs x --segment, which is "
+                f"{steps}."
+            )
+        return made

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
 
-from jaxsaerl.settings import algorithms, embedding, meta, search, surrogate
+from jaxsaerl.settings import algorithms, meta, search
 from jaxsaerl.settings.catalogue import ENVIRONMENTS
 from jaxsaerl.settings.environment import NetworkName
 from jaxsaerl.settings.fields import check
@@ -47,9 +47,9 @@ def _written_out() -> dict[str, list[str]]:
     parts = {
         "searches": search.SearchName,
         "acceptance rules": search.AcceptanceName,
-        "embeddings": embedding.EmbeddingName,
-        "decodings": embedding.DecodingName,
-        "surrogates": surrogate.SurrogateName,
+        "embeddings": search.EmbeddingName,
+        "decodings": search.DecodingName,
+        "surrogates": search.SurrogateName,
         "networks": NetworkName,
     }
     return {

@@ -21,7 +21,7 @@ from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.catalogue import SIMULATORS, parse_arguments
 
 CUSTOM = "custom:"
-OWN_SETTINGS = ("env", "network", "embedding", "surrogate", "tasks")
+OWN_SETTINGS = ("env", "network", "embedding", "surrogate", "optimizer", "tasks")
 _REFERENCE = re.compile(r"([^:()]+):([\w.]+)(\(.*\))?", re.DOTALL)
 _REGISTERED = re.compile(r"(gymnasium:)?([\w.]+):([\w./-]+)(\(.*\))?", re.DOTALL)
 _logger = logging.getLogger("jaxsaerl")
@@ -121,9 +121,12 @@ def _adopted(setting: str, value: Any) -> Any:
         return Own.of(value.strip(), partial(_call, module, match[2], values, named))
     if value is None or isinstance(value, int | float | list | dict | Path):
         return value  # For the setting's own check to judge.
-    named = value[0] if isinstance(value, tuple) and value else getattr(value, "func", value)
-    name = getattr(named, "__name__", type(named).__name__)
-    return Own.of(name, value if _makes(value) else partial(_same, value))
+    return Own.of(_name_of(value), value if _makes(value) else partial(_same, value))
+
+
+def _name_of(value: Any) -> str:
+    named = value[0] if type(value) is tuple and value else getattr(value, "func", value)
+    return getattr(named, "__name__", type(named).__name__)
 
 
 def adopt(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -145,6 +148,15 @@ def function(option: str, given: Any) -> Callable:
     if not callable(given):
         raise InputError(f"--{option} must be a function, or module:function, not {given!r}.")
     return given
+
+
+def algorithm(given: Any) -> Any:
+    """A built-in algorithm's name as it is, and a factory or module:function as an `Own`."""
+    if given is None or is_own(given) or (isinstance(given, str) and ":" not in given):
+        return given
+    factory = function("algorithm", given)
+    name = given if isinstance(given, str) else _name_of(given)
+    return Own.of(name.strip(), partial(_same, factory))
 
 
 def supply(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

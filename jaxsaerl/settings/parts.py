@@ -7,10 +7,9 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.settings import strategies
-from jaxsaerl.settings.embedding import EmbeddingSettings
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
 from jaxsaerl.settings.learner import (
+    ATARI_STALL_FRAMES,
     ENVS_A_BATCH,
     REPLAY_SIZE,
     STANDARD,
@@ -19,9 +18,14 @@ from jaxsaerl.settings.learner import (
     RlActorSettings,
 )
 from jaxsaerl.settings.own import is_own
-from jaxsaerl.settings.population import ATARI_STALL_FRAMES
-from jaxsaerl.settings.search import SearchSettings
-from jaxsaerl.settings.surrogate import SurrogateSettings
+from jaxsaerl.settings.search import (
+    EmbeddingSettings,
+    SearchSettings,
+    SurrogateSettings,
+    has_matrix,
+    is_centred,
+    population_rule,
+)
 
 # A matrix strategy takes about D³ operations a generation. Above the first of these it moves to a
 # subspace unless told otherwise, and above the second it is refused.
@@ -80,7 +84,7 @@ class Parts(NamedTuple):
             if conflict:
                 raise InputError(message)
         name, population = parts.search.search, parts.search.population
-        least, multiple = strategies.population_rule(name)
+        least, multiple = population_rule(name)
         if population is not None and (population < least or population % multiple):
             rule = f" and a multiple of {multiple}" if multiple > 1 else ""
             raise InputError(
@@ -103,6 +107,10 @@ class Parts(NamedTuple):
                 search.rank and not (plain and search.search in ("open-es", "ces")),
                 "--rank never forms a member's weights, so it needs --search open-es or ces, "
                 "--surrogate none, and no embedding.",
+            ),
+            (
+                search.optimizer and (search.rank or search.search in ("ncs", "ces")),
+                "--optimizer is for evosax's strategies that estimate a gradient, without --rank.",
             ),
             (
                 search.parents and search.search != "ces",
@@ -189,7 +197,7 @@ class Parts(NamedTuple):
     def members(self) -> int:
         """Policies that play a generation: the population, and a centre and RL actor beside it."""
         assert self.search.population
-        beside = self.has_actor and strategies.is_centred(self.search.search)
+        beside = self.has_actor and is_centred(self.search.search)
         return self.search.population + 2 * beside
 
     @property
@@ -225,7 +233,7 @@ class Parts(NamedTuple):
     def rollouts(self, given: RolloutSettings, atari: bool) -> RolloutSettings:
         """`given` with its defaults. A search that compares across generations must average over
         the starts, but Atari's episodes are too long for that: only the elite gets more."""
-        centred = strategies.is_centred(self.search.search)
+        centred = is_centred(self.search.search)
         return replace(
             given,
             episodes=given.episodes or (1 if centred or atari else 3),
@@ -251,12 +259,12 @@ class Parts(NamedTuple):
             search=parts._resolve_search(policy),
             critic=critic,
             critic_network=replace(self.critic_network, critic_hidden=hidden),
-            actor=replace(self.actor, actor_rate=self.actor.actor_rate or rates.actor_rate),
+            actor=replace(self.actor, actor_rate=_first(self.actor.actor_rate, rates.actor_rate)),
         )
 
     def _resolve_embedding(self, size: int) -> EmbeddingSettings:
         given, name = self.embedding, self.search.search
-        matrix, decoding = strategies.has_matrix(name), given.decoding
+        matrix, decoding = has_matrix(name), given.decoding
         if matrix and size > _MATRIX_DIMENSIONS and given.embedding != "none":
             decoding = decoding or "subspace"
         embedding: Any = self._embedding
@@ -293,8 +301,8 @@ class Parts(NamedTuple):
         step_size = (
             (0.1 if policy.virtual_batch_norm else 0.2) if ncs else wide * _rates(policy).step_size
         )
-        step_size = given.step_size or (
-            0.01 if self.embedding.decoding == "subspace" else step_size
+        step_size = _first(
+            given.step_size, 0.01 if self.embedding.decoding == "subspace" else step_size
         )
         # Normalised layers ignore their weights' scale, which then sets what a mutation changes.
         bound = _NORMALISED_RANGES.get(given.search, 0.0) if policy.virtual_batch_norm else 0.0
@@ -305,5 +313,5 @@ class Parts(NamedTuple):
             parents=parents,
             initial_range=_first(given.initial_range, bound),
             step_size=step_size,
-            learning_rate=given.learning_rate or step_size * math.sqrt(population) / 25,
+            learning_rate=_first(given.learning_rate, step_size * math.sqrt(population) / 25),
         )

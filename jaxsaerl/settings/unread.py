@@ -52,6 +52,8 @@ def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
         ignored.add("threads")
     if settings.get("critic_norm") == "batch" and settings["critic_hidden"] is not None:
         ignored.add("target_rate")
+    if settings.get("optimizer"):
+        ignored.add("learning_rate")
     # These two resolve to nothing where they do not apply.
     ignored |= {name for name in ("physics", "compress_observations") if not settings.get(name)}
     return [name for name in given if name in ignored]

@@ -21,7 +21,7 @@ from jaxsaerl.runs.training import with_source
 from jaxsaerl.settings import algorithms
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import check, refuse_unknown
-from jaxsaerl.settings.launch import LocalSettings
+from jaxsaerl.settings.run import LocalSettings
 from jaxsaerl.studies import grid
 from jaxsaerl.studies.grid import Cell, Scale, StudyFile
 
@@ -237,7 +237,9 @@ class _Runner:
             settings = with_source(cell.algorithm, cell.settings | self._source(cell, seeds[0]))
             if "env" in settings:
                 settings = algorithms.checked(cell.algorithm, settings)
-            launch.train_seeds(cell.algorithm, settings, runs, self._how, partial(self._fail, cell))
+            with launch.machine(self._how.settings):
+                failed = partial(self._fail, cell)
+                launch.train_seeds(cell.algorithm, settings, runs, True, self._how, failed)
         except Exception as error:
             if len(runs) == 1 or not any(run.holds_run() for run in runs.values()):
                 return self._fail(cell, runs, error)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsaerl.algorithms import class_of
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Environment
@@ -23,8 +24,7 @@ from jaxsaerl.envs.load import load
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.training import with_source
-from jaxsaerl.runs.training_job import class_of
-from jaxsaerl.settings import algorithms, meta, own
+from jaxsaerl.settings import meta, own
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flag, flatten
 from jaxsaerl.settings.unread import unread
@@ -63,9 +63,10 @@ def _resolved(cell: Cell, given: dict[str, Any], env_of: Any = _loaded) -> dict[
         if name != "env":
             own.part(name, part)
     if "env" in given:
-        values = algorithms.checked(cell.algorithm, given)
-        env = env_of(EnvSettings.pick(values))
-        settings, protocol = class_of(cell.algorithm).resolve(values, env), env.protocol
+        kind = class_of(cell.algorithm)
+        config = kind.Config.of(**given)
+        env = env_of(EnvSettings.pick(vars(config)))
+        settings, protocol = flatten(kind.resolve(config, env)), env.protocol
     else:
         with closing(job.prepare(cell.algorithm, given)) as made:
             settings, protocol = made.settings, made.protocol

@@ -20,8 +20,8 @@ from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.base.files import safe_name
 from jaxsaerl.settings import algorithms, goal_search, meta, own
 from jaxsaerl.settings.fields import check, refuse_unknown
-from jaxsaerl.settings.launch import MOST_RUNS, parse_seeds
 from jaxsaerl.settings.listing import built_in_studies
+from jaxsaerl.settings.run import MOST_RUNS, parse_seeds
 
 Scale = Literal["smoke", "laptop", "paper"]
 
@@ -191,7 +191,7 @@ def _listed(value: Any) -> list[Any]:
 @cache
 def _list_settings() -> set[str]:
     """Those of which one value is a list."""
-    groups = {group for entry in algorithms.ALGORITHMS.values() for group in entry.groups}
+    groups = {group for entry in algorithms.ALGORITHMS.values() for group in entry.config.groups()}
     return {
         name
         for group in (*groups, *meta.GROUPS, *goal_search.GROUPS, meta.MetaTestSettings)

@@ -168,7 +168,7 @@ def test_a_run_refuses_a_family_of_other_sizes(tmp_path):
 
 def test_a_gymnasium_factory_is_a_family_and_any_environment_is_a_task(tmp_path):
     winds = jaxsaerl.TaskFamily.from_gymnasium("wind", Wind, goals=(1.0, 3.0), horizon=5)
-    with mock.patch("jaxsaerl.algorithms.goal_search.CHECK_TASKS", 2):
+    with mock.patch("jaxsaerl.algorithms.meta._CHECK_TASKS", 2):
         jaxsaerl.meta_train("goal-search", winds, frames=2500, discount=0.5, **SMALL, out=tmp_path)
     policy = jaxsaerl.adapt(tmp_path, env="puzzles:Wind(2.7)")
     assert (policy.episodes, policy.frames) == (10, 50)
@@ -191,7 +191,7 @@ def test_an_environment_is_cut_at_the_familys_horizon_or_at_its_own_earlier_limi
 
     planets = jaxsaerl.TaskFamily.from_gymnasium("planets", pendulum, goals=(2.0, 15.0), horizon=20)
     # One worker for each held-out task would take most of the time.
-    with mock.patch("jaxsaerl.algorithms.goal_search.CHECK_TASKS", 1):
+    with mock.patch("jaxsaerl.algorithms.meta._CHECK_TASKS", 1):
         jaxsaerl.meta_train("goal-search", planets, frames=40, **SMALL, out=tmp_path)
     for limit, steps in ((200, 20), (7, 7)):
         policy = jaxsaerl.adapt(tmp_path, env=partial(pendulum, 4.0, limit), episodes=1)

@@ -116,7 +116,7 @@ def test_resume_is_exact_on_mujoco_with_two_inner_steps(tmp_path):
             jaxsaerl.meta_train("maml", "ant-velocity", 1, **settings | other)
 
 
-def test_starting_from_a_run_builds_one_driver_and_resuming_needs_no_source(
+def test_starting_from_a_run_builds_one_algorithm_and_resuming_needs_no_source(
     dial, small, dial_run, tmp_path, monkeypatch
 ):
     source = shutil.copytree(dial_run, tmp_path / "source")

@@ -1,20 +1,55 @@
-"""The learner for continuous actions: a soft actor-critic with CrossQ's critics."""
+"""The off-policy learners: a soft actor-critic with CrossQ's critics for continuous actions, and a
+dueling Q-network that explores ε-greedily for discrete ones."""
 
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.envs.base import Box
+from jaxsaerl.envs.base import Box, masked
 from jaxsaerl.learner import losses
 from jaxsaerl.learner.critic import Critic, CriticState
-from jaxsaerl.learner.networks import Layers, Params
+from jaxsaerl.learner.networks import Params
 from jaxsaerl.learner.replay import Batch
-from jaxsaerl.settings.learner import ActorCriticSettings
+from jaxsaerl.settings.learner import ActorCriticSettings, QLearnerSettings
+
+State = TypeVar("State")
+
+
+class Learner(Protocol[State]):
+    """Pure functions of standardised observations. `progress` is the share of the schedule gone."""
+
+    @property
+    def critic_steps(self) -> int:
+        """The count of batches for `update` is a multiple of this."""
+
+    def init(self, key: jax.Array) -> State: ...
+
+    def actor(self, state: State) -> Params:
+        """The weights that act in training."""
+
+    def policy(self, state: State) -> Params:
+        """Those that are tested and saved. `networks.to_vector` makes a policy of them."""
+
+    def with_actor(self, state: State, actor: Params) -> State: ...
+
+    def act(
+        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+    ) -> jax.Array:
+        """Actions that explore, among those that any masks have `allowed`."""
+
+    def value(self, state: State, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+        """The mean Q(s, π(s)) of any policy π that gave `outputs`, which makes it a surrogate."""
+
+    def update(
+        self, key: jax.Array, state: State, batches: Batch, rate: jax.Array
+    ) -> tuple[State, dict[str, jax.Array]]:
+        """Learn from each of `batches` [updates, n, ...] in turn. Returns metrics too."""
+
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -5.0, 2.0
 _FIRST_TEMPERATURE, _TEMPERATURE_RATE = 0.01, 1e-3
@@ -23,7 +58,6 @@ _AVERAGED_SHARE = 0.02
 # In updates of the critics: a trained actor stands still for the first number, and is held near its
 # stored actions (Fujimoto and Gu 2021) by a weight that falls to 0 over the second.
 _WARM_UP, _IMITATION = 2000, 20_000
-_ADAM = optax.adam(1.0)
 
 
 class ActorCriticState(NamedTuple):
@@ -35,6 +69,8 @@ class ActorCriticState(NamedTuple):
     average: Params
     """A running mean of the actor, whose last weights alone can be much worse than the recent
     ones."""
+    updates: jax.Array
+    """Of the actor."""
 
 
 def squashed_gaussian(outputs: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -54,7 +90,7 @@ def squashed_gaussian(outputs: jax.Array, noise: jax.Array) -> tuple[jax.Array, 
 class ActorCritic:
     """A `Learner`."""
 
-    network: Layers
+    network: Any
     critic: Critic
     space: Box
     settings: ActorCriticSettings
@@ -65,16 +101,24 @@ class ActorCritic:
     def critic_steps(self) -> int:
         return self.settings.actor_delay
 
+    @property
+    def _optimiser(self) -> optax.GradientTransformation:
+        if self.critic.optimizer is None:
+            return optax.adam(1.0)
+        parts = {"actor": self.critic.optimizer, "temperature": optax.adam(1.0)}
+        return optax.partition(parts, tuple(parts))
+
     def init(self, key: jax.Array) -> ActorCriticState:
         actor_key, critic_key = jax.random.split(key)
         actor = self.network.init(actor_key, jnp.zeros((1, *self.critic.env.observation_shape)))
         own = actor, jnp.array(math.log(_FIRST_TEMPERATURE), float)
-        return ActorCriticState(self.critic.init(critic_key), *own, _ADAM.init(own), actor)
+        critic, optimiser = self.critic.init(critic_key), self._optimiser.init(own)
+        return ActorCriticState(critic, *own, optimiser, actor, jnp.int32(0))
 
     def actor(self, state: ActorCriticState) -> Params:
         return state.actor
 
-    def reported(self, state: ActorCriticState) -> Params:
+    def policy(self, state: ActorCriticState) -> Params:
         return state.average
 
     def with_actor(self, state: ActorCriticState, actor: Params) -> ActorCriticState:
@@ -113,7 +157,7 @@ class ActorCritic:
 
         metrics: dict[str, jax.Array]
         state, metrics = jax.lax.scan(update_both, state, (groups, noise))
-        share = jnp.minimum(count / (_AVERAGED_SHARE * optax.tree.get(state.optimiser, "count")), 1)
+        share = jnp.minimum(count / (_AVERAGED_SHARE * state.updates), 1)
         average = optax.incremental_update(state.actor, state.average, share)
         return state._replace(
             critic=self.critic.with_unit_weights(state.critic), average=average
@@ -133,7 +177,7 @@ class ActorCritic:
     ) -> tuple[ActorCriticState, dict[str, jax.Array]]:
         """And the temperature."""
         temperature, inputs = jnp.exp(state.log_temperature), batch.observations
-        updates = optax.tree.get(state.critic.optimiser, "count")
+        updates = (state.updates + 1) * self.critic_steps
 
         def loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
             actions, log_probs = self._draw(noise, own[0], inputs)
@@ -147,10 +191,58 @@ class ActorCritic:
                 total += jnp.maximum(1 - updates / _IMITATION, 0) * jnp.mean(strays**2)
             return total, entropy
 
-        gradient, entropy = jax.grad(loss, has_aux=True)((state.actor, state.log_temperature))
-        (changes, change), optimiser = _ADAM.update(gradient, state.optimiser)
+        own = state.actor, state.log_temperature
+        gradient, entropy = jax.grad(loss, has_aux=True)(own)
+        (changes, change), optimiser = self._optimiser.update(gradient, state.optimiser, own)
         rate *= (updates > _WARM_UP) | (not self.trained)
         actor = jax.tree.map(lambda x, change: x + rate * change, state.actor, changes)
         log_temperature = state.log_temperature + _TEMPERATURE_RATE * change
         after = state._replace(actor=actor, log_temperature=log_temperature, optimiser=optimiser)
+        after = after._replace(updates=state.updates + 1)
         return after, {"entropy": entropy, "temperature": temperature}
+
+
+@dataclass(frozen=True, eq=False)
+class QLearner:
+    """A `Learner` whose critic is its policy: the best action has the highest advantage."""
+
+    critic: Critic
+    settings: QLearnerSettings
+    critic_steps = 1
+
+    def init(self, key: jax.Array) -> CriticState:
+        return self.critic.init(key)
+
+    def actor(self, state: CriticState) -> Params:
+        return state.params[0]
+
+    policy = actor
+
+    def with_actor(self, state: CriticState, actor: Params) -> CriticState:
+        return state._replace(params=[actor], targets=[actor])
+
+    def epsilon(self, progress: Any) -> jax.Array:
+        """From 1 down to its final value, linearly."""
+        left = jnp.maximum(1 - progress / self.settings.exploration_fraction, 0)
+        return self.settings.final_epsilon + (1 - self.settings.final_epsilon) * left
+
+    def act(
+        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+    ) -> jax.Array:
+        """Each branch explores by itself."""
+        space: Any = self.critic.env.actions
+        advantages = self.critic.network.apply(actor, inputs)[0][:, 1:]
+        best = space.argmax(masked(advantages, allowed))
+        luck = jax.random.uniform(key, (len(inputs), space.size + best[0].size))
+        drawn = space.argmax(masked(luck[:, : space.size], allowed))
+        explores = luck[:, space.size :].reshape(best.shape) < self.epsilon(progress)
+        return jnp.where(explores, drawn, best)
+
+    def value(self, state: CriticState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+        return self.critic.value(state, inputs, outputs)
+
+    def update(
+        self, key: jax.Array, state: CriticState, batches: Batch, rate: jax.Array
+    ) -> tuple[CriticState, dict[str, jax.Array]]:
+        state, loss = jax.lax.scan(partial(self.critic.update, rate=rate), state, batches)
+        return state, {"critic_loss": loss}

@@ -2,7 +2,7 @@
 
 With NCS, a random embedding and the fuzzy classifier it is `pe-fcps-ncs`. With no embedding and no
 surrogate it is its search alone: `ncs` or `ces`. The λ processes of lines 4 and 16 are the first
-axis of every array. The driver repeats `generation` until the frames are spent (lines 3 and 17).
+axis of every array. `run` repeats `generation` until the frames are spent (lines 3 and 17).
 """
 
 from collections.abc import Callable
@@ -13,7 +13,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsaerl.base.storage import INLINE, stored_as
 from jaxsaerl.embedding import Basis
 from jaxsaerl.evolution.rl_actor import RlActor
 from jaxsaerl.policies.policy import Context
@@ -27,7 +26,6 @@ Metrics = dict[str, jax.Array]
 Known = jax.Array | None
 
 
-@stored_as(surrogate=INLINE, actor="scout")  # Their keys in a checkpoint.
 class PeSaerlState(NamedTuple):
     generation: jax.Array
     """Generations so far. In the first, a kept population plays as it is (line 2)."""
