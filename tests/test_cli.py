@@ -1,6 +1,7 @@
 """The command line: what it prints, and what it refuses."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import fields
@@ -103,6 +104,21 @@ def test_list_names_everything_on_offer(capsys):
     assert main(["list"]) == 0
     names = {name for own in jaxsaerl.available().values() for name in own}
     assert {"pe-fcps-ncs", "literal", "atari:Freeway"} < names <= {*capsys.readouterr().out.split()}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_an_algorithms_help_starts_with_its_common_options(algorithm, capsys):
+    assert main(["train", algorithm, "--help"]) == 0
+    text = capsys.readouterr().out
+    head, _, rest = text.partition("\noptions:")
+    common, every = (re.findall(r"^  (--[\w-]+)", x, re.MULTILINE) for x in (head, rest))
+    assert head.count("\n") < 24 and max(map(len, head.splitlines()[3:])) <= 80
+    assert common[:2] == ["--env", "--frames"] and 8 <= len(common) == len({*common}) <= 12
+    assert {*common} < {*every}
+    learns = algorithm in ("saerl", "sac", "dqn", "ppo", "a3c")
+    assert ("--learning-rate" in common) == learns
+    assert ("--population" in common) == (algorithm == "saerl" or not learns)
+    assert not re.search(r"\bformat \d|\bolde?r? runs?", " ".join(text.split()))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 import jaxsaerl
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.cli.options import CommandParser
+from jaxsaerl.cli.overview import overview
 from jaxsaerl.deploy.film import FilmSettings
 from jaxsaerl.policies.saved import policy_file
 from jaxsaerl.runs.folder import RunFolder
@@ -52,17 +53,21 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
 
 
 def train(arguments: Sequence[str]) -> None:
+    # Help shows a named algorithm's own options. Parsing takes all, to say whose a stray one is.
+    own = ALGORITHMS.get(arguments[0]) if {"-h", "--help"} & {*arguments} else None
     rows = "".join(f"\n  {name:<13}{x.config.__doc__}" for name, x in ALGORITHMS.items())
+    listing = (
+        f"Train a policy. ALGORITHM is one of:{rows}\n\n"
+        "`jaxsaerl train ALGORITHM --help` starts with that algorithm's common options."
+    )
     parser = CommandParser(
         "train",
-        f"Train a policy. ALGORITHM is one of:{rows}",
+        overview(arguments[0]) if own else listing,
         usage="%(prog)s ALGORITHM --env NAME --frames N [options]",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("algorithm", metavar="ALGORITHM", help=argparse.SUPPRESS)
     parser.add_new_folder()
-    # Help shows a named algorithm's own options. Parsing takes all, to say whose a stray one is.
-    own = ALGORITHMS.get(arguments[0]) if {"-h", "--help"} & {*arguments} else None
     groups = (
         group
         for entry in ([own] if own else ALGORITHMS.values())

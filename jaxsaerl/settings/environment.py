@@ -38,7 +38,7 @@ class EnvSettings(Settings):
     history: Annotated[int, Range(1, 1000)] | None = None
     """The policy sees this many observations: the newest, and those before it."""
     action_masks: bool | None = None
-    """Obey the environment's action masks. On, except in runs of format 1."""
+    """Obey the environment's action masks. On by default."""
     pipeline: Pipeline | None = None
     """Brax: the physics. By default generalized, which keeps MuJoCo's model."""
     channels_first: bool | None = None
