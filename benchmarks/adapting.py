@@ -1,4 +1,4 @@
-"""The tables and the figures of meta-tests. `record.py` writes them."""
+"""The tables and the figure of meta-tests. `record.py` writes them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cells import interval, number
+from cells import interval, number, spread
 from run_files import Run
 
 # Each holds a list of numbers: one for each step, or the last step's for each task.
@@ -76,67 +76,49 @@ def table(rows: list[dict[str, Any]]) -> list[list[str]]:
     return lines
 
 
-def _mean_by_label(rows: list[dict[str, Any]]) -> dict[str, Test]:
-    """Over training seeds, which share their held-out tasks."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[row["algorithm"]].append(row)
-    return {
-        label: {
-            key: np.mean([np.array(row[key].split(), float) for row in own], axis=0)
-            for key in (*COLUMNS, "selected")
-        }
-        for label, own in groups.items()
-    }
+def gains(columns: dict[str, tuple[list[dict[str, Any]], str, str]]) -> list[list[str]]:
+    """Each method's paired gain over MAML. A column is a study's rows, the variant to show, and
+    the variant whose MAML it is set beside. Each of those has one training seed."""
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for title, (rows, variant, base) in columns.items():
+        tests = {row["algorithm"]: row for row in rows}
+        maml = np.array(tests.pop(f"{base}: MAML")["task_returns"].split(), float)
+        for label, row in tests.items():
+            if label.startswith(f"{variant}: "):
+                own = cells[label.partition(": ")[2]]
+                own["Episodes"] = f"{float(row['step_episodes'].split()[-1]):,.0f}"
+                own[title] = _gain(np.array(row["task_returns"].split(), float) - maml)
+    head = ["Episodes", *columns]
+    return [["", *head], *([name, *(own.get(x, "") for x in head)] for name, own in cells.items())]
 
 
-def by_step(rows: list[dict[str, Any]], training: str) -> list[list[str]]:
-    """The tests of one variant, after each gradient step."""
-    tests = _mean_by_label([row for row in rows if row["algorithm"].startswith(f"{training}: ")])
-    count = len(next(iter(tests.values()))["returns"])
-    lines = [["Gradient steps", *map(str, range(count))]]
-    for label, test in tests.items():
-        steps = zip(test["returns"], test["intervals"], strict=True)
-        lines.append([label.partition(": ")[2], *(f"{number(x)} ± {number(y)}" for x, y in steps)])
-    return lines
+def goal_search(rows: list[dict[str, Any]]) -> list[list[str]]:
+    def returns(physics: str, key: str) -> list[list[float]]:
+        envs = (f"{family} on {physics}" for family in FAMILIES)
+        return [[float(row[key]) for row in rows if row["env"] == env] for env in envs]
+
+    return [
+        ["", *(f"`{name}`" for name in FAMILIES)],
+        ["Before adapting", *(number(np.mean(x)) for x in returns("mujoco", "before"))],
+        ["After adapting", *map(spread, returns("mujoco", "test_return"))],
+        ["The same on Brax", *map(spread, returns("brax", "test_return"))],
+        ["With the goal known", *(number(np.mean(x)) for x in returns("mujoco", "oracle"))],
+    ]
 
 
-def by_method(rows: list[dict[str, Any]], trainings: tuple[str, ...]) -> list[list[str]]:
-    """The tests of these variants, beside the first one's MAML on the same tasks."""
-    tests = _mean_by_label([x for x in rows if x["algorithm"].partition(": ")[0] in trainings])
-    maml = tests.pop(f"{trainings[0]}: MAML")
-    lines = [["", "Episodes", "Fresh rollouts", "As selected", "Gain over MAML"]]
-    for label, test in {"MAML": maml, **tests}.items():
-        returns = test["task_returns"]
-        lines.append(
-            [
-                label if len(trainings) > 1 else label.rpartition(": ")[2],
-                f"{test['step_episodes'][-1]:,.0f}",
-                _estimate(returns),
-                "".join(map(number, test["selected"])),
-                "" if test is maml else _gain(returns - maml["task_returns"]),
-            ]
-        )
-    return lines
-
-
-def _draw(families: dict[str, dict[str, Test]], by_episodes: bool, path: Path) -> None:
+def draw(rows: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    for axes, (name, tests) in zip(figure.subplots(1, 4), families.items(), strict=False):
+    for axes, (name, tests) in zip(figure.subplots(1, 4), by_family(rows).items(), strict=False):
         for method, (label, colour) in METHODS.items():
             test = tests[method]
-            x = test["step_episodes"] if by_episodes else np.arange(len(test["returns"]))
-            shown = x > 0 if by_episodes else slice(None)  # A log scale has no 0.
-            x, mean, half = x[shown], test["returns"][shown], test["intervals"][shown]
-            if method == "maml-long" and not by_episodes:
-                axes.axhline(mean[-1], color=colour, ls="--", label=f"{label}, at its end")
-            elif method != "goal-search" or by_episodes:  # It takes no gradient steps.
-                axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.13, lw=0)
-                axes.plot(x, mean, "o-", color=colour, label=label, markevery=[-1], markersize=4)
-        axes.set_xscale("log" if by_episodes else "linear")
-        axes.set_xlabel("Episodes on the new task" if by_episodes else "Adaptation step", size=9)
+            shown = test["step_episodes"] > 0  # A log scale has no 0.
+            x, mean, half = (test[key][shown] for key in ("step_episodes", "returns", "intervals"))
+            axes.fill_between(x, mean - half, mean + half, color=colour, alpha=0.13, lw=0)
+            axes.plot(x, mean, "o-", color=colour, label=label, markevery=[-1], markersize=4)
+        axes.set_xscale("log")
+        axes.set_xlabel("Episodes on the new task", size=9)
         axes.set_title(name, fontsize=10, loc="left")
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=9)
@@ -144,8 +126,3 @@ def _draw(families: dict[str, dict[str, Test]], by_episodes: bool, path: Path) -
     handles = figure.axes[0].get_lines()
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     figure.savefig(path, dpi=110)
-
-
-def draw(rows: list[dict[str, Any]], folder: Path) -> None:
-    _draw(by_family(rows), False, folder / "bodies-steps.png")
-    _draw(by_family(rows), True, folder / "bodies-episodes.png")

@@ -1,6 +1,7 @@
 """How the tables of the results page write their numbers, and name the trivial baselines."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import stats
@@ -14,6 +15,13 @@ def number(value: float) -> str:
         return f"{value + 0.0:.3g}"
     decimals = 2 - math.floor(math.log10(abs(float(f"{value:.3g}"))))
     return f"{value:,.{max(decimals, 0 if abs(value) >= 1000 else 1)}f}"
+
+
+def spread(returns: Sequence[float] | np.ndarray) -> str:
+    """The mean, and the lowest and the highest if there are several."""
+    if len(returns) < 2:
+        return "".join(map(number, returns))
+    return f"{number(np.mean(returns))} ({number(min(returns))} to {number(max(returns))})"
 
 
 def short_count(value: float) -> str:

@@ -1,17 +1,16 @@
-"""Add finished runs to a file of results, and write its table into docs/results.md.
+"""Add finished runs to a file of results, and write the tables of docs/results.md.
 
 python benchmarks/record.py [NAME DIR...]
 
 A DIR is the folder of the study NAME, or of a single run. A run that is recorded again replaces
 its row, so a long study can be recorded in parts. The trivial baselines that `report --floors`
 left in a run's folder become rows too. With no NAME, it only writes the tables again, as is needed
-after a timing script has saved its figures.
+after a timing script has saved its figures. Figures in the page's sentences are updated by hand.
 """
 
 import argparse
 import csv
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,34 +20,32 @@ import numpy as np
 import reported
 import shares
 import timings
-from cells import number, short_count
 from run_files import Run, finished_runs
 
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
-_LENGTH = {"episode_frames": "Episode frames"}
-_SHARE = {"population_share": "Population's share of the frames"}
-# Each table's columns beyond the score: their keys and headings.
-TABLES = {
-    "pe-saerl-atari": {"first": "First generation"} | _LENGTH,
-    "other-atari": _LENGTH,
-    "learners": {},
-    "saerl-peers": _SHARE,
-    "saerl-peers-paper": _LENGTH | _SHARE,
-    "atari-learner": _LENGTH | _SHARE,
-    "saerl-ablation": {},
-    "saerl-rules": {},
-    "saerl-replay": {},
-    "other-tasks": {},
-    "savings": {},
-    "surrogates": {},
-    "strategies": {},
-    "baselines": {},
-    "goal-search": {"before": "Before adapting", "oracle": "With the goal known"},
-    "maml-bodies": {"before": "Before adapting"},
-    "esnps-bodies": dict.fromkeys(adapting.COLUMNS, ""),
-    "esnps-navigation": dict.fromkeys((*adapting.COLUMNS, "selected"), ""),
-    "esnps-cheetah": dict.fromkeys((*adapting.COLUMNS, "selected"), ""),
+_LENGTH, _SHARE, _META = "episode_frames", "population_share", (*adapting.COLUMNS, "selected")
+# Each file's columns beyond the score.
+FILES = {
+    "pe-saerl-atari": ("first", _LENGTH),
+    "other-atari": (_LENGTH,),
+    "learners": (),
+    "saerl-peers": (_SHARE,),
+    "saerl-peers-paper": (_LENGTH, _SHARE),
+    "atari-learner": (_LENGTH, _SHARE),
+    "saerl-ablation": (),
+    "saerl-rules": (),
+    "saerl-replay": (),
+    "other-tasks": (),
+    "savings": (),
+    "surrogates": (),
+    "strategies": (),
+    "baselines": (),
+    "goal-search": ("before", "oracle"),
+    "maml-bodies": ("before",),
+    "esnps-bodies": adapting.COLUMNS,
+    "esnps-navigation": _META,
+    "esnps-cheetah": _META,
 }
 _META_ROWS = {
     "esnps-bodies": adapting.rows_of,
@@ -92,7 +89,7 @@ def add(name: str, places: list[Path]) -> None:
     rows = [*read(name), *(row for run in runs for row in convert(run))]
     by_key = {tuple(str(row[key]) for key in _KEY): row for row in rows}
     with (RESULTS / f"{name}.csv").open("w", newline="") as file:
-        columns = [*_KEY, "frames", "test_return", *TABLES[name]]
+        columns = [*_KEY, "frames", "test_return", *FILES[name]]
         writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         for key in sorted(by_key, key=lambda key: (*key[:2], int(key[2] or 0))):
@@ -100,65 +97,65 @@ def add(name: str, places: list[Path]) -> None:
             writer.writerow({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
 
 
-def by_seed(name: str) -> list[list[str]]:
-    groups = defaultdict(list)
-    for row in read(name):
-        groups[row["env"], row["algorithm"]].append(row)
-    lines = [["Task", "Algorithm", "Frames", "Mean", "Each seed", *TABLES[name].values()]]
-    for (env, algorithm), rows in groups.items():
-        values = {
-            key: np.array([float(row[key] or "nan") for row in rows])
-            for key in ("frames", "test_return", *TABLES[name])
-        }
-        frames, scores = values.pop("frames"), values.pop("test_return")
-        cells = ["", number(scores.mean()), ""]
-        if frames.any():
-            each = (f"{number(x)} ({row['seed']})" for x, row in zip(scores, rows, strict=True))
-            cells = [short_count(frames.mean()), f"**{cells[1]}**", ", ".join(each)]
-            algorithm = f"`{algorithm}`" if algorithm.islower() else algorithm
-        cells += [number(x.mean()) if np.isfinite(x).all() else "" for x in values.values()]
-        lines.append([f"`{env}`", algorithm, *cells])
-    return lines
-
-
 def peers() -> list[shares.Task]:
     """The two studies share the learners' runs."""
     return shares.tasks([*read("learners"), *read("saerl-peers")])
 
 
-# The tables that are not `by_seed`, by their marks on the page.
+def _atari(*names: str) -> list[list[str]]:
+    rows = [row for name in names for row in read(name)]
+    return shares.grid(rows, {x: x.removeprefix("atari:") for x in sorted(x["env"] for x in rows)})
+
+
+def _learners() -> list[list[str]]:
+    rows = read("learners")
+    tasks = shares.TASKS | {"gymnax:Freeway-MinAtar": "Freeway"}
+    return shares.grid([row | {"algorithm": "Ours"} for row in rows], tasks)
+
+
+def _esnps_gains() -> list[list[str]]:
+    navigation, cheetah = read("esnps-navigation"), read("esnps-cheetah")
+    return adapting.gains(
+        {
+            "Navigation, cold": (navigation, "Cold", "Cold"),
+            "Navigation, warm": (navigation, "Warm", "Cold"),
+            "Cheetah direction, warm": (cheetah, "Specialists", "Specialists"),
+        }
+    )
+
+
+# By their marks on the page.
 _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "saerl-peers": lambda: shares.table(peers()),
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
-    "saerl-rules": lambda: shares.ablation(read("saerl-rules"), read("saerl-peers")),
-    "saerl-replay": lambda: shares.ablation(read("saerl-replay"), []),
+    "atari": lambda: _atari("saerl-peers-paper", "atari-learner"),
+    "learners": _learners,
+    "pe-saerl-atari": lambda: _atari("pe-saerl-atari"),
+    "pe-saerl-table3": reported.final_scores,
     "savings": lambda: shares.savings(read("savings")),
-    "surrogates": lambda: shares.ranked(read("surrogates")),
-    "strategies": lambda: shares.strategies(read("strategies")),
+    "goal-search": lambda: adapting.goal_search(read("goal-search")),
+    "esnps-gains": _esnps_gains,
     "esnps-bodies": lambda: adapting.table(read("esnps-bodies")),
-    "maml-navigation": lambda: adapting.by_step(read("esnps-navigation"), "100 iterations"),
-    "esnps-navigation": lambda: adapting.by_method(read("esnps-navigation"), ("Cold", "Warm")),
-    "maml-cheetah": lambda: adapting.by_step(read("esnps-cheetah"), "Base"),
-    "esnps-cheetah": lambda: adapting.by_method(read("esnps-cheetah"), ("Specialists",)),
-    **reported.LAYOUTS,
-    **timings.LAYOUTS,
+    "plain-loop": timings.plain_loop,
+    "atari-speed": timings.atari_speed,
 }
 
 
 def table(name: str) -> str:
-    head, *body = _LAYOUTS[name]() if name in _LAYOUTS else by_seed(name)
+    head, *body = _LAYOUTS[name]()
     signed = ([re.sub(r"(?<![\w-])-(?=\d)", "−", cell) for cell in line] for line in body)
     return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *signed))
 
 
 def with_tables(page: str) -> str:
-    marked = r"(?s)(<!-- (?!end )([\w-]+) -->\n).*?(?=<!-- end -->)"
-    return re.sub(marked, lambda match: f"{match[1]}\n{table(match[2])}\n", page)
+    """Write the table under each mark. Its last rows, of published figures, stay as they are."""
+    marked = r"(<!-- ([\w-]+) -->\n)(?:\|(?! Published).*\n)*"
+    return re.sub(marked, lambda match: match[1] + table(match[2]), page)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", nargs="?", choices=TABLES)
+    parser.add_argument("name", nargs="?", choices=FILES)
     parser.add_argument("places", nargs="*", type=Path, metavar="DIR")
     arguments = parser.parse_args()
     if arguments.name:
@@ -167,4 +164,4 @@ if __name__ == "__main__":
     if arguments.name in ("saerl-peers", "learners"):
         shares.draw(peers(), PAGE.parent / "figures/peers.png")
     if arguments.name == "esnps-bodies":
-        adapting.draw(read(arguments.name), PAGE.parent / "figures")
+        adapting.draw(read(arguments.name), PAGE.parent / "figures/bodies-episodes.png")

@@ -1,13 +1,12 @@
 """The tables and the figure that set an algorithm beside its peers and its own variants."""
 
-import re
 from collections import defaultdict
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from cells import CONSTANT, RANDOM, number, short_count
+from cells import CONSTANT, RANDOM, number, short_count, spread
 
 TASKS = {
     "mujoco:HalfCheetah-v4": "HalfCheetah",
@@ -63,21 +62,30 @@ def tasks(rows: list[dict[str, Any]]) -> list[Task]:
     ]
 
 
-def _spread(returns: np.ndarray) -> str:
-    return f"{number(returns.mean())} ({number(returns.min())} to {number(returns.max())})"
-
-
 def table(found: list[Task]) -> list[list[str]]:
     lines = [["Task", RANDOM, "`saerl`", *SIDES[1:], "Share", "Population's frames"]]
     for task in found:
-        cells = map(_spread, task.returns)
+        cells = map(spread, task.returns)
         shares = f"**{task.shares[0]:.2f}**", f"{task.population_share:.0%}"
         lines.append([task.name, number(task.random), *cells, *shares])
     shares = np.array([task.shares for task in found])
     for name, counted in (("Mean share", shares), ("With none above 1", np.minimum(shares, 1))):
         lines.append([name, "", *(f"**{x:.2f}**" for x in counted.mean(axis=0)), "", ""])
     wins = (f"{sum(task.clearly_above(peer) for task in found)} of {len(found)}" for peer in (1, 2))
-    return [*lines, ["`saerl` is clearly above it on", "", "", *wins, "", ""]]
+    return [*lines, ["Its best seed is below `saerl`'s worst", "", "", *wins, "", ""]]
+
+
+def grid(rows: list[dict[str, Any]], titles: dict[str, str]) -> list[list[str]]:
+    """A line for each algorithm, and a column for each environment in `titles` that has runs."""
+    returns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if row["env"] in titles:
+            returns[row["algorithm"]][row["env"]].append(float(row["test_return"]))
+    envs = [env for env in titles if any(env in own for own in returns.values())]
+    return [["", *map(titles.get, envs)]] + [
+        [f"`{name}`" if name.islower() else name, *(spread(own[env]) for env in envs)]
+        for name, own in returns.items()
+    ]
 
 
 def ablation(variants: list[dict[str, Any]], peers: list[dict[str, Any]]) -> list[list[str]]:
@@ -88,15 +96,7 @@ def ablation(variants: list[dict[str, Any]], peers: list[dict[str, Any]]) -> lis
         for row in peers
         if row["algorithm"] == "saerl" and (row["env"], row["seed"]) in played
     ]
-    returns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for row in [*defaults, *sorted(variants, key=itemgetter("algorithm"))]:
-        returns[row["algorithm"]][row["env"]].append(float(row["test_return"]))
-    varied = {env for env, _ in played}
-    envs = [env for env in TASKS if env in varied] + sorted(varied - set(TASKS))
-    return [["", *(TASKS.get(env, f"`{env}`") for env in envs)]] + [
-        [name, *(_spread(np.array(own[env])) if own[env] else "" for env in envs)]
-        for name, own in returns.items()
-    ]
+    return grid([*defaults, *sorted(variants, key=itemgetter("algorithm"))], TASKS)
 
 
 def savings(rows: list[dict[str, Any]]) -> list[list[str]]:
@@ -110,35 +110,8 @@ def savings(rows: list[dict[str, Any]]) -> list[list[str]]:
         lines.append([env.partition(":")[2], *trivial])
         for own in (sides["pe-saerl"], sides["evosax"]):
             frames, returns = np.array([(x["frames"], x["test_return"]) for x in own], float).T
-            lines[-1] += [short_count(frames.mean()), _spread(returns)]
+            lines[-1] += [short_count(frames.mean()), spread(returns)]
     return lines
-
-
-def _returns(rows: list[dict[str, Any]]) -> dict[str, list[float]]:
-    """Each algorithm's, over its seeds."""
-    returns = defaultdict(list)
-    for row in rows:
-        returns[row["algorithm"]].append(float(row["test_return"]))
-    return returns
-
-
-def ranked(rows: list[dict[str, Any]]) -> list[list[str]]:
-    """The variants of one task, from the best mean down."""
-    lines = [["", "Final return"]]
-    for name, own in sorted(_returns(rows).items(), key=lambda item: -np.mean(item[1])):
-        score = _spread(np.array(own)) if len(own) > 1 else number(own[0])
-        lines.append([f"`{name}`" if name.islower() else name, score])
-    return lines
-
-
-def strategies(rows: list[dict[str, Any]]) -> list[list[str]]:
-    """Each strategy, and each trivial baseline, in the hundred that its mean return lies in."""
-    bands = defaultdict(list)
-    for label, own in _returns(rows).items():
-        name = re.sub("search=(.*)", r"`\1`", label)
-        bands[int(np.mean(own) // 100)].append(f"{name} {np.mean(own):.0f}")
-    lines = ([f"From {100 * x}", ", ".join(bands[x])] for x in sorted(bands, reverse=True))
-    return [["Mean return", "Strategies"], *lines]
 
 
 def draw(found: list[Task], path: Path) -> None:

@@ -123,10 +123,16 @@ def test_an_ablation_stands_beside_the_defaults_with_the_same_seeds():
         ["The defaults", "30.0 (20.0 to 40.0)"],
         ["No learner", "11.0 (10.0 to 12.0)"],
     ]
-    elsewhere = [rows("No learner", 7)[0] | {"env": "atari:Pong"}]
-    assert import_module("shares").ablation(elsewhere, peers) == [
-        ["", "`atari:Pong`"],
-        ["No learner", "7.00 (7.00 to 7.00)"],
+
+
+def test_a_grid_has_one_number_for_one_seed_and_only_the_tasks_asked_for():
+    rows = scored(("dqn", 1, 1), ("dqn", 1, 5), ("Random play", 0, -2))
+    rows += [rows[0] | {"env": "b"}, rows[0] | {"env": "c", "algorithm": "sac"}]
+    titles = {"b": "B", "unplayed": "U", "gymnax:Pong": "Pong"}
+    assert import_module("shares").grid(rows, titles) == [
+        ["", "B", "Pong"],
+        ["`dqn`", "1.00", "3.00 (1.00 to 5.00)"],
+        ["Random play", "", "-2.00"],
     ]
 
 
@@ -160,7 +166,8 @@ def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval():
 def test_the_recorded_tables_are_those_on_the_results_page():
     page = (ROOT / "docs/results.md").read_text()
     assert import_module("record").with_tables(page) == page
-    assert "| **7,588** | 8,198 (3)" in page
+    assert "| 7,588 (7,066 to 8,198) |" in page
+    assert import_module("record").with_tables(page.replace("7,588 (", "9,999 (")) == page
 
 
 def scored(*rows):
@@ -173,48 +180,19 @@ def test_a_saving_has_each_sides_own_frames_and_seeds():
         ("evosax", 2e6, 5), ("Random play", 0, -1), ("pe-saerl", 1e5, 2), ("pe-saerl", 3e5, 6)
     ) + scored(("Best constant action", 0, 1))
     assert import_module("shares").savings(rows)[1:] == [
-        ["Pong", "-1.00", "1.00", "200k", "4.00 (2.00 to 6.00)", "2M", "5.00 (5.00 to 5.00)"]
+        ["Pong", "-1.00", "1.00", "200k", "4.00 (2.00 to 6.00)", "2M", "5.00"]
     ]
 
 
-def test_a_strategy_is_placed_by_the_mean_of_its_seeds():
-    rows = scored(("search=a", 1, 90), ("search=a", 1, 130), ("Random play", 0, 20))
-    assert import_module("shares").strategies(rows)[1:] == [
-        ["From 100", "`a` 110"],
-        ["From 0", "Random play 20"],
-    ]
-
-
-def test_variants_are_ranked_by_their_means():
-    rows = scored(("a=b", 1, 0), ("a=b", 1, 9), ("Random play", 0, 5))
-    assert import_module("shares").ranked(rows)[1:] == [
-        ["Random play", "5.00"],
-        ["`a=b`", "4.50 (0 to 9.00)"],
-    ]
-
-
-def meta_test(label, **lists):
-    columns = ("step_episodes", "returns", "intervals", "task_returns")
-    return dict.fromkeys(columns, "20") | {"algorithm": label, "selected": ""} | lists
-
-
-def test_the_steps_of_adapting_are_means_over_training_seeds():
+def test_a_variants_gain_is_over_the_maml_of_the_variant_named():
+    returns = {"Warm: ESNPS": "9 110 211", "Cold: MAML": "0 100 200", "Cold: PSNE": "-1 100 201"}
     rows = [
-        meta_test("Base: MAML", returns="0 10", intervals="1 2"),
-        meta_test("Base: MAML", returns="2 30", intervals="3 2"),
-        meta_test("Based: MAML", returns="9 9", intervals="9 9"),
+        {"algorithm": label, "step_episodes": "0 20", "task_returns": own}
+        for label, own in returns.items()
     ]
-    assert import_module("adapting").by_step(rows, "Base") == [
-        ["Gradient steps", "0", "1"],
-        ["MAML", "1.00 ± 2.00", "20.0 ± 2.00"],
+    columns = {"Warm": (rows, "Warm", "Cold"), "Cold": (rows, "Cold", "Cold")}
+    assert import_module("adapting").gains(columns) == [
+        ["", "Episodes", "Warm", "Cold"],
+        ["ESNPS", "20", "**10.0 ± 2.48**", ""],
+        ["PSNE", "20", "", "0 ± 2.48"],
     ]
-
-
-def test_each_variants_gain_is_over_the_first_variants_maml():
-    rows = [
-        meta_test("Warm: ESNPS", task_returns="9 110 211", selected="150"),
-        meta_test("Cold: MAML", task_returns="0 100 200"),
-    ]
-    _, maml, esnps = import_module("adapting").by_method(rows, ("Cold", "Warm"))
-    assert (maml[0], *maml[3:]) == ("MAML", "", "")
-    assert (esnps[0], *esnps[3:]) == ("Warm: ESNPS", "150.0", "**10.0 ± 2.48**")
