@@ -189,7 +189,7 @@ def test_sac_gets_only_the_episodes_that_beat_its_own(stored, tmp_path, monkeypa
     assert 0 < len(better) < 12 and stored[0] == better
 
 
-def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp_path):
+def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp_path, capsys):
     """Alone, the learner stands still on this task, for a return of 0."""
     settings = {"env": "MountainCarContinuous-v0", "frames": 20_000, "critic_updates": 0.05}
     settings |= {"hidden": [32], "critic_hidden": [16], "replay_size": 4096, "candidates": 2}
@@ -198,7 +198,7 @@ def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp
     lines = metrics(tmp_path / "whole")
     first = next(line for line in lines if line["turn"] == "population")
     assert first["elite_from"] == "population" and first["validation_return"] > 50
-    assert run["test_return"] > 80
+    assert run["test_return"] > 80 and " plays, population leads\n" in capsys.readouterr().err
     validated = [line["validation_return"] for line in lines if line["validation_return"]]
     assert validated == sorted(validated)
     assert all(x["learner_frames"] + x["population_frames"] == x["frames"] for x in lines)

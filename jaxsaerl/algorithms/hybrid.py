@@ -247,6 +247,7 @@ class Saerl(Algorithm[SaerlState]):
             "member_frames": np.zeros(self.config.population, np.uint32),
             "failed_members": np.int32(0),
             "scout_adopted": np.False_,
+            "reward_model": np.False_,
         }
 
     def logged(self, metrics: Metrics) -> Metrics:

@@ -21,6 +21,7 @@ from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
 from jaxsaerl.learner.learners import ActorCritic, ActorCriticState, Learner, QLearner
 from jaxsaerl.learner.replay import Replay
+from jaxsaerl.learner.reward_model import Fitted, RewardModel
 from jaxsaerl.policies.baselines import RandomActor
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
@@ -74,6 +75,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self, inner: OffPolicyState[Weights], inputs: Inputs
     ) -> tuple[OffPolicyState[Weights], Metrics]:
         collector, seed = inputs.collector, inputs.collector.seed
+        fitted = self._fitted(inner.experience)
 
         def round_(state: OffPolicyState[Weights]) -> tuple[OffPolicyState[Weights], Metrics]:
             learner, experience, envs, rounds = state
@@ -81,12 +83,22 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             key = key_for(seed, Stream.TRAIN, _PLAY, rounds) if collector.compiled else None
             envs, played = collector.steps(envs, act, self._segment, key)
             experience = self._remember(experience, played)
-            learner, rounds, metrics = self._update(learner, experience, rounds, seed)
+            learner, rounds, metrics = self._update(learner, experience, rounds, seed, fitted)
             metrics = self._round_metrics(played, metrics)
             return OffPolicyState(learner, experience, envs, rounds), metrics
 
         state, rounds = collector.repeat(round_, inner, self._rounds)
-        return state, step_metrics(rounds) | {"frames": self._rounds * self._round_frames}
+        return state, step_metrics(rounds) | {
+            "frames": self._rounds * self._round_frames,
+            "reward_model": fitted.used if fitted else np.False_,
+        }
+
+    def _fitted(self, experience: Experience) -> Fitted | None:
+        """Outside a trace, a task with timely rewards compiles none of the model."""
+        if not (model := self._reward_model):
+            return None
+        unused = model.unused(experience) if compilation.tracing() else None
+        return loops.when(self._pays_late(experience.store), partial(self._fit, experience), unused)
 
     def update_alone(
         self, inner: OffPolicyState[Weights], collector: Collector
@@ -113,9 +125,10 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     ) -> OffPolicyState[Weights]:
         """After the updates that so many frames of its own would have earned."""
         learner, rounds = jax.tree.map(jnp.copy, state.learner), state.rounds  # To be donated.
+        fitted = self._fitted(state.experience)
         learner, rounds = loops.repeat(
             frames // self._round_frames,
-            lambda carry: self._update(carry[0], state.experience, carry[1], seed)[:2],
+            lambda carry: self._update(carry[0], state.experience, carry[1], seed, fitted)[:2],
             (learner, rounds),
         )
         return state._replace(learner=learner, rounds=rounds)
@@ -145,7 +158,12 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS, donate_argnums=0)
     def _update(
-        self, learner: Weights, experience: Experience, rounds: jax.Array, seed: Any
+        self,
+        learner: Weights,
+        experience: Experience,
+        rounds: jax.Array,
+        seed: Any,
+        fitted: Fitted | None,
     ) -> tuple[Weights, jax.Array, Metrics]:
         cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
         rate = self.config.learning_rate * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
@@ -155,7 +173,10 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         # condition below, or XLA fuses the draw with a convolution and takes three times as long.
         keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds))
         size = self._updates * self._batch_size
-        drawn = experience.sample(keys[0], self.replay, size, self.config)
+        sample = partial(experience.sample, keys[0], self.replay, size, self.config)
+        if fitted and self._reward_model:
+            sample = partial(sample, partial(self._reward_model.replaced, fitted, experience.store))
+        drawn = sample()
         drawn = drawn.seen_as(partial(standardised, self.policy, experience.context))
         batches = jax.tree.map(lambda x: x.reshape(self._updates, -1, *x.shape[1:]), drawn)
 
@@ -233,6 +254,12 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
         planned = config.planned_frames // env.frames_per_step // (1 if shares_replay else count)
         self.replay = self.replay.for_steps(planned + self._rounds * self._segment)
+        model = RewardModel(self.replay, self.policy)
+        self._reward_model = (
+            model if len(env.observation_shape) == 1 and not env.relabelling else None
+        )
+        self._pays_late = compilation.staged(model.pays_late)
+        self._fit = compilation.staged(model.fit)
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
         each = self.policy.episode_bytes
         self.memory_share = memory.share_of_device(

@@ -3,7 +3,8 @@
 Rewards get a unit of their own, so that one learning rate serves every task.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +45,7 @@ class RewardStatistics(NamedTuple):
         zero = jnp.zeros(())
         return cls(Moments(*jnp.zeros((3, _EXPONENTS))), zero, zero + jnp.inf, zero)
 
-    def after(self, steps: Transition, ages: jax.Array, counted: jax.Array) -> "RewardStatistics":
+    def after(self, steps: Transition, ages: Any, counted: jax.Array) -> "RewardStatistics":
         """With the `counted` ones among `steps`, which came `ages` steps into their episodes."""
         rewards = jnp.where(counted, steps.rewards, 0).astype(jnp.float32).ravel()
         bins, old = exponent(rewards), self.by_exponent
@@ -93,8 +94,8 @@ class RewardStatistics(NamedTuple):
 
 
 class RewardUnit(NamedTuple):
-    offset: jax.Array
-    scale: jax.Array
+    offset: Any
+    scale: Any
     """The root mean square of the usual rewards, without the offset."""
 
     def standardise(self, rewards: jax.Array) -> jax.Array:
@@ -131,15 +132,25 @@ class Experience(NamedTuple):
         counted = episodes.live & kept[:, None, None]
         return self._replace(store=store).counting(episodes, jnp.arange(ages), counted)
 
-    def sample(self, key: jax.Array, replay: Replay, size: int, settings: CriticSettings) -> Batch:
-        """A batch with scaled rewards, and with continuous actions in [−1, 1]."""
+    def sample(
+        self,
+        key: jax.Array,
+        replay: Replay,
+        size: int,
+        settings: CriticSettings,
+        replaced: Callable[[jax.Array, jax.Array], jax.Array] = lambda places, rewards: rewards,
+    ) -> Batch:
+        """A batch with scaled rewards, and with continuous actions in [−1, 1]. A model may give
+        other standardised rewards for the steps at some places."""
         n_step = settings.n_step or N_STEP_WITH_TERMINATIONS
         reach = settings.n_step or jnp.where(self.store.rows.terminated.any(), n_step, 1)
         # A constant cost keeps untried actions the most valued, which is how some goals are found.
         unit = self.rewards.standard(keep_constant=True)
-        batch = replay.sample(
-            key, self.store, size, n_step, settings.discount, reach, unit.standardise
-        )
+
+        def standardise(places: jax.Array, rewards: jax.Array) -> jax.Array:
+            return replaced(places, unit.standardise(rewards))
+
+        batch = replay.sample(key, self.store, size, n_step, settings.discount, reach, standardise)
         space = replay.env.actions
         actions = space.to_unit(batch.actions) if isinstance(space, Box) else batch.actions
         outlying = jnp.abs(batch.rewards) > LARGEST / 2

@@ -171,10 +171,24 @@ class Replay:
     def _place(self, lanes: jax.Array | int, positions: jax.Array) -> jax.Array:
         return lanes * self._length + positions % self._length
 
-    def _shifted(self, places: jax.Array, by: jax.Array) -> jax.Array:
+    def shifted(self, places: jax.Array, by: Any) -> jax.Array:
         return self._place(places // self._length, places + by)
 
-    def _draw(self, key: jax.Array, store: Store, count: int) -> jax.Array:
+    def following(self, column: jax.Array) -> jax.Array:
+        """Each row's successor in its lane."""
+        return column[self.shifted(jnp.arange(self.capacity), 1)]
+
+    def episodes(self, store: Store) -> tuple[jax.Array, jax.Array]:
+        """For each row, whether it is a step of an episode that is stored from its start to its
+        end, and a number for that episode. A lane's newest episode may not have ended."""
+        places, ages = jnp.arange(self.capacity), store.rows.ages
+        lanes = jnp.minimum(places // self._length, self.lanes - 1)
+        back = (store.end[lanes] - 1 - places) % self._length
+        newest = ages[self._place(lanes, store.end[lanes] - 1)]
+        whole = store.rows.acted & (back > newest) & (back + ages < store.filled[lanes])
+        return whole, jnp.cumsum(store.rows.acted & (ages == 0))[self.shifted(places, -ages)]
+
+    def draw(self, key: jax.Array, store: Store, count: int) -> jax.Array:
         # The oldest rows of a full ring have lost the frames before them.
         lost = self.env.observation_shape[0] if self.env.screen else 0
         usable = jnp.minimum(store.filled, self._length - lost)
@@ -186,12 +200,12 @@ class Replay:
 
     def _observations(self, store: Store, places: jax.Array) -> jax.Array:
         kept, ages = store.rows.observations, store.rows.ages[places]
-        seen = restack(self.env, lambda back: kept[self._shifted(places, -back)], ages)
+        seen = restack(self.env, lambda back: kept[self.shifted(places, -back)], ages)
         return seen * jnp.float32(1 / 255) if self._in_bytes else seen
 
     def observations(self, key: jax.Array, store: Store, count: int) -> jax.Array:
         """Of steps drawn at random."""
-        return self._observations(store, self._draw(key, store, count))
+        return self._observations(store, self.draw(key, store, count))
 
     def sample(
         self,
@@ -201,12 +215,12 @@ class Replay:
         n_step: int,
         discount: float,
         reach: Any = None,
-        standardise: Callable[[jax.Array], jax.Array] = lambda rewards: rewards,
+        standardise: Callable[[jax.Array, jax.Array], jax.Array] = lambda places, rewards: rewards,
     ) -> Batch:
         """Steps drawn at random, with up to `n_step` rewards each. A traced `reach` may lower
         that."""
-        rows, places, times = store.rows, self._draw(key, store, count), jnp.arange(n_step)[None]
-        ahead = self._shifted(places[:, None], times)
+        rows, places, times = store.rows, self.draw(key, store, count), jnp.arange(n_step)[None]
+        ahead = self.shifted(places[:, None], times)
         # After a lost life on Atari, the episode's rows go on beyond its end.
         rewards, ends, code = rows.rewards[ahead], rows.terminated[ahead], jnp.zeros((count, 0))
         if self.env.relabelling and rows.outcomes is not None:
@@ -216,10 +230,10 @@ class Replay:
             ends &= rows.acted[ahead]
         going = jnp.cumsum(~rows.acted[ahead] + ends.astype(int), axis=1) == ends
         going &= times < (n_step if reach is None else reach)
-        rewards = jnp.where(going, standardise(rewards) * discount**times, 0)
+        rewards = jnp.where(going, standardise(ahead, rewards) * discount**times, 0)
         steps = going.sum(axis=1)
         seen, following = (
-            self._observations(store, x) for x in (places, self._shifted(places, steps))
+            self._observations(store, x) for x in (places, self.shifted(places, steps))
         )
         if width := code.shape[1]:
             seen, following = (x.at[:, -width:].set(code) for x in (seen, following))

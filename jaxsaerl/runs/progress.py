@@ -81,6 +81,9 @@ class Progress:
         for key, label in _SHOWN.items():
             if isinstance(value := plain(line.get(key)), float):
                 self._returns[key] = f"{label} {short_score(value, 1)}"
+        sides = (
+            [f"{line['turn']} plays, {line['elite_from']} leads"] if "elite_from" in line else []
+        )
         share, seconds = min(1.0, line[self._unit] / self._budget), max(line["seconds"], 1e-9)
         left = min(seconds * (1 - share) / max(share, 1e-18), most_seconds_left, 1e9)
         share = seconds / (seconds + max(left, 0))
@@ -92,7 +95,7 @@ class Progress:
             f"{short_count(line['frames'] / seconds)}/s",
             f"{timedelta(seconds=round(max(left, 0)))} left",
         ]
-        self._pending = "  ".join([*parts, *self._returns.values()])
+        self._pending = "  ".join([*parts, *self._returns.values(), *sides])
         if time.monotonic() >= self._next_time:
             with suppress(OSError):
                 self._show()
