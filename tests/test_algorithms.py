@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import flax.linen as nn
 import gymnasium
@@ -157,8 +158,7 @@ class Linen(nn.Module):
 
 
 class Nnx(nnx.Module):
-    def __init__(self, inputs, actions):
-        rngs = nnx.Rngs(0)
+    def __init__(self, inputs, actions, rngs):
         self.layers = nnx.List(
             [nnx.Linear(inputs, 16, rngs=rngs), nnx.Linear(16, actions, rngs=rngs)]
         )
@@ -169,7 +169,11 @@ class Nnx(nnx.Module):
 
 @pytest.mark.parametrize(
     ("name", "network", "frames"),
-    [("saerl", Linen(2), 12_000), ("dqn", Nnx(4, 2), 12_000), ("ppo", Nnx(4, 2), 20_000)],
+    [
+        ("saerl", Linen(2), 12_000),
+        ("dqn", Nnx(4, 2, nnx.Rngs(0)), 12_000),
+        ("ppo", partial(Nnx, 4, 2), 20_000),
+    ],
     ids=["saerl", "dqn", "ppo"],
 )
 def test_your_own_network_and_optimiser_learn_and_resume(name, network, frames, tmp_path):
@@ -236,6 +240,84 @@ def test_train_runs_and_resumes_your_own_subclass(env, tmp_path):
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
 
 
+def tallies(first, frames=3, metric=0):
+    class Tally(Climber):
+        def start(self, inputs):
+            return {
+                "matrix": {"sum": first},
+                "key": jax.random.key(0, impl="rbg"),
+                "drawn": jax.random.uniform(inputs.key()),
+            }
+
+        def update(self, inner, inputs):
+            total, again = (
+                inner["matrix"]["sum"] + 0.5,
+                jax.random.uniform(inputs.key()) == inner["drawn"],
+            )
+            return inner | {"matrix": {"sum": total}}, {
+                "frames": 1,
+                "sum": jnp.float32(total),
+                "again": again,
+                "more": metric,
+            }
+
+        def policy_of(self, inner):
+            return jnp.zeros(self.policy.size), self.policy.blank_context()
+
+    return Tally("CartPole-v1", frames=frames)
+
+
+def test_any_state_of_your_own_is_saved_whole_and_its_start_has_keys_of_its_own(tmp_path):
+    kind = type(tallies(jnp.zeros((), jnp.bfloat16)))
+    js.train(kind, env="CartPole-v1", frames=2, test_episodes=1, out=tmp_path)
+    js.resume(tmp_path, frames=4, algorithm=kind)
+    assert [(x["sum"], x["again"]) for x in metrics(tmp_path)] == [
+        (n / 2, False) for n in (1, 2, 3, 4)
+    ]
+
+
+def test_resuming_with_another_optimiser_is_refused_rather_than_lose_its_state(tmp_path):
+    settings = SHORT | SETTINGS["a3c"] | {"env": "CartPole-v1", "test_episodes": 1}
+    js.train("a3c", **settings, optimizer=optax.adam(1e-3), out=tmp_path)
+    with pytest.raises(js.InputError, match="parts of your own as they were"):
+        js.resume(tmp_path, frames=4096, optimizer=optax.sgd(0.1))
+
+
+def test_an_nnx_module_that_takes_rngs_is_drawn_anew_for_each_seed():
+    algorithm = js.algorithms.dqn("CartPole-v1", frames=1, network=partial(Nnx, 4, 2))
+    first, second, again = (algorithm.current_policy(algorithm.init(KEYS[i]))[0] for i in (0, 1, 0))
+    assert np.array_equal(first, again) and not np.allclose(first, second)
+
+
+def test_a_run_whose_weights_are_nan_ends_and_spoils_no_other():
+    def frames(size):
+        return made("ces", step_size=size)[0].run(KEYS[0]).frames
+
+    sound, broken = jax.jit(jax.vmap(frames))(jnp.array([0.1, np.nan]))
+    assert broken < SHORT["frames"] <= sound
+
+
+def test_a_step_on_a_pool_depends_on_its_state_alone():
+    algorithm = made("a3c", "envpool:Pendulum-v1", max_episode_frames=200)[0]
+    first = algorithm.init(KEYS[0])
+    second = algorithm.step(first)[0]
+    wanted = algorithm.step(second)[0].inner.envs.observations
+    weights = jax.tree.map(lambda x: 2 * x, first.inner.weights)
+    algorithm.step(first._replace(inner=first.inner._replace(weights=weights)))
+    np.testing.assert_array_equal(algorithm.step(second)[0].inner.envs.observations, wanted)
+    assert algorithm.act(second, (1.0, 0.0, 0.0)) == algorithm.act(second, [1.0, 0.0, 0.0])
+
+
+def test_an_interrupted_generation_on_a_pool_can_be_taken_again():
+    algorithm = made("ces", "envpool:Pendulum-v1")[0]
+    state = algorithm.init(KEYS[0])
+    wanted = algorithm.step(state)[1]["returns"]
+    interrupted = mock.patch("jaxsaerl.rollout.shards.Shards.play", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        algorithm.step(state)
+    np.testing.assert_array_equal(algorithm.step(state)[1]["returns"], wanted)
+
+
 class Count(NamedTuple):
     key: jax.Array
     frames: jax.Array
@@ -271,6 +353,17 @@ def test_train_runs_and_resumes_your_own_functions(tmp_path):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
+        (lambda: made("ces")[0].init(0), "give one random key"),
+        (lambda: made("ces")[0].init(KEYS), "For several, use `vmap`"),
+        (lambda: made("ppo", "CartPole-v1", sample_actions=True)[0].act(None, [0] * 4), "step="),
+        (lambda: jax.jit(tallies(0).run)(KEYS[0]), "starts as an int"),
+        (lambda: tallies(0.0, metric={"a": 1}).run(KEYS[0]), "must be numbers or arrays"),
+        (
+            lambda: js.train(
+                lambda env, **_: counter(env, 1), env="CartPole-v1", frames=1, iterations=3
+            ),
+            "another name",
+        ),
         (lambda: made("sac", seed=1), "--seed is for a run in a folder"),
         (lambda: made("sac", optimizer=optax.sgd(1), learning_rate=1), "reads --learning-rate"),
         (lambda: made("sac", optimizer="adam"), "must be an Optax transformation"),

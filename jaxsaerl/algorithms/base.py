@@ -38,6 +38,10 @@ Source = tuple[Any, Any]
 """Another run's weights and their context, to start from."""
 
 _MOST_FRAMES = 2**31
+MOST_IDLE_STEPS = 100
+"""In a row without a frame, as when all weights are NaN. Training then ends."""
+# No step has this number, so `start` shares no key with one.
+_START = np.uint32(2**32 - 1)
 
 
 def key_for(seed: Any, stream: Stream, use: int, index: Any) -> jax.Array:
@@ -47,6 +51,11 @@ def key_for(seed: Any, stream: Stream, use: int, index: Any) -> jax.Array:
 
 def seed_of(key: jax.Array) -> jax.Array:
     """The seed s of `jax.random.key(s)`, and 32 bits of any other key."""
+    typed = jax.dtypes.issubdtype(getattr(key, "dtype", int), jax.dtypes.prng_key)
+    if np.shape(key) != (() if typed else (2,)):
+        raise InputError(
+            "give one random key, such as `jax.random.key(0)`. For several, use `vmap`."
+        )
     *high, low = jax.random.key_data(key)
     return low ^ (sum(high) * np.uint32(0x9E3779B1))
 
@@ -165,7 +174,7 @@ class Algorithm(ABC, Generic[Inner]):
 
     def init(self, key: jax.Array, source: Source | None = None) -> State[Inner]:
         """The state before the first step. `jax.random.key(s)` gives that of `train`'s seed s."""
-        inputs = Inputs(self.collector(seed := seed_of(key)), 0)
+        inputs = Inputs(self.collector(seed := seed_of(key)), _START)
         inner = self.start(inputs) if source is None else self.start_from(inputs, source)
         state = State(seed, jnp.int32(0), jnp.uint32(0), inner)
         if not self._keeps_an_elite:
@@ -180,8 +189,8 @@ class Algorithm(ABC, Generic[Inner]):
             return self._blocks.one_step(state)  # The very program that `train` runs.
         inputs = Inputs(self.collector(state.seed), state.steps)
         inner, metrics = self.update(state.inner, inputs)
-        if "frames" not in metrics:
-            raise TypeError("`update` must return the metric 'frames'.")
+        if "frames" not in metrics or any(isinstance(x, Mapping | str) for x in metrics.values()):
+            raise InputError("a step's metrics must be numbers or arrays, and include 'frames'.")
         frames, kept = jnp.uint32(metrics["frames"]), state.validation
         if kept:
             kept, spent = self._validated(kept.after(frames, metrics), inner, inputs)
@@ -190,30 +199,42 @@ class Algorithm(ABC, Generic[Inner]):
         return after, metrics | {"frames": frames}
 
     def run(self, key: jax.Array) -> State[Inner]:
-        """`init`, then `step` until the budget is spent or validation reaches `stop_at`."""
+        """`init`, then `step` until the budget is spent or validation reaches `stop_at`.
+        If its policies can play no more frames, `state.frames` stays short of the budget."""
         steps, frames = self.budget
         if _MOST_FRAMES < frames < sys.maxsize:
             raise InputError(f"`run` counts up to {_MOST_FRAMES:,} frames. Use `step` or `train`.")
 
-        def going(carry: tuple[State, Any]) -> Any:
-            state, reached = carry
+        def going(carry: tuple[State, Any, Any]) -> Any:
+            state, reached, idle = carry
             left = state.frames < np.uint32(frames) if steps == sys.maxsize else state.steps < steps
-            return left & ~reached
+            return left & ~reached & (idle < MOST_IDLE_STEPS)
 
-        def advance(carry: tuple[State, Any]) -> tuple[State, Any]:
+        def advance(carry: tuple[State, Any, Any]) -> tuple[State, Any, Any]:
             state, metrics = self.step(carry[0])
-            return state, self._reached(metrics)
+            return state, self._reached(metrics), (carry[2] + 1) * (metrics["frames"] == 0)
 
-        return loops.repeat_while(going, advance, (self.init(key), np.False_))[0]
+        return loops.repeat_while(going, advance, (self.init(key), np.False_, np.int32(0)))[0]
 
-    def act(self, state: State[Inner], observation: Any, **options: Any) -> Any:
+    def act(
+        self,
+        state: State[Inner],
+        observation: Any,
+        *,
+        step: Any = None,
+        action_mask: Any = None,
+        memory: Any = None,
+    ) -> Any:
         """The policy's action for one observation, both as the simulator has them.
 
-        `options` are its `action_mask`, and the `step` from which a policy that samples draws.
-        A policy with memory also gives that, to be the next call's `memory`.
+        A policy that samples its actions draws them from `step`. A policy with memory also gives
+        that, to be the next call's `memory`.
         """
+        if step is None and self.policy.settings.sample_actions:
+            raise InputError("this policy samples its actions. Give `act` a new `step=` each time.")
         weights = self._prepare(*self.current_policy(state))
-        return trained.act_once(self.policy, weights, observation, **options)
+        step = 0 if step is None else step
+        return trained.act_once(self.policy, weights, observation, step, action_mask, memory)
 
     def evaluate(self, state: State[Inner], key: jax.Array, episodes: int = 30) -> jax.Array:
         """The policy's returns [episodes], from starts that training never sees."""
@@ -287,7 +308,7 @@ class Algorithm(ABC, Generic[Inner]):
     def saved(self, state: State[Inner]) -> SavedPolicy:
         """Runs nothing on the device, which a dropped step may still hold."""
         small = state._replace(inner=self.without_bulk(state.inner))
-        return self.policy.save(*self.current_policy(jax.tree.map(np.asarray, small)))
+        return self.policy.save(*self.current_policy(jax.device_get(small)))
 
     def without_bulk(self, inner: Inner) -> Inner:
         """`inner` without the large parts that `policy_of` does not read."""
@@ -315,7 +336,8 @@ class Algorithm(ABC, Generic[Inner]):
     def collector(self, seed: Any) -> Collector:
         if self.compiled or compilation.tracing():
             return self._new_collector(seed)
-        if int(seed) not in self._collectors:  # Its pools last from step to step.
+        kept = self._collectors.get(int(seed))  # Its pools last from step to step.
+        if kept is None or getattr(kept, "closed", False):
             self._collectors[int(seed)] = self._new_collector(seed)
         return self._collectors[int(seed)]
 

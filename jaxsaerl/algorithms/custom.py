@@ -27,6 +27,8 @@ class Custom(Algorithm):
     """
 
     def __init__(self, factory: Callable, env: Any, **settings: Any) -> None:
+        if settings.get("start_from"):
+            raise InputError("this algorithm cannot start from a run. Leave out --start-from.")
         given = with_env({"env": env}) | settings
         self._own = {name: given.pop(name) for name in [*given] if name not in _OF_THE_RUN}
         self.config = Config.of(**given)

@@ -39,6 +39,11 @@ class Matrix(NamedTuple):
     basis: Basis | None
     phase: Any
 
+    @property
+    def redrawn(self) -> bool:
+        """So no checkpoint holds it."""
+        return True
+
 
 class EvolutionState(NamedTuple):
     search: PeSaerlState

@@ -17,11 +17,15 @@ from jaxsaerl.settings.environment import PolicySettings
 
 
 class _FromNnx:
-    """An NNX module with Linen's functions. Every seed starts from the weights that it has."""
+    """An NNX module with Linen's functions. One that is made already keeps its first weights."""
 
-    def __init__(self, module: Any, name: str) -> None:
+    def __init__(self, given: Any, name: str) -> None:
         from flax import nnx  # It takes a while, and most runs have no use for it.
 
+        def made(key: Any) -> Any:
+            return given(rngs=nnx.Rngs(key)) if own.takes_rngs(given) else given
+
+        module = made(0)
         if not isinstance(module, nnx.Module):
             raise InputError(
                 f"--network {name.removeprefix(own.CUSTOM)!r} gives a {type(module).__name__}, "
@@ -29,14 +33,15 @@ class _FromNnx:
             )
         parts: Any = nnx.split(module, nnx.Param, ...)
         graph, params, rest = parts
-        self._leaves, self._structure = jax.tree.flatten(params)
+        self._structure = jax.tree.structure(params)
+        self._leaves = lambda key: jax.tree.leaves(nnx.state(made(key), nnx.Param))
         paths = [path for path, _ in nnx.to_flat_state(params)]
         self._names = ["/".join(map(str, path)) for path in paths]
         self._merge = lambda params: nnx.merge(graph, params, rest, copy=True)
         self._others = ["other state"] * bool(jax.tree.leaves(rest))
 
     def init(self, key: jax.Array, inputs: jax.Array) -> dict[str, Any]:
-        named = dict(zip(self._names, self._leaves, strict=True))
+        named = dict(zip(self._names, self._leaves(key), strict=True))
         params = traverse_util.unflatten_dict(named, sep="/")
         return {"params": params} | {name: {} for name in self._others}
 

@@ -88,6 +88,8 @@ def act_once(
     memory: Any = None,
 ) -> Any:
     """`TrainedPolicy.batch` for one observation, with the weights that `policy.prepare` gave."""
+    if type(observation) is tuple and "parts" not in policy.env.layout:
+        observation = list(observation)
     given = jax.tree.map(
         lambda x: jnp.asarray(x)[None],
         (observation, action_mask),

@@ -92,6 +92,11 @@ class PooledCollector:
     def for_seed(self, seed: Any) -> "PooledCollector":
         return PooledCollector(self.env, seed, self._resources)
 
+    @property
+    def closed(self) -> bool:
+        """As it also is after a call has failed or been interrupted."""
+        return self._stop.is_set()
+
     def close(self) -> None:
         self._stop.set()
         while self._shards:
@@ -107,6 +112,10 @@ class Trail(NamedTuple):
     lives: np.ndarray
 
 
+def _same(one: Any, other: Any) -> bool:
+    return one is other or np.array_equal(one, other, equal_nan=True)
+
+
 class _RestartingPool:
     """`Collector.steps` on a pool, whose episodes restart as they end."""
 
@@ -115,20 +124,22 @@ class _RestartingPool:
     ) -> None:
         self._env, self._seed, self._cores, self._stop = env, seed, cores, stop
         self._pool: Pool | None = None
-        self._place: list[list[int]] = []
+        self._place: Envs | None = None  # Unknown after an interruption.
 
     def close(self) -> None:
         self._pool = None
 
     def steps(self, envs: Envs, act: Callable, length: int) -> tuple[Envs, Steps]:
+        place, self._place = self._place, None
+        there = place is not None and jax.tree.all(jax.tree.map(_same, place, envs))
         envs, pool = jax.tree.map(np.array, envs), self._pool  # Copies, to be changed in place.
         try:
-            if pool is None or self._place != [envs.states.resets.tolist(), envs.steps.tolist()]:
+            if pool is None or not there:
                 pool = self._pool = self._return_to(envs)
             steps = [self._step(pool, envs, act, t) for t in range(length)]
         except EnvError as error:
             raise error.blaming(f"environment {error.index}") from None
-        self._place = [envs.states.resets.tolist(), envs.steps.tolist()]
+        self._place = envs
         return envs, jax.tree.map(lambda *leaves: np.stack(leaves), *steps)
 
     def _check_stop(self) -> None:

@@ -17,42 +17,45 @@ from jaxsaerl.learner import replay
 from jaxsaerl.runs import migrate
 from jaxsaerl.runs.folder import RunFolder
 
+_KEPT = 2
+_logger = logging.getLogger("jaxsaerl")
 
-def _named(state: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+
+def _is_redrawn(part: Any) -> bool:
+    """Evolution's matrix is large, and follows from the seed."""
+    return getattr(part, "redrawn", False) is True
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _is_saved(name: str) -> bool:
-    """Evolution's matrix is large, and is drawn again from the seed."""
-    return not name.startswith("inner/matrix/")
-
-
 def to_arrays(state: Any) -> dict[str, Any]:
     """A random key becomes its data."""
-    named = {name: x for name, x in _named(state).items() if _is_saved(name)}
-    return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in named.items()}
+    return {
+        _name(path): jax.random.key_data(x) if _is_key(x) else x
+        for path, x in jax.tree.leaves_with_path(state, _is_redrawn)
+        if not _is_redrawn(x)
+    }
 
 
 def from_arrays(template: Any, arrays: Mapping[str, Any]) -> Any:
     """The inverse of `to_arrays`, for a state of the same form as `template`."""
 
-    def restored(name: str, like: Any) -> jax.Array:
-        if not _is_saved(name):
+    def restored(path: Any, like: Any) -> Any:
+        if _is_redrawn(like):
             return like
-        array = jax.device_put(arrays[name])
-        return jax.random.wrap_key_data(array) if _is_key(like) else array
+        array = np.asarray(arrays[_name(path)])
+        if _is_key(like):
+            return jax.random.wrap_key_data(jax.device_put(array), impl=jax.random.key_impl(like))
+        # NumPy saves bfloat16 and its kin as bare bytes.
+        return jax.device_put(array.view(like.dtype) if array.dtype.kind == "V" else array)
 
-    leaves = [restored(name, like) for name, like in _named(template).items()]
-    return jax.tree.unflatten(jax.tree.structure(template), leaves)
-
-
-_KEPT = 2
-_logger = logging.getLogger("jaxsaerl")
+    return jax.tree.map_with_path(restored, template, is_leaf=_is_redrawn)
 
 
 class Position(NamedTuple):
@@ -89,12 +92,14 @@ def _load(folder: RunFolder, path: Path, template: Any) -> tuple[Any, Position]:
     arrays = replay.resized(
         migrate.checkpoint(header["format_version"], arrays, blank, position), blank
     )
-    for name, leaf in blank.items():
-        if name not in arrays or arrays[name].shape != np.shape(leaf):
-            raise InputError(
-                f"{path} does not fit the settings in {folder.config}: it has no {name!r} of the "
-                f"shape {np.shape(leaf)}. Undo any edit to that file."
-            )
+    misfits = [x for x in blank if x not in arrays or arrays[x].shape != np.shape(blank[x])]
+    if header["format_version"] == files.FORMAT_VERSION:  # Going on would lose these.
+        misfits += sorted(arrays.keys() - blank.keys())
+    if misfits:
+        raise InputError(
+            f"{path} does not fit the settings in {folder.config}: they differ in {misfits[0]!r}. "
+            "Undo any edit to that file, and give any parts of your own as they were."
+        )
     return from_arrays(template, arrays), position
 
 

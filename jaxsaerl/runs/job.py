@@ -50,9 +50,12 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> "Algorithm":
     from jaxsaerl.algorithms.custom import Custom
 
     factory = own.part("algorithm", algorithm)
-    if isinstance(factory, type) and issubclass(factory, Algorithm):
-        return factory(task, **settings)
-    return Custom(factory, task, **settings)
+    is_subclass = isinstance(factory, type) and issubclass(factory, Algorithm)
+    made = factory(task, **settings) if is_subclass else Custom(factory, task, **settings)
+    for name in made.settings.keys() & {"iterations", "tasks"}:
+        made.close()
+        raise InputError(f"{name!r} marks a run of meta-training. Give your setting another name.")
+    return made
 
 
 def read_source(algorithm: Any) -> "Source | None":

@@ -94,7 +94,9 @@ def _locked_run(stack: ExitStack, seed: _Seed, launch: Launch) -> "Run":
     return loop.Run(folder, loop.Plan.of(settings), settings["seed"], listeners, changed)
 
 
-def _saved_config(folder: RunFolder, algorithm: str, resume: bool) -> dict[str, Any] | None:
+def _saved_config(
+    folder: RunFolder, algorithm: str, resume: bool, launch: Launch
+) -> dict[str, Any] | None:
     if not folder.holds_run():
         return None
     if not resume:
@@ -103,7 +105,7 @@ def _saved_config(folder: RunFolder, algorithm: str, resume: bool) -> dict[str, 
             "--resume-if-exists, or choose another --out."
         )
     saved = folder.read_config()
-    if saved["algorithm"] != algorithm:
+    if saved["algorithm"] != algorithm and not launch.resuming:
         raise InputError(f"{folder.path} holds a {saved['algorithm']} run. {job.ADVICE}")
     return saved
 
@@ -136,7 +138,9 @@ def train_seeds(
     from jaxsaerl.runs import loop, teamwork
     from jaxsaerl.runtime import hardware
 
-    saved = {seed: _saved_config(folder, algorithm, resume) for seed, folder in folders.items()}
+    saved = {
+        seed: _saved_config(folder, algorithm, resume, launch) for seed, folder in folders.items()
+    }
     before: Any = next((config["settings"] for config in saved.values() if config), {})
     first = {k: before[k] for k in _SET_ONCE if k in before and settings.get(k) is None}
     with (

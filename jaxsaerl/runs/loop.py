@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from jaxsaerl.algorithms.base import Algorithm, Metrics, Source
+from jaxsaerl.algorithms.base import MOST_IDLE_STEPS, Algorithm, Metrics, Source
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import RunError
 from jaxsaerl.runs import checkpoint
@@ -27,7 +27,6 @@ from jaxsaerl.runtime.loops import Limit
 
 _CHECKPOINT_SECONDS = 60.0
 _CHECKPOINT_SHARE = 0.02
-_MOST_IDLE_STEPS = 100
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES)
 _logger = logging.getLogger("jaxsaerl")
 
@@ -133,7 +132,7 @@ class _Track:
             listen(files.plain(line))
         if self.at.frames > self._moved.frames:
             self._moved = self.at
-        elif self.at.step - self._moved.step >= _MOST_IDLE_STEPS:
+        elif self.at.step - self._moved.step >= MOST_IDLE_STEPS:
             raise RunError(
                 f"no frame has been played since step {self._moved.step}, because every policy's "
                 "first action is NaN or infinite. Train again with smaller weights or steps."

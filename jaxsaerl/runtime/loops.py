@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.base.errors import InputError
 from jaxsaerl.runtime import compilation, hardware
 
 Carry = TypeVar("Carry")
@@ -92,8 +93,12 @@ def repeat_while(
 
 def _like(new: Any, old: Any) -> Any:
     def cast(value: Any, like: Any) -> Any:
-        wanted = jax.typeof(like).dtype
-        return value if jax.typeof(value).dtype == wanted else jnp.asarray(value).astype(wanted)
+        found, wanted = jax.typeof(value).dtype, jax.typeof(like).dtype
+        if jnp.issubdtype(found, jnp.floating) and jnp.issubdtype(wanted, jnp.integer):
+            raise InputError(
+                "a part of the state starts as an int, and later is a float. Write 0.0."
+            )
+        return value if found == wanted else jnp.asarray(value).astype(wanted)
 
     return jax.tree.map(cast, new, old)
 

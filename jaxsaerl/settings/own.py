@@ -12,6 +12,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial, reduce
 from importlib import import_module, util
 from pathlib import Path
@@ -73,6 +74,8 @@ def _find(module: str, path: str) -> Any:
 
 def _call(module: str, path: str, values: list[Any], named: dict[str, Any]) -> Any:
     found = _find(module, path)
+    if takes_rngs(found):
+        return partial(found, *values, **named)
     if values or named or _makes(found):
         return found(*values, **named)
     # Episodes in play must not share one environment.
@@ -81,6 +84,15 @@ def _call(module: str, path: str, values: list[Any], named: dict[str, Any]) -> A
 
 def _makes(value: Any) -> bool:
     return inspect.isroutine(value) or isinstance(value, type | partial)
+
+
+def takes_rngs(value: Any) -> bool:
+    """Whether it makes an NNX module, and so is called later, once for each random key."""
+    with suppress(TypeError, ValueError):  # A built-in has no signature.
+        made = getattr(value, "func", value)
+        made_by = inspect.getattr_static(made, "__init__") if isinstance(made, type) else made
+        return _makes(value) and "rngs" in inspect.signature(made_by).parameters
+    return False
 
 
 def _same(value: Any) -> Any:
@@ -121,7 +133,8 @@ def _adopted(setting: str, value: Any) -> Any:
         return Own.of(value.strip(), partial(_call, module, match[2], values, named))
     if value is None or isinstance(value, int | float | list | dict | Path):
         return value  # For the setting's own check to judge.
-    return Own.of(_name_of(value), value if _makes(value) else partial(_same, value))
+    called = _makes(value) and not takes_rngs(value)
+    return Own.of(_name_of(value), value if called else partial(_same, value))
 
 
 def _name_of(value: Any) -> str:
