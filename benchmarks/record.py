@@ -36,6 +36,7 @@ FILES = {
     "saerl-ablation": (),
     "saerl-rules": (),
     "saerl-replay": (),
+    "late-rewards": (),
     "other-tasks": (),
     "savings": (),
     "surrogates": (),
