@@ -140,7 +140,7 @@ def test_no_algorithm_depends_on_the_unit_of_reward(algorithm, tmp_path):
     ],
 )
 def test_a_size_beyond_a_cap_on_memory_is_refused_before_any_writing(options, cause, tmp_path):
-    command = f"-m jaxsaerl train {options} --env CartPole-v1 --frames 1".split()
+    command = f"-m jaxsaerl train {options} --env CartPole-v1 --frames 1B".split()
     capped = ["sh", "-c", 'ulimit -v 8000000; exec "$@"', "sh", sys.executable, *command]
     done = subprocess.run(capped, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and cause in done.stderr and done.stderr.count("\n") == 1
