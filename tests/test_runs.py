@@ -153,7 +153,7 @@ def test_a_checkpoint_of_another_state_is_no_damage(folder):
     run(folder, frames=50)
     counter = Counter()
     counter.init = lambda key: {"other": jnp.zeros(())}
-    with pytest.raises(InputError, match="has no 'other'"):
+    with pytest.raises(InputError, match="differ in 'other'"):
         run(folder, counter, frames=60)
     check_whole(folder, 5)
 
