@@ -329,6 +329,11 @@ class Algorithm(ABC, Generic[Inner]):
         return played.steps.astype(np.uint32).sum(dtype=np.uint32) * self.env.frames_per_step
 
     @property
+    def stall_steps(self) -> int:
+        """Without a reward, after which a training episode is cut. 0 cuts none."""
+        return -(-getattr(self.config, "stall_frames", 0) // self.env.frames_per_step)
+
+    @property
     def compiled(self) -> bool:
         """Whether its steps can be traced."""
         return isinstance(self.env, CompiledEnvironment) and hosts.count() == 1
@@ -383,9 +388,8 @@ class Algorithm(ABC, Generic[Inner]):
     def _validated(self, kept: Validation, inner: Inner, inputs: Inputs) -> tuple[Validation, Any]:
         """After a validation of the latest policy if one is due, and its frames."""
         vector, context = self.policy_of(inner)
-        stall = -(-getattr(self.config, "stall_frames", 0) // self.env.frames_per_step)
         episodes = kept.elite.returns.shape[1]
-        request = self._request(Stream.VALIDATION, 1, episodes, stall_steps=stall)
+        request = self._request(Stream.VALIDATION, 1, episodes, stall_steps=self.stall_steps)
 
         def play(candidate: Candidate, round_: Any, _: None) -> tuple[Any, Any, None]:
             own = context._replace(moments=candidate.moments)

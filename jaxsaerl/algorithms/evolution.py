@@ -92,7 +92,7 @@ class Evolution(Algorithm[EvolutionState]):
             actor=policy,
             episodes=episodes,
             chunk=chunk,
-            stall_steps=-(-config.stall_frames // env.frames_per_step),
+            stall_steps=self.stall_steps,
         )
         self._population = replace(
             plain,

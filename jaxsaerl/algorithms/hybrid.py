@@ -4,7 +4,6 @@ The learner is `sac` or `dqn`. The population evolves only last layers. The elit
 policy that either has shown in validation. It is the run's policy if the learner's latest is worse.
 """
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -283,7 +282,7 @@ class Saerl(Algorithm[SaerlState]):
             members=config.population,
             episodes=config.episodes,
             chunk=chunk,
-            stall_steps=math.ceil(config.stall_frames / env.frames_per_step),
+            stall_steps=self.stall_steps,
             transitions=True,
             kept_steps=kept_steps(env),
         )
