@@ -256,7 +256,7 @@ def study(arguments: Sequence[str]) -> None:
         "name", metavar="NAME|FILE.toml", help=f"One of {', '.join(built_in_studies())}."
     )
     parser.add_argument("--out", metavar="DIR", help="The study's folder; by default runs/NAME.")
-    parser.add_argument("--scale", metavar="smoke|laptop|paper", help="Default: laptop.")
+    parser.add_argument("--scale", metavar="smoke|laptop|overnight|paper", help="Default: laptop.")
     parser.add_argument("--part", metavar="I/N", help="Do only this share, from 1/N to N/N.")
     parser.add_argument("--dry-run", action="store_true", help="List the runs and their frames.")
     parser.add_json()

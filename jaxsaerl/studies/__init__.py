@@ -49,7 +49,7 @@ def study(
     Args:
         name: A built-in study, or a TOML file.
         out: The study's folder, by default runs/NAME. Studies may share one, and their equal runs.
-        scale: "smoke", "laptop" (the default) or "paper", for a study that has scales.
+        scale: "smoke", "laptop" (the default), "overnight" or "paper", for a study that has scales.
         part: "i/n" does the i-th of n shares of the runs, counted from 1, and writes no report.
         dry_run: Only check the study and list its runs.
         callback: As in `train`.

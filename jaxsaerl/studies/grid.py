@@ -23,7 +23,7 @@ from jaxsaerl.settings.fields import check, refuse_unknown
 from jaxsaerl.settings.listing import built_in_studies
 from jaxsaerl.settings.run import MOST_RUNS, parse_seeds
 
-Scale = Literal["smoke", "laptop", "paper"]
+Scale = Literal["smoke", "laptop", "overnight", "paper"]
 
 _MOST_BYTES, _MOST_DEPTH = 2**22, 12
 _BARE_COUNT = re.compile(r"[^#]*?[=\[,]\s*(\d[\d._]*[kKmMbBgG])\b")
