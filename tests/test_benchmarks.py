@@ -60,7 +60,7 @@ def names_used(path):
 def test_a_script_imports_and_keeps_to_the_public_interface(path):
     import_module(path.stem)
     assert path.name in (ROOT / "benchmarks/README.md").read_text()
-    if path.stem not in ("brax_speed", "low_rank", "saerl_rules"):
+    if path.stem not in ("brax_speed", "launches", "low_rank", "saerl_rules"):
         assert {x for x in names_used(path) if x.startswith("jaxsaerl.")} <= set(public_names())
 
 
@@ -81,6 +81,35 @@ def test_a_studys_rows_are_its_finished_runs_and_its_reports_baselines(tmp_path)
     seen = np.random.default_rng(0).normal(size=(64, 4)).astype(np.float32)
     actions = import_module("networks").mlp(2).apply(arrays, seen).argmax(axis=1)
     assert actions.tolist() == jaxsaerl.load_policy(run.path).batch(seen).tolist()
+
+
+PROGRAM = """%fused (a: f32[]) -> f32[] {
+  ROOT %n = f32[] negate(%a)
+}
+%one (a: f32[]) -> f32[] {
+  %a = f32[] parameter(0)
+  ROOT %f = f32[] fusion(%a), kind=kLoop, calls=%fused
+}
+%two (a: f32[]) -> f32[] {
+  %c = f32[] copy(%a)
+  ROOT %g = (f32[], s8[4]{0}) custom-call(%c), custom_call_target="gemm"
+}
+%block (a: f32[]) -> f32[] {
+  ROOT %w = f32[] while(%a), condition=%one, body=%two, config={"known_trip_count":{"n":"16"}}
+}
+ENTRY %main (a: f32[]) -> f32[] {
+  %if = f32[] conditional(%a, %a, %a), branch_computations={%one, %two}
+  %play = f32[] while(%if), condition=%one, body=%block
+  ROOT %t = (f32[]) tuple(%play)
+}"""
+
+
+def test_launches_are_counted_through_loops_and_the_dearest_branch():
+    blocks_of = import_module("launches").blocks_of
+    step = blocks_of(PROGRAM, episode_steps=40)
+    assert (step.launches, step.exact) == (2 + 3 * (1 + 16 * 2), True)
+    step = blocks_of(PROGRAM.replace("body=%block", "body=%two"), episode_steps=40)
+    assert (step.launches, step.exact) == (2 + 1 + 2, False)
 
 
 def test_a_peers_turns_are_left_out_of_the_timed_steps():

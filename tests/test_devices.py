@@ -1,5 +1,6 @@
 """Several devices, several processes, and lowering for accelerators that are not here."""
 
+import json
 import os
 import signal
 import socket
@@ -7,6 +8,9 @@ import subprocess
 import sys
 import time
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -101,6 +105,45 @@ def test_an_algorithm_for_one_device_keeps_its_state_off_the_others(tmp_path):
     assert subprocess.check_output(command, cwd=tmp_path, env=variables).split() == [b"1", b"2"]
 
 
+SEEDS_ON_TWO_DEVICES = """
+import json, sys, jax, jaxsaerl
+from jaxsaerl.runtime.loops import Blocks
+
+advance, homes = jaxsaerl.Algorithm.advance, set()
+
+def watched(*arguments):
+    results = advance(*arguments)
+    for state, _ in results:
+        arrays = [x for x in jax.tree.leaves(state) if isinstance(x, jax.Array)]
+        homes.update((int(state.seed), device.id) for x in arrays for device in x.devices())
+    return results
+
+jaxsaerl.Algorithm.advance, Blocks.vectorises = watched, lambda _: True
+jaxsaerl.train(**json.loads(sys.argv[1]), seeds="0-2", seeds_at_once=3, devices=2, out="all")
+print(sorted(homes))
+"""
+SMALL = {"frames": 300, "hidden": [], "max_episode_frames": 20, "test_episodes": 2}
+
+
+@slow
+@pytest.mark.parametrize(
+    "run",
+    [
+        {"algorithm": "ppo", "env": "Pendulum-v1"},
+        {"algorithm": "ppo", "env": "envpool:Pendulum-v1"},
+        {"algorithm": "ces", "env": "Pendulum-v1", "population": 4},
+    ],
+)
+def test_seeds_take_the_devices_in_turn_and_learn_as_they_would_alone(run, tmp_path):
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    command = [sys.executable, "-c", SEEDS_ON_TWO_DEVICES, json.dumps(run | SMALL)]
+    homes = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
+    assert homes.strip() == "[(0, 0), (1, 1), (2, 0)]"
+    for seed in (1, 2):
+        jaxsaerl.train(**run, **SMALL, seed=seed, device="cpu", out=tmp_path / str(seed))
+        assert_agree(tmp_path / f"all/seed{seed}", tmp_path / str(seed))
+
+
 @slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_process_is_killed_the_other_ends_and_the_run_resumes(victim, start, tmp_path):
@@ -119,24 +162,19 @@ def test_when_a_process_is_killed_the_other_ends_and_the_run_resumes(victim, sta
     assert (tmp_path / "run/metrics.jsonl").read_text().splitlines()[:-1] == before
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("algorithm", ["pe-saerl", "pe-fcps-ncs", "saerl", "sac", "ppo", "maml"])
-def test_the_core_steps_lower_for_accelerators_and_never_call_the_host(
-    algorithm, platform, monkeypatch
-):
+@slow
+@pytest.mark.parametrize("name", jaxsaerl.algorithms.__all__)
+def test_every_step_suits_accelerators_and_never_calls_the_host(name, monkeypatch):
+    """With JAX's plugin for CUDA, which needs no GPU for that, it is compiled too."""
+    monkeypatch.syspath_prepend(benchmarks := Path(__file__).parents[1] / "benchmarks")
     monkeypatch.setattr(hardware, "on_cpu", lambda: False)
-    if algorithm == "maml":
-        made = jaxsaerl.algorithms.maml("navigation", iterations=1, meta_batch=2, rollouts=2)
-    else:
-        env = "Pendulum-v1" if algorithm == "sac" else "CartPole-v1"
-        made = getattr(jaxsaerl.algorithms, algorithm.replace("-", "_"))(env, frames=1)
-    function, arguments = made.step, [jax.eval_shape(made.init, jax.random.key(0))]
-    leaves, structure = jax.tree.flatten(arguments)
-    flat = jax.jit(lambda *x: jax.tree.leaves(function(*jax.tree.unflatten(structure, x))))
-    exported = jax.export.export(flat, platforms=[platform])(*leaves)
-    text = exported.mlir_module()
-    assert exported.platforms == (platform,) and "stablehlo.while" in text
-    assert "callback" not in text and "lapack" not in text
+    made = import_module("launches").make(name := name.replace("_", "-"))
+    step = jax.jit(made.step).trace(jax.eval_shape(made.init, jax.random.key(0)))
+    text = step.lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert "stablehlo.while" in text and "callback" not in text and "lapack" not in text
+    if find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin"):
+        command = [sys.executable, benchmarks / "launches.py", name, "--sizes", "default"]
+        assert "launches a frame" in subprocess.check_output(command, text=True)
 
 
 def test_a_gpu_that_jax_cannot_use_is_named(tmp_path, monkeypatch, caplog):

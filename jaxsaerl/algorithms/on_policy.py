@@ -27,7 +27,7 @@ from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Envs, Steps, Stream
-from jaxsaerl.runtime import compilation, loops, memory
+from jaxsaerl.runtime import compilation, hardware, loops, memory
 from jaxsaerl.settings.algorithms import A3cConfig, PpoConfig
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.own import part
@@ -119,7 +119,9 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
         rewards = jnp.sign(steps.rewards)
         if scale is not None:
             scale, rewards = scale.after(played, own.discount)
-        rewards += own.discount * jax.lax.map(tail, (steps.truncated, played.next_observations))
+        # A CPU skips the steps that cut no episode. An accelerator takes all in one product.
+        over_steps = partial(jax.lax.map, tail) if hardware.on_cpu() else jax.vmap(tail)
+        rewards += own.discount * over_steps((steps.truncated, played.next_observations))
         last = jnp.where(ended[-1], 0, value(played.next_observations[-1]))
         advantages = generalised_advantages(
             rewards, played.extras.value, last, ended, own.discount, own.gae_lambda

@@ -90,18 +90,18 @@ def _refuse_other_observations(folder: RunFolder, tasks: meta.TaskSettings) -> N
         raise InputError(f"{path} has never observed its position. Add --hide-position.")
 
 
-def seeds_at_once(algorithm: "Algorithm") -> int:
-    """How many this machine trains best together."""
+def seeds_at_once(algorithm: "Algorithm", devices: int) -> int:
+    """How many this machine trains best together, where so many devices each take their own."""
     from jaxsaerl.runtime import hardware, memory
 
     fitting = max(1, int(0.5 / algorithm.memory_share))
     if "tasks" in algorithm.settings:
-        return 1
+        return devices
     if not algorithm.compiled:
         cores = algorithm.settings["threads"] or memory.usable_cores()
-        return min(fitting, max(1, cores // _CORES_A_SEED))
+        return min(devices * fitting, max(devices, cores // _CORES_A_SEED))
     # On a CPU, one at a time keeps each seed bit for bit what it is alone.
-    return 1 if hardware.on_cpu() else fitting
+    return devices * (1 if hardware.on_cpu() else fitting)
 
 
 @cache

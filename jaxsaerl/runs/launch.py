@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
+from itertools import cycle
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -52,12 +53,13 @@ class Launch(NamedTuple):
         options = {name: given.pop(name) for name in names(LaunchSettings) if name in given}
         return cls(LaunchSettings(**options), callback, dict(given))
 
-    def check(self, algorithm: str) -> None:
+    def check(self, algorithm: str, several_seeds: bool = False) -> None:
         if _spreads(algorithm):
             return
-        if self.settings.distributed or (self.settings.devices or 1) > 1:
+        if self.settings.distributed or ((self.settings.devices or 1) > 1 and not several_seeds):
             raise InputError(
-                f"{algorithm} runs on one device. Leave out --distributed and --devices."
+                f"{algorithm} runs on one device for each seed. Leave out --distributed, and give "
+                "--devices only with --seeds."
             )
 
 
@@ -78,7 +80,7 @@ def machine(settings: LaunchSettings) -> Iterator[None]:
         yield
 
 
-def _locked_run(stack: ExitStack, seed: _Seed, launch: Launch) -> "Run":
+def _locked_run(stack: ExitStack, seed: _Seed, launch: Launch, device: Any) -> "Run":
     from jaxsaerl.runs import loop, progress
 
     folder, saved, config = seed
@@ -91,7 +93,7 @@ def _locked_run(stack: ExitStack, seed: _Seed, launch: Launch) -> "Run":
     listeners = progress.listeners(
         stack, folder, settings["seed"], launch.settings.tensorboard, launch.callback
     )
-    return loop.Run(folder, loop.Plan.of(settings), settings["seed"], listeners, changed)
+    return loop.Run(folder, loop.Plan.of(settings), settings["seed"], listeners, changed, device)
 
 
 def _saved_config(
@@ -126,6 +128,16 @@ def _prepare(algorithm: str, settings: Mapping[str, Any], saved_chunk: int | Non
     return made
 
 
+def _homes(algorithm: str, seeds: int, settings: LaunchSettings) -> list[Any]:
+    """The devices that each take seeds of their own. With none, every seed spreads over all of
+    them, which gains less: each device then repeats the updates, and waits for the others."""
+    from jaxsaerl.runtime import hardware
+
+    together = 1 if settings.distributed else min(seeds, settings.seeds_at_once or seeds)
+    devices = hardware.devices()
+    return [] if _spreads(algorithm) and together < len(devices) else devices[:together]
+
+
 def train_seeds(
     algorithm: str,
     settings: Mapping[str, Any],
@@ -143,8 +155,9 @@ def train_seeds(
     }
     before: Any = next((config["settings"] for config in saved.values() if config), {})
     first = {k: before[k] for k in _SET_ONCE if k in before and settings.get(k) is None}
+    homes = _homes(algorithm, len(folders), launch.settings)
     with (
-        hardware.at_most(None if _spreads(algorithm) else 1),
+        hardware.at_most(1 if homes else None),
         closing(_prepare(algorithm, {**settings, **first}, before.get("chunk"))) as made,
     ):
         source = cache(partial(job.read_source, made))
@@ -160,12 +173,14 @@ def train_seeds(
             else:
                 config = job.new_config(algorithm, values, made.protocol)
             seeds.append(_Seed(folder, old, config))
-        size = launch.settings.seeds_at_once or job.seeds_at_once(made)
+        size = launch.settings.seeds_at_once or job.seeds_at_once(made, len(homes) or 1)
         size, summaries = 1 if launch.settings.distributed else size, []
         for at in range(0, len(seeds), size):
             try:
                 with ExitStack() as stack:
-                    runs = [_locked_run(stack, seed, launch) for seed in seeds[at : at + size]]
+                    devices = cycle(homes if len(homes) > 1 else [None])
+                    group = seeds[at : at + size]
+                    runs = [_locked_run(stack, seed, launch, next(devices)) for seed in group]
                     summaries += loop.run(teamwork.led(made, algorithm), runs, source)
             except Exception as error:
                 if failed is None:
@@ -184,7 +199,7 @@ def start(
     launch: Launch,
 ) -> dict[str, Any]:
     """Check a run, and only then make its folder and train it. `name` is that of its task."""
-    launch.check(algorithm)
+    launch.check(algorithm, several_seeds=seeds is not None)
     stem = "runs/" + "-".join(
         files.safe_name(x.removeprefix(own.CUSTOM)) for x in (algorithm, name)
     )

@@ -95,17 +95,21 @@ class Run(NamedTuple):
     """Each is called with every line that has been logged."""
     config: Mapping[str, Any] | None = None
     """A changed config.json, which is written only once the run is known to go on."""
+    device: Any = None
+    """Where its state lives, and so where it trains, if seeds have devices of their own."""
 
 
 class _Track:
     """Holds one run's last whole step: `state`, `at` and the log always agree."""
 
     def __init__(self, algorithm: Algorithm, run: Run, source: Callable, watch: Watch) -> None:
-        self.folder, self.plan, seed, self.listeners, config = run
+        self.folder, self.plan, seed, self.listeners, config, device = run
         self.algorithm, self.watch, key = algorithm, watch, jax.random.key(seed)
         self.state, self.at = checkpoint.restore(run.folder, watch.call(algorithm.init, key))
         if not self.at.step and (given := source()):  # So resuming needs no source.
             self.state = watch.call(algorithm.init, key, given)
+        if device:
+            self.state = jax.device_put(self.state, device)
         if config:
             files.write_json(run.folder.config, config)
         self.saved_step, self._moved, self._seconds_before = self.at.step, self.at, self.at.seconds

@@ -2,7 +2,9 @@
 steps, for one seed or many, between which the host only logs."""
 
 import time
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
@@ -173,10 +175,22 @@ class Blocks:
             (Limit(min(steps, self._steps), min(frames, _MOST_FRAMES)), hardware.replicate(state))
             for state, (steps, frames) in zip(states, limits, strict=True)
         ]
-        if len(calls) > 1 and self.vectorises():
-            results = self._together(calls)
-        else:
-            results = [self._one(*call) for call in calls]
+        homes: dict[Any, list[int]] = {}
+        for seed, (_, state) in enumerate(calls):
+            homes.setdefault(frozenset(state.seed.devices()), []).append(seed)
+
+        def on_one_device(seeds: list[int]) -> dict[int, Any]:
+            own = [calls[seed] for seed in seeds]
+            together = len(own) > 1 and self.vectorises()
+            results = self._together(own) if together else [self._one(*call) for call in own]
+            return dict(zip(seeds, results, strict=True))
+
+        # A loop holds the thread that starts it, so each device needs its own.
+        with ThreadPoolExecutor(len(homes), "jaxsaerl-device") as threads:
+            done = ChainMap(
+                *(threads.map if len(homes) > 1 else map)(on_one_device, homes.values())
+            )
+        results = [done[seed] for seed in range(len(calls))]
         logs = jax.device_get([result[1:] for result in results])
         most = max(count for count, _ in logs)
         affordable = int(most * _BLOCK_SECONDS / (time.perf_counter() - started))

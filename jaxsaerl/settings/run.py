@@ -91,7 +91,7 @@ class LocalSettings(DeviceSettings):
     """The hardware, and other logs."""
 
     seeds_at_once: int | None = None
-    """Seeds that train together. By default as many as fit an accelerator, and on a CPU one, or
+    """Seeds that train together. By default as many as fit the accelerators, and on a CPU one, or
     enough to fill its cores with EnvPool's environments."""
     tensorboard: bool = False
     """Also log to tensorboard/ in the run's folder."""
