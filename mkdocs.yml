@@ -15,17 +15,22 @@ validation:
   unrecognized_links: warn
 nav:
   - Tutorial: index.md
-  - Which algorithm: algorithms.md
+  - Algorithms:
+      - Choosing: algorithms.md
+      - saerl: saerl.md
+      - sac and dqn: sac-and-dqn.md
+      - ppo and a3c: ppo-and-a3c.md
+      - pe-saerl and ces: evolution.md
+      - goal-search: meta-rl.md
   - Guides:
       - The functional interface: functional.md
-      - Your environment: environments.md
+      - Environments: environments.md
       - Studies and reports: studies.md
       - Accelerators and clusters: hardware.md
       - Deploying and filming: deploying.md
-      - Adapting to new tasks: meta-rl.md
   - The papers:
       - PE-SAERL: pe-saerl.md
-      - ESNPS: esnps.md
+      - MAML and ESNPS: esnps.md
   - Results: results.md
   - A run's folder: runs.md
   - Reference: reference.md

@@ -4,8 +4,8 @@ python benchmarks/record.py [NAME DIR...]
 
 A DIR is the folder of the study NAME, or of a single run. A run that is recorded again replaces
 its row, so a long study can be recorded in parts. The trivial baselines that `report --floors`
-left in a run's folder become rows too. With no NAME, it only writes the tables again, as is needed
-after a timing script has saved its figures. Figures in the page's sentences are updated by hand.
+left in a run's folder become rows too. With no NAME, it only writes the tables and figures again,
+as is needed after a timing script has saved. Numbers in the page's sentences are updated by hand.
 """
 
 import argparse
@@ -142,6 +142,26 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
 }
 
 
+def _goal_search() -> list[dict[str, Any]]:
+    columns = {"Before adapting": "before", "After adapting": "test_return", "Goal known": "oracle"}
+    return [
+        {"env": family, "algorithm": label, "test_return": row[key]}
+        for family in adapting.FAMILIES
+        for row in read("goal-search")
+        for label, key in columns.items()
+        if row["env"] == f"{family} on mujoco"
+    ]
+
+
+# The figures of the algorithms' pages, by their files' names.
+_FIGURES: dict[str, Callable[[], list[dict[str, Any]]]] = {
+    "pe-saerl-atari": lambda: read("pe-saerl-atari"),
+    "savings": lambda: read("savings"),
+    "minatar": reported.seeds,
+    "goal-search": _goal_search,
+}
+
+
 def table(name: str) -> str:
     head, *body = _LAYOUTS[name]()
     signed = ([re.sub(r"(?<![\w-])-(?=\d)", "−", cell) for cell in line] for line in body)
@@ -166,3 +186,6 @@ if __name__ == "__main__":
         shares.draw(peers(), PAGE.parent / "figures/peers.png")
     if arguments.name == "esnps-bodies":
         adapting.draw(read(arguments.name), PAGE.parent / "figures/bodies-episodes.png")
+    for name, rows in _FIGURES.items():
+        if arguments.name in (name, None):
+            shares.draw_seeds(rows(), PAGE.parent / f"figures/{name}.png")

@@ -131,3 +131,30 @@ def draw(found: list[Task], path: Path) -> None:
         "Test return. Bars go from random play to the mean, and dots are seeds.", size=9
     )
     figure.savefig(path, dpi=110)
+
+
+def draw_seeds(rows: list[dict[str, Any]], path: Path) -> None:
+    """A panel for each environment, with a line for each algorithm."""
+    from matplotlib.figure import Figure
+
+    returns: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        returns[row["env"]][row["algorithm"]].append(float(row["test_return"]))
+    names = list(dict.fromkeys(row["algorithm"] for row in rows))
+    names.sort(key=lambda name: name in (RANDOM, CONSTANT))
+    shape = (1, len(returns)) if len(returns) <= 4 else (-(-len(returns) // 3), 3)
+    figure = Figure(figsize=(8.4, shape[0] * (0.8 + 0.22 * len(names))), layout="constrained")
+    panels = figure.subplots(*shape, sharey=True, squeeze=False).flat
+    for axes, (env, own) in zip(panels, returns.items(), strict=False):
+        for name, seeds in own.items():
+            line, colour = names.index(name), "0.6" if name in (RANDOM, CONSTANT) else "#e69f00"
+            axes.plot(np.mean(seeds), line, "D", color=colour, markersize=8)
+            axes.plot(seeds, np.full(len(seeds), line), "k.", markersize=4 * (len(seeds) > 1))
+        axes.set_title(env.rpartition(":")[2], fontsize=10, loc="left")
+        axes.set_yticks(range(len(names)), names)
+        axes.set_ylim(len(names) - 0.5, -0.5)
+        axes.grid(axis="y", color="0.92")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(labelsize=9)
+    figure.supxlabel("Test return. Diamonds are means, and dots are seeds.", size=9)
+    figure.savefig(path, dpi=110)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jaxsaerl
 from jaxsaerl.cli.main import COMMANDS, main
+from jaxsaerl.cli.options import field_docs
 from jaxsaerl.settings.algorithms import ALGORITHMS
 
 
@@ -19,7 +20,10 @@ def _entry(name: str, public: Any, level: str) -> str:
         call = name + str(inspect.Signature([p for p in bare if p.name not in ("self", "cls")]))
     else:
         call = f"class {name}"
-    return f"{level} {name}\n\n```text\n{call}\n\n{inspect.getdoc(public)}\n```\n"
+    text = inspect.getdoc(public)
+    if name in ("Played", "Simulator", "TaskFamily"):
+        text += "".join(f"\n\n{field}: {about}" for field, about in field_docs(public).items())
+    return f"{level} {name}\n\n```text\n{call}\n\n{text}\n```\n"
 
 
 def _entries(name: str, public: Any, level: str) -> list[str]:

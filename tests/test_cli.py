@@ -121,6 +121,15 @@ def test_an_algorithms_help_starts_with_its_common_options(algorithm, capsys):
     assert not re.search(r"\bformat \d|\bolde?r? runs?", " ".join(text.split()))
 
 
+@pytest.mark.parametrize("algorithm", ["goal-search", "maml", "esnps"])
+def test_meta_trainings_help_starts_with_its_common_options(algorithm, capsys):
+    assert main(["meta-train", algorithm, "--help"]) == 0
+    head, _, rest = capsys.readouterr().out.partition("\noptions:")
+    common, every = (re.findall(r"^  (--[\w-]+)", x, re.MULTILINE) for x in (head, rest))
+    assert common[:2] == ["--tasks", "--frames" if algorithm == "goal-search" else "--iterations"]
+    assert 8 <= len(common) <= 12 and {*common} < {*every}
+
+
 @pytest.mark.parametrize(
     "command", ["--help", "train --help", "list", "train ncs --env Pung --frames 1", "resume x"]
 )

@@ -10,7 +10,7 @@ from typing import Any
 import jaxsaerl
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.cli.options import CommandParser
-from jaxsaerl.cli.overview import overview
+from jaxsaerl.cli.overview import META, overview
 from jaxsaerl.deploy.film import FilmSettings
 from jaxsaerl.policies.saved import policy_file
 from jaxsaerl.runs.folder import RunFolder
@@ -79,10 +79,12 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def meta_train(arguments: Sequence[str]) -> None:
+    rows = "".join(f"\n  {name:<13}{about}" for name, (about, _) in META.items())
+    listing = f"Train on a family of tasks. ALGORITHM is one of:{rows}"
     parser = CommandParser(
         "meta-train",
-        "Train a policy that adapts to a new task. goal-search adapts in about ten episodes. maml "
-        "adapts by gradient steps, and esnps also trains a specialist for each part of the goals.",
+        next((overview(name) for name in arguments[:1] if name in META), listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         usage="%(prog)s goal-search --tasks FAMILY --frames N [options]\n"
         "       %(prog)s maml|esnps --tasks FAMILY --iterations N [options]",
     )

@@ -59,7 +59,7 @@ class CommandParser(argparse.ArgumentParser):
         """A setting that an earlier group has added is passed over."""
         for group in groups:
             title = (group.__doc__ or "").splitlines()[0].rstrip(".")
-            section, docs = self.add_argument_group(title), _field_docs(group)
+            section, docs = self.add_argument_group(title), field_docs(group)
             rules = get_type_hints(group)
             for field in (x for x in fields(group) if x.metadata.get("option", True)):
                 if flag(field.name) in self._option_string_actions or (
@@ -103,9 +103,9 @@ class CommandParser(argparse.ArgumentParser):
 
 
 @cache
-def _field_docs(group: Any) -> dict[str, str]:
+def field_docs(group: Any) -> dict[str, str]:
     docs = {}
-    for cls in group.__mro__[-2::-1]:
+    for cls in (x for x in reversed(group.__mro__) if x not in (object, tuple)):
         (definition,) = ast.parse(inspect.getsource(cls)).body
         for field, after in pairwise(ast.iter_child_nodes(definition)):
             if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):

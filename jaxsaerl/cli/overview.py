@@ -1,4 +1,4 @@
-"""The head of `train ALGORITHM --help`: what the algorithm is, and its common options."""
+"""The head of `--help` for one algorithm: what it is, and its common options."""
 
 from jaxsaerl.settings.algorithms import ALGORITHMS, Config
 from jaxsaerl.settings.learner import GradientSettings, OffPolicySettings, PopulationSettings
@@ -32,12 +32,34 @@ _COMMON: dict[type, dict[str, str]] = {
     SurrogateSettings: {"--surrogate NAME": "What predicts a policy's return, or none."},
 }
 
+_TASKS = {"--tasks NAME": "The family of tasks, such as navigation."}
+_RUN = {name: _COMMON[Config][name] for name in ("--out DIR", "--seed N", "--seeds A-B")}
+_BODY = {"--physics NAME": "What moves the cheetah and the ant: brax or mujoco."}
+_MAML = {
+    "--iterations N": "How long to train, in meta-updates, such as 100.",
+    "--meta-batch N": "How many tasks each meta-update uses.",
+    "--rollouts N": "How many episodes each gradient step plays.",
+    "--inner-rate X": "The learning rate with which a policy adapts.",
+}
+_SPECIALISTS = {"--warm-start N": "Train each specialist for N iterations, from its parent."}
+_FRAMES = {name: _COMMON[Config][name] for name in ("--frames N", "--test-every N")}
+META = {
+    "goal-search": ("a policy that adapts in about ten episodes", _FRAMES | _LEARNER),
+    "maml": ("a policy that adapts in a few gradient steps", _MAML),
+    "esnps": ("maml, with a specialist for each part of the goals", _MAML | _SPECIALISTS),
+}
+
 
 def overview(algorithm: str) -> str:
-    config = ALGORITHMS[algorithm].config
-    groups = (options for group, options in _COMMON.items() if issubclass(config, group))
+    if algorithm in META:
+        about, own = META[algorithm]
+        groups = [_TASKS, own, _RUN, _BODY]
+    else:
+        config = ALGORITHMS[algorithm].config
+        about = str(config.__doc__)
+        groups = [options for group, options in _COMMON.items() if issubclass(config, group)]
     rows = "".join(f"\n  {name:<22}{words}" for x in groups for name, words in x.items())
     return (
-        f"{algorithm} is {config.__doc__}.\n\ncommon options:{rows}\n\n"
-        "Only --env and --frames are needed. Every option follows, with its default."
+        f"{algorithm} is {about}.\n\ncommon options:{rows}\n\n"
+        "Only the first two are needed. Every option follows, with its default."
     )

@@ -132,7 +132,8 @@ class TaskFamily:
     simulator: Simulator | PooledSimulator | GymnasiumTasks
     horizon: int
     goals: ArrayLike
-    """The `Region` of all goals."""
+    """The region of all goals: (low, high), each a number or a vector. With your own `sample` and
+    `split`, any array."""
     reward: Callable[[jax.Array, StepOutcome, jax.Array], jax.Array]
     """(goal, outcome, clipped action) to one step's reward."""
     ends: Callable[[jax.Array, StepOutcome], Any] = _never

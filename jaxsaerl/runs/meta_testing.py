@@ -43,6 +43,13 @@ def meta_test(
     Returns:
         What `jaxsaerl meta-test --json` prints. `returns` holds the mean return on fresh rollouts
         after 0, 1, 2, ... steps, and `intervals` half the width of each one's 95% interval.
+        `episode_lengths` and `blown_up` describe those rollouts. For a best of many,
+        `selected_returns` and `selected_intervals` are from the rollouts that chose the winners.
+
+        One task's cost is `gradient_steps`, `episodes` and `frames`, and `step_episodes` has the
+        episodes up to each step. Rollouts that only measure are not counted. By task there are
+        `goals`, `task_returns`, `task_measures` (mean outcomes), and `task_alphas` or `codes`.
+        maml-long adds the `tuning` of its rate, and goal-search its `oracle_return`.
     """
     refuse_unknown(settings, MetaTestSettings, DeviceSettings)
     test, devices = MetaTestSettings.pick(for_run(folder, settings)), DeviceSettings.pick(settings)

@@ -198,7 +198,10 @@ class Embedding(Protocol):
         """The state before any policy has played."""
 
     def refresh(self, key: jax.Array, state: Any, remembered: History, latest: Played) -> Any:
-        """Adapt to the policies that the search now plays. The codes of both are vectors."""
+        """Adapt to the policies that the search now plays. The codes of both are vectors.
+
+        It is called every `refresh` generations. A return of NaN marks an empty place.
+        """
 
     def encode(self, state: Any, vectors: jax.Array) -> jax.Array:
         """The codes, which must not change between two calls of `refresh`."""

@@ -34,6 +34,8 @@ class Played(NamedTuple):
     generations: jax.Array
     """When each played. Those of one generation had the same starts."""
     transitions: Any = None
+    """With `embedding="none"`: `observations`, `actions`, `rewards`, `terminated`, `truncated`
+    and `live`, which lead with [n, episodes, steps]."""
     context: Any = None
     """The normaliser and reference batch with which the next generation will play."""
 

@@ -47,7 +47,7 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class CriticSettings(Settings):
-    """How the critic learns. Open defaults follow the observations: see docs/algorithms.md."""
+    """How the critic learns. Open defaults follow the observations: see docs/sac-and-dqn.md."""
 
     critic_updates: float = AUTO
     """Updates for each action played. In pe-saerl this is the first rate, which then falls."""
@@ -92,7 +92,7 @@ class RlActorSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicySettings(Settings):
-    """The learner's play. Open defaults follow the observations: see docs/algorithms.md."""
+    """The learner's play. Open defaults follow the observations: see docs/sac-and-dqn.md."""
 
     num_envs: int = AUTO
     """Environments in play at once."""
@@ -182,7 +182,7 @@ _COMMON = {"discount": 0.99, "value_weight": 0.5, "entropy_weight": 0.01}
 _PPO = _COMMON | {"gae_lambda": 0.95, "max_gradient_norm": 0.5, "clip_range": 0.2}
 _PPO |= {"num_envs": 8, "segment": 128, "epochs": 4, "minibatches": 4}
 _A3C = _COMMON | {"gae_lambda": 1.0, "max_gradient_norm": 40.0, "num_envs": 16, "segment": 5}
-# By kind of environment. docs/algorithms.md says where they come from.
+# By kind of environment. docs/ppo-and-a3c.md says where they come from.
 _STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": {
         "atari": _PPO | {"learning_rate": 2.5e-4, "clip_range": 0.1},
@@ -203,7 +203,7 @@ _STANDARD: dict[str, dict[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class GradientSettings(Settings):
-    """PPO and A3C. Defaults follow the kind of environment: see docs/algorithms.md."""
+    """PPO and A3C. Defaults follow the kind of environment: see docs/ppo-and-a3c.md."""
 
     num_envs: int = AUTO
     """Environments in play at once. In A3C each has an actor-learner of its own."""
@@ -231,7 +231,7 @@ class GradientSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PpoSettings(GradientSettings):
-    """PPO and A3C. Defaults follow the kind of environment: see docs/algorithms.md."""
+    """PPO and A3C. Defaults follow the kind of environment: see docs/ppo-and-a3c.md."""
 
     epochs: int = AUTO
     """ppo: passes over each segment."""
