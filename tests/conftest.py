@@ -1,10 +1,15 @@
 import os
 
-import jax
 import pytest
 from hypothesis import settings
 
-from jaxsaerl.runtime import compilation
+from jaxsaerl.cli.main import start_sooner
+
+start_sooner()
+
+import jax  # noqa: E402
+
+from jaxsaerl.runtime import compilation  # noqa: E402
 
 # Compiling takes most of the tests' time, and these cut it to a third. XLA reads them on first use.
 QUICK_XLA = "--xla_backend_optimization_level=0"

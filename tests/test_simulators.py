@@ -1,5 +1,7 @@
 """Populations on the real simulators, against each policy played alone in a plain loop."""
 
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -223,3 +225,23 @@ def test_the_fused_loop_and_the_plain_one_cut_a_stalled_game_at_the_same_step():
     )
     stalled = plain.steps < 400
     assert last_reward[stalled].any() and (plain.steps == last_reward + 60)[stalled].all()
+
+
+PLOTS_LATER = """
+import sys, jax, jaxsaerl
+
+jaxsaerl.make_env("Pendulum-v1")
+assert not {"matplotlib.pyplot", "seaborn", "pandas"} & sys.modules.keys()
+import gymnax
+
+pong, params = gymnax.make("Pong-misc")
+picture = pong.render(jax.jit(pong.reset_env)(jax.random.key(0), params)[1], params)
+import matplotlib.pyplot, seaborn
+
+assert matplotlib.pyplot.get_fignums() and seaborn.__version__
+"""
+
+
+@pytest.mark.slow
+def test_gymnax_starts_without_its_plotting_and_can_still_plot():
+    subprocess.run([sys.executable, "-c", PLOTS_LATER], check=True)

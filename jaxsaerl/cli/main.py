@@ -1,5 +1,6 @@
 """The entry point: it chooses the command, and turns how that ended into an exit code."""
 
+import gc
 import os
 import signal
 import sys
@@ -79,14 +80,24 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
+def start_sooner() -> None:
+    """Settings for a whole process, which a library must leave alone. JAX is yet to be imported."""
+    # Imports and traces make millions of objects that last, and each full collection visits all.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    # Only a profiler reads the Python stack of each compiled operation.
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+
+
 def run() -> NoReturn:
     """The `jaxsaerl` program."""
     # Outside the training loop nothing is left to save, and an exception could be swallowed
     # by whichever library is being imported.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: os._exit(128 + received))
+    start_sooner()
     code = main(sys.argv[1:])
     if code == 0:
+        gc.freeze()  # The system frees it all at once.
         sys.exit(0)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.base.imports import import_without_plotting
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import (
     LONGEST_EPISODE,
@@ -261,8 +262,7 @@ def _asked_mask(env: Any, state: Any, params: Any) -> dict[str, Any]:
 
 def load_gymnax(name: EnvName, settings: EnvSettings) -> CompiledEnvironment:
     """An argument sets the parameter of its name, or else goes to the constructor."""
-    import gymnax
-
+    gymnax = import_without_plotting("gymnax")
     fields = asdict(gymnax.make(name.name)[1]).keys()
     env, params = gymnax.make(
         name.name, **{k: v for k, v in name.arguments.items() if k not in fields}

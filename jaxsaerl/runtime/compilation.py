@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import date
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -84,8 +85,14 @@ def enable_cache() -> None:
         folder = Path(home, "jaxsaerl", "xla")
         folder.mkdir(parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-        _prune(folder)
+        # Even the smallest program is read in a tenth of the time that it takes to compile.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        mark = folder.with_name(f"pruned-{date.today()}")
+        if not mark.exists():  # Once a day, since listing thousands of programs delays a start.
+            for older in folder.parent.glob("pruned-*"):
+                older.unlink(missing_ok=True)
+            mark.touch()
+            _prune(folder)
 
 
 def _prune(folder: Path) -> None:
