@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.network import Network
@@ -74,9 +75,10 @@ def convolve(x: jax.Array, kernels: list[jax.Array], stride: int, plain: Callabl
     return outputs.reshape(n, rows, *outputs.shape[3:])
 
 
-# XLA's CPU product reads a kernel 16 columns at a time. A large one that is stored in such
-# panels streams from memory, and takes a third of the time when it is not in the cache.
-_PANEL = 16
+# XLA's CPU product reads a kernel 16 columns at a time, or 64 with AVX-512. A large one that is
+# stored in such panels streams from memory, and takes a third of the time when it is not cached.
+_SIMD = np.show_config(mode="dicts").get("SIMD Extensions", {})
+_PANEL = 64 if {"AVX512F", "X86_V4"} & {*_SIMD.get("found", ())} else 16
 _PANEL_ABOVE = 2**18
 
 
