@@ -60,7 +60,7 @@ def names_used(path):
 def test_a_script_imports_and_keeps_to_the_public_interface(path):
     import_module(path.stem)
     assert path.name in (ROOT / "benchmarks/README.md").read_text()
-    if path.stem not in ("brax_speed", "launches", "low_rank", "saerl_rules"):
+    if path.stem not in ("brax_speed", "contenders", "launches", "low_rank", "saerl_rules"):
         assert {x for x in names_used(path) if x.startswith("jaxsaerl.")} <= set(public_names())
 
 
@@ -110,6 +110,28 @@ def test_launches_are_counted_through_loops_and_the_dearest_branch():
     assert (step.launches, step.exact) == (2 + 3 * (1 + 16 * 2), True)
     step = blocks_of(PROGRAM.replace("body=%block", "body=%two"), episode_steps=40)
     assert (step.launches, step.exact) == (2 + 1 + 2, False)
+
+
+def test_a_run_that_falls_short_of_its_target_counts_against_us():
+    def seeds(*seconds):
+        runs = ({"cpu": abs(x), "reached": x > 0} for x in seconds)
+        return {str(seed): {"cold": run} for seed, run in enumerate(runs)}
+
+    timing = import_module("time_to_return")
+    runs = {"ours a": seeds(-1, -2, 3), "ours b": seeds(9, 7, 8), "sbx": seeds(-5, -6, 2)}
+    assert timing.fastest(runs, "cold", ours=True) == (8, "ours b")
+    assert timing.fastest(runs, "cold", ours=False) == (5, "sbx")
+    assert [timing.allowed_seconds(runs, x, 2, "cold") for x in ("ours c", "rejax")] == [9, 6]
+
+
+@pytest.mark.slow
+def test_a_timed_run_ends_at_its_first_check_that_reaches_the_target(tmp_path):
+    timing = import_module("time_to_return")
+    entries = {"ours ces": (1000, 40, {"population": 4, "max_episode_frames": 5, "episodes": 1})}
+    for target, frames in ((-1000, 40), (1, 1000)):
+        task = timing.Task("Pendulum-v1", target, 2, entries)
+        run = timing.timed("", task, "ours ces", 0, 1000, str(tmp_path))
+        assert (run["frames"], run["reached"]) == (frames, target < 0) and run["cpu"] > 0
 
 
 def test_a_peers_turns_are_left_out_of_the_timed_steps():
