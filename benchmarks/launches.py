@@ -27,23 +27,24 @@ from jax.experimental import topologies
 import jaxsaerl
 from jaxsaerl.runtime import hardware, loops
 
-WIDE = 4096
+_ENVS, _MEMBERS = {"num_envs": 4096}, {"population": 4096}
+_TASKS = {"meta_batch": 256, "rollouts": 16}
 _PENDULUM = {"env": "Pendulum-v1", "frames": "10M"}
 _NAVIGATION = {"tasks": "navigation", "iterations": 100}
-# Each algorithm's task, and the setting that makes it wide.
+# Each algorithm's task, and the settings with which it plays 4,096 episodes at once.
 CASES = {
-    "saerl": (_PENDULUM, "num_envs"),
-    "sac": (_PENDULUM, "num_envs"),
-    "dqn": (_PENDULUM | {"env": "CartPole-v1"}, "num_envs"),
-    "ppo": (_PENDULUM, "num_envs"),
-    "a3c": (_PENDULUM, "num_envs"),
-    "pe-saerl": (_PENDULUM, "population"),
-    "pe-fcps-ncs": (_PENDULUM, "population"),
-    "ncs": (_PENDULUM, "population"),
-    "ces": (_PENDULUM, "population"),
-    "maml": (_NAVIGATION, "meta_batch"),
-    "esnps": (_NAVIGATION, "meta_batch"),
-    "goal-search": ({"tasks": "navigation", "frames": "10M"}, "num_envs"),
+    "saerl": (_PENDULUM, _ENVS),
+    "sac": (_PENDULUM, _ENVS),
+    "dqn": (_PENDULUM | {"env": "CartPole-v1"}, _ENVS),
+    "ppo": (_PENDULUM, _ENVS),
+    "a3c": (_PENDULUM, _ENVS),
+    "pe-saerl": (_PENDULUM, _MEMBERS),
+    "pe-fcps-ncs": (_PENDULUM, _MEMBERS),
+    "ncs": (_PENDULUM, _MEMBERS),
+    "ces": (_PENDULUM, _MEMBERS),
+    "maml": (_NAVIGATION, _TASKS),
+    "esnps": (_NAVIGATION, _TASKS),
+    "goal-search": ({"tasks": "navigation", "frames": "10M"}, _ENVS),
 }
 _MEMORY = 80 * 2**30
 _LIMITS = {
@@ -186,7 +187,7 @@ def main() -> None:
     results: dict[str, dict[str, Any]] = {}
     for name in args.names or CASES:
         for size in args.sizes or ("default", "wide"):
-            wide = {CASES[name][1]: WIDE} if size == "wide" else {}
+            wide = CASES[name][1] if size == "wide" else {}
             program, frames, horizon = compiled_step(name, **wide | dict(args.set))
             step = blocks_of(text := program.as_text(), horizon)
             each, peak = step.launches / frames, program.memory_analysis().peak_memory_in_bytes

@@ -91,6 +91,24 @@ def test_a_fault_names_the_environment_and_the_member_and_leaves_no_worker(fault
     assert not workers()
 
 
+class Laggard(gymnasium.Env):
+    """Every step takes a while, and the second action never returns."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        time.sleep(1000 if action else 0.15)
+        return 0, 0.0, True, False, {}
+
+
+def test_each_step_has_its_own_time_limit_and_the_one_that_hangs_is_named():
+    with pytest.raises(RunError, match=r"for member 3: it .*took over 0\.6 s"):
+        play([0, 0, 0, 1, 0], env=Laggard, step_timeout=0.6)
+
+
 def test_a_run_resumes_exactly_after_a_fault_and_its_policy_takes_raw_observations(tmp_path):
     flag, whole, broken = (tmp_path / name for name in ("flag", "whole", "broken"))
     env = partial(Dial, flag)

@@ -177,7 +177,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
         }
         self.memory_share = memory.share_of_device(needs)
 
-    @compilation.method()
+    @compilation.method(compilation.ONCE)
     def _start(self, seed: Any) -> OnPolicyState[Weights]:
         params = self.agent.init(key_for(seed, Stream.TRAIN, _INIT, 0))
         scale = RewardScale.empty(self.config.num_envs)

@@ -25,6 +25,8 @@ _SECONDS = 30
 _MOST_PICTURES_A_SECOND = 30
 # Pillow holds all of a GIF in memory, whereas ffmpeg takes a picture at a time.
 _MOST_PICTURES = {".gif": 1000, ".mp4": math.inf}
+# One of a GIF's colours is left free, for what has not changed since the last picture.
+_PALETTE, _EXACT = 255, 96
 _PAUSE = 1.0  # seconds on a GIF's last picture, before it starts again
 _MEND = "Choose another file with --out."
 _LINE, _MARGIN, _GAP, _TEXT = 20, 8, 4, 14  # pixels
@@ -137,12 +139,29 @@ def write_film(film: Film, path: Path) -> int:
     return len(steps)
 
 
+def _with_palette(picture: Image.Image) -> Image.Image:
+    """The commonest colours stay exact, and the rest share what is left of the palette. Pillow
+    takes several times as long over all the pixels as over the distinct colours."""
+    counted: Any = picture.getcolors(picture.width * picture.height)
+    colours: Any = np.array([colour for _, colour in sorted(counted, reverse=True)], np.uint8)
+    entries, palette = np.arange(len(colours)), colours.ravel().tolist()
+    if len(colours) > _PALETTE:
+        rare = Image.fromarray(colours[None, _EXACT:]).quantize(_PALETTE - _EXACT)
+        entries[_EXACT:] = np.asarray(rare)[0] + _EXACT
+        palette[3 * _EXACT :] = rare.getpalette() or []
+    table = np.empty(2**24, np.uint8)
+    table[colours @ [1, 2**8, 2**16]] = entries
+    words = np.frombuffer(picture.tobytes("raw", "RGBX"), "<u4") % 2**24
+    result = Image.frombytes("P", picture.size, table[words].tobytes())
+    result.putpalette(palette)
+    return result
+
+
 def _gif(pictures: Iterator[Image.Image], times: np.ndarray) -> bytes:
     # A GIF counts in hundredths of a second, so rounding each delay alone would change the speed.
     # Browsers take a delay of under two as one of ten.
     hundredths = np.diff(np.round(100 * np.append(times, times[-1] + _PAUSE))).clip(2, 2**16 - 1)
-    # One colour is left free, for what has not changed since the last picture.
-    first, *rest = (picture.quantize(255, dither=Image.Dither.NONE) for picture in pictures)
+    first, *rest = map(_with_palette, pictures)
     content, delays = io.BytesIO(), (10 * hundredths).tolist()
     first.save(
         content,

@@ -94,7 +94,7 @@ class _EnvPool(Pool):
 
     def step(self, actions: np.ndarray, envs: np.ndarray) -> Stepped:
         if self._form is not None:
-            actions = np.array([raw.action(self._form, action) for action in actions])
+            actions = raw.actions(self._form, actions)
         seen, rewards, terminated, truncated, info = self._pool.step(actions, envs)
 
         def numbers() -> Info:

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -37,7 +38,7 @@ from jaxsaerl.envs.base import (
     episode_limit,
 )
 from jaxsaerl.envs.spaces import actions_of, layout_of, observed_shape
-from jaxsaerl.envs.worker import attributes_of, layers
+from jaxsaerl.envs.worker import CurrentOrder, attributes_of, layers
 from jaxsaerl.runtime.memory import usable_cores
 from jaxsaerl.settings.catalogue import EnvName
 from jaxsaerl.settings.environment import EnvSettings
@@ -56,6 +57,7 @@ _LATER_SEEDS, _SEED_STRIDE = 2**29, 1_000_003
 class _Worker(NamedTuple):
     process: subprocess.Popen
     line: Connection
+    order: CurrentOrder
 
 
 def _start(recipe: bytes) -> _Worker:
@@ -65,17 +67,18 @@ def _start(recipe: bytes) -> _Worker:
     variables = {"OMP_NUM_THREADS": "1", **os.environ, "JAX_PLATFORMS": "cpu"}
     variables.pop("JAX_PLATFORM_NAME", None)
     variables["PYTHONPATH"] = os.pathsep.join(place or str(Path.cwd()) for place in sys.path)
-    with theirs:
+    with theirs, tempfile.TemporaryFile() as shared:
+        order, handles = CurrentOrder(shared.fileno()), [theirs.fileno(), shared.fileno()]
         process = subprocess.Popen(
             # Without -P it would import from the working folder, which may be a run's.
-            [sys.executable, "-P", "-m", "jaxsaerl.envs.worker", str(theirs.fileno())],
+            [sys.executable, "-P", "-m", "jaxsaerl.envs.worker", *map(str, handles)],
             stdin=subprocess.PIPE,  # Never written: its end tells the worker that we have gone.
             stdout=2,  # Results alone go to stdout.
-            pass_fds=[theirs.fileno()],
+            pass_fds=handles,
             env=variables,
             start_new_session=True,  # Ctrl-C is for the run, which saves first.
         )
-    worker = _Worker(process, Connection(ours.detach()))
+    worker = _Worker(process, Connection(ours.detach()), order)
     worker.line.send_bytes(recipe)
     return worker
 
@@ -117,43 +120,49 @@ class Workers:
                 self._made.clear()
             while len(self._workers) < min(self._size, max(slots) + 1):
                 self._workers.append(_start(self._recipe))
-            places: dict[Any, list[int]] = {}
+            shares: dict[int, list[int]] = {}
             for place, slot in enumerate(slots):
-                places.setdefault(self._workers[slot % self._size].line, []).append(place)
-            for line, own in places.items():
+                shares.setdefault(slot % self._size, []).append(place)
+            for number, own in shares.items():
+                self._workers[number].order.begin(0)
                 with suppress(OSError):  # A worker that has died is found out below.
-                    line.send([(verb, slots[place], values[place]) for place in own])
+                    self._workers[number].line.send([(verb, slots[x], values[x]) for x in own])
             making = not self._made.issuperset(slots)
             self._made.update(slots)
             try:
-                return self._collect(places, envs, verb, making)
+                return self._collect(shares, envs, verb, making)
             except BaseException:
                 self.close()
                 raise
 
     def _collect(
-        self, places: dict[Any, list[int]], envs: Sequence[int], verb: str, making: bool
+        self, shares: dict[int, list[int]], envs: Sequence[int], verb: str, making: bool
     ) -> list[Any]:
         patience = max(self._patience, _LEAST_START_SECONDS * making)
         answers: list[Any] = [None] * len(envs)
-        due = dict.fromkeys(places, time.monotonic() + patience)
-        while due:
-            slowest = min(due, key=due.__getitem__)
-            ready: Any = wait(list(due), max(due[slowest] - time.monotonic(), 0))
-            if slowest not in ready and time.monotonic() >= due[slowest]:
-                fault = f"took over {patience:g} s for one {verb} (see --step-timeout)"
-                raise EnvError(self._name, envs[places[slowest][0]], fault)
+        busy = {self._workers[n].line: (self._workers[n].order, own) for n, own in shares.items()}
+
+        def blamed(line: Any, fault: str) -> EnvError:
+            order, places = busy[line]
+            return EnvError(self._name, envs[places[order.number]], fault)
+
+        while busy:
+            slowest = min(busy, key=lambda line: busy[line][0].started)
+            left = busy[slowest][0].started + patience - time.monotonic()
+            ready: Any = wait(list(busy), max(left, 0))
+            if slowest not in ready and time.monotonic() >= busy[slowest][0].started + patience:
+                raise blamed(
+                    slowest, f"took over {patience:g} s for one {verb} (see --step-timeout)"
+                )
             for line in ready:
-                place = places[line].pop(0)
                 try:
-                    fault, answers[place] = line.recv()
+                    fault, replies = line.recv()
                 except (EOFError, OSError):
                     fault = f"ended its process in a {verb}"
                 if fault:
-                    raise EnvError(self._name, envs[place], fault)
-                due[line] = time.monotonic() + patience
-                if not places[line]:
-                    del due[line]
+                    raise blamed(line, fault)
+                for place, reply in zip(busy.pop(line)[1], replies, strict=True):
+                    answers[place] = reply
         return answers
 
 

@@ -209,8 +209,16 @@ def action(form: Mapping[str, Any], chosen: np.ndarray) -> Any:
     """One of a policy's actions, as the simulator takes it."""
     if chosen.ndim == 0:
         return int(chosen) + form.get("first_action", 0)
+    return actions(form, chosen[None])[0, ...]
+
+
+def actions(form: Mapping[str, Any], chosen: np.ndarray) -> np.ndarray:
+    """`action`, for those of several environments [n, ...]."""
     shifted = chosen + form["first_action"] if "first_action" in form else chosen
-    return shifted.reshape(form.get("action_shape", -1)).astype(form.get("action_type", "float32"))
+    if chosen.ndim == 1:
+        return shifted
+    shape, dtype = form.get("action_shape", [-1]), form.get("action_type", "float32")
+    return shifted.reshape(len(chosen), *shape).astype(dtype)
 
 
 def trial_actions(choices: Any, held: bool) -> Callable[[np.ndarray | None], np.ndarray]:

@@ -6,6 +6,7 @@ It imports no JAX, so that it starts quickly.
 import ctypes
 import fcntl
 import json
+import mmap
 import numbers
 import os
 import pickle
@@ -88,6 +89,9 @@ class _GlobalGenerators:
 
     _BYTES = 625 * 4  # A Mersenne Twister's words, and its place among them.
 
+    _spare = False
+    """Whether `numpy.random` now holds a spare normal value, which is not among the words."""
+
     def __init__(self) -> None:
         _seed_globally(0)  # So that what a constructor draws is the same in every instance.
         self._twister, self._words = np.random.mtrand.get_bit_generator(), b""
@@ -95,18 +99,46 @@ class _GlobalGenerators:
         self._numpy: Any = None
         self.__exit__()
 
+    # NumPy's `set_state` and `get_state` each take as long as a simple step, so they are called
+    # only where the words do not tell all.
+
     def __enter__(self) -> None:
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if self._numpy[3] or _GlobalGenerators._spare:
+            np.random.set_state(self._numpy)
+        else:
+            ctypes.memmove(self._twister.ctypes.state_address, self._words, self._BYTES)
 
     def __exit__(self, *_: Any) -> None:
         self._python = random.getstate()
-        # `get_state` takes as long as a simple step, so it is called only after a draw. A draw
-        # that uses up a spare normal value changes no word.
         words = ctypes.string_at(self._twister.ctypes.state_address, self._BYTES)
         if words != self._words or self._numpy[3]:
             name, keys, *rest = np.random.get_state()
             self._numpy, self._words = (name, np.asarray(keys).tolist(), *rest), words
+        _GlobalGenerators._spare = bool(self._numpy[3])
+
+
+class CurrentOrder:
+    """Which of its orders a worker is on, and since when, in memory that it shares with its parent.
+
+    So it can answer them all in one message, and one that hangs or dies is still named.
+    """
+
+    def __init__(self, file: int) -> None:
+        os.ftruncate(file, 16)
+        self._numbers = memoryview(mmap.mmap(file, 16)).cast("d")
+
+    def begin(self, number: int) -> None:
+        self._numbers[1] = time.monotonic()
+        self._numbers[0] = number
+
+    @property
+    def number(self) -> int:
+        return int(self._numbers[0])
+
+    @property
+    def started(self) -> float:
+        return self._numbers[1]
 
 
 class Instance:
@@ -255,7 +287,7 @@ def _register(specs: Mapping[str, bytes]) -> None:
             gymnasium.registry[name] = pickle.loads(spec)
 
 
-def serve(line: Connection) -> None:
+def serve(line: Connection, current: CurrentOrder) -> None:
     # The recipe is the parent's own object, sent over a private socket, never a run's file.
     make, specs, form = pickle.loads(line.recv_bytes())
     instances: dict[int, Instance] = {}
@@ -274,12 +306,14 @@ def serve(line: Connection) -> None:
             return getattr(instances[slot], verb)(value)
 
     while (orders := line.recv()) is not None:
-        for order in orders:
-            try:
-                reply = None, answer(*order)
-            except Exception as error:
-                reply = _fault(error), None  # type: ignore[assignment]
-            line.send(reply)
+        fault, replies = None, []
+        try:
+            for number, order in enumerate(orders):
+                current.begin(number)
+                replies.append(answer(*order))
+        except Exception as error:
+            fault = _fault(error)
+        line.send((fault, replies))
     for instance in instances.values():
         with suppress(Exception):
             instance.env.close()
@@ -288,4 +322,4 @@ def serve(line: Connection) -> None:
 if __name__ == "__main__":
     _die_with_parent()
     with suppress(EOFError, OSError):
-        serve(Connection(int(sys.argv[1])))
+        serve(Connection(int(sys.argv[1])), CurrentOrder(int(sys.argv[2])))

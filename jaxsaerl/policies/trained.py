@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,6 +31,7 @@ class TrainedPolicy:
         self._policy = policy = make_policy(PolicySettings.pick(saved.description), self._env)
         self._weights = jax.jit(policy.prepare)(*policy.load(saved))
         self._recur, self._calls = jax.jit(policy.recur), 0
+        self._batch = jax.jit(partial(_act, policy))
         self.reset()
 
     def reset(self) -> None:
@@ -76,7 +78,12 @@ class TrainedPolicy:
             memory: For a gru or a policy with a history: `initial_memory(n)`, and then what the
                 last call gave. The result is then the actions and the next memory.
         """
-        return _act(self._policy, self._weights, observations, step, action_mask, memory)
+        given = jax.tree.leaves((observations, action_mask))
+        if not all(isinstance(x, np.ndarray | jax.Array) and x.dtype.kind in "biuf" for x in given):
+            # `jit` would take each number of a list for an argument of its own.
+            return _act(self._policy, self._weights, observations, step, action_mask, memory)
+        seen, masks = jax.tree.map(lambda x: x.astype(np.float32), (observations, action_mask))
+        return self._batch(self._weights, seen, step, masks, memory)
 
 
 def act_once(

@@ -24,6 +24,8 @@ ONE_CORE = {
 ONE_CORE_WITH_BARRIERS = ONE_CORE | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"
 }
+# For a program that runs once and on few numbers: it compiles in a third of the time.
+ONCE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _CACHE_BYTES = 2**31
 
 

@@ -179,6 +179,15 @@ def test_a_gif_keeps_to_its_speed_and_ends_on_the_last_step(tmp_path, rate, coun
     assert pictures(tmp_path / "a.gif")[-1][0, 0, 0] == 60
 
 
+def test_a_gif_keeps_large_areas_exact_and_thousands_of_other_colours_close(tmp_path):
+    drawn = np.full((80, 64, 3), BLUE, np.uint8)
+    drawn[:64, :, :2] = np.moveaxis(np.indices((64, 64)), 0, -1) * 2
+    film = Film([Clip("", each(Image.fromarray, [drawn] * 2), np.ones(1), 1)], Pace(10, 1))
+    write_film(film, tmp_path / "a.gif")
+    shown = pictures(tmp_path / "a.gif")[0][:80].astype(int)
+    assert (shown[64:] == BLUE).all() and np.abs(shown - drawn).mean() < 4
+
+
 def test_a_film_is_bounded():
     assert FilmSettings().pace(15, 4) == (15, 30 * 15)
     assert FilmSettings(fps=120, max_frames="2k").pace(15, 4) == (30, 500)
