@@ -15,6 +15,7 @@ from evosax.algorithms.population_based import base
 from flax import struct
 
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.runtime.loops import map_rows
 from jaxsaerl.settings.fields import check
 from jaxsaerl.settings.search import AcceptanceName
 
@@ -78,8 +79,8 @@ def diversity(means: jax.Array, parents: jax.Array, stds: jax.Array) -> jax.Arra
         distances = jax.vmap(bhattacharyya, (None, None, 0, 0))(mean, std, parents, stds)
         return jnp.nanmin(distances.at[index].set(jnp.inf))
 
-    # One process at a time, so that no [P, P, n] array is ever held.
-    return jax.lax.map(least, (jnp.arange(len(means)), means, stds))
+    # A [P, P, n] array would not fit.
+    return map_rows(least, (jnp.arange(len(means)), means, stds), parents.size)
 
 
 def _share(child: jax.Array, parent: jax.Array) -> jax.Array:

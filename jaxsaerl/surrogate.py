@@ -14,6 +14,8 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jax.scipy.stats import rankdata
 from jax.typing import ArrayLike
 
+from jaxsaerl.runtime.loops import map_rows
+
 __all__ = [
     "Posterior",
     "confidence_bound",
@@ -91,8 +93,9 @@ def fuzzy_scores(
         distances = jnp.linalg.norm(jnp.where(known[:, None], known_codes - code[None], 1), axis=1)
         return membership(jnp.where(known, distances, jnp.inf), labels, k, fuzziness)
 
-    # One at a time, because a code may be a whole policy.
-    return jax.lax.map(score, codes.reshape(-1, codes.shape[-1])).reshape(codes.shape[:-1])
+    # Not all at once, because a code may be a whole policy.
+    scores = map_rows(score, codes.reshape(-1, codes.shape[-1]), known_codes.size)
+    return scores.reshape(codes.shape[:-1])
 
 
 class History(NamedTuple):

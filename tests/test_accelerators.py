@@ -70,6 +70,16 @@ def test_on_an_accelerator_the_predicate_is_tested_once_a_block(monkeypatch):
     assert count() == 2 * loops.STEPS_A_TEST
 
 
+def test_on_an_accelerator_ncs_compares_many_members_a_trip(monkeypatch):
+    monkeypatch.setattr(loops.hardware, "on_cpu", lambda: False)
+    monkeypatch.setattr(loops, "_NUMBERS_AT_ONCE", 14)
+    parents = jnp.array([0.0, 4, 12, 14, 30, 34, 50])[:, None]
+    traced = jax.jit(jaxsaerl.ncs.diversity).trace(parents, parents, jnp.ones(7))
+    assert "length=3" in str(traced.jaxpr)
+    found = traced.lower().compile()(parents, parents, jnp.ones(7))
+    assert found.tolist() == [2, 2, 0.5, 0.5, 2, 2, 32]
+
+
 @pytest.mark.parametrize(("algorithm", "env"), [("sac", "Pendulum-v1"), ("dqn", "CartPole-v1")])
 def test_thousands_of_environments_get_larger_batches_and_no_more_updates(algorithm, env):
     def updates_and_batch(envs):

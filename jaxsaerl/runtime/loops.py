@@ -23,6 +23,7 @@ _MOST_STEPS = 64
 # A block is what a signal drops, and what a time limit overshoots by.
 _BLOCK_SECONDS = 0.5
 _MOST_FRAMES = 2**30
+_NUMBERS_AT_ONCE = 2**26
 
 
 @jax.custom_batching.custom_vmap
@@ -55,6 +56,13 @@ def while_any(
 def if_any(mask: jax.Array, compute: Callable[[], Any], otherwise: Any) -> Any:
     """`compute()`, which must equal `otherwise` wherever `mask` is false, if any is true."""
     return jax.lax.cond(shared_max(jnp.any(mask)), compute, lambda: otherwise)
+
+
+def map_rows(function: Callable[[Any], Any], rows: Any, numbers_a_row: int) -> Any:
+    """`jax.lax.map` where `vmap` could take too much memory. A CPU takes one row at a time, and an
+    accelerator, which pays for each trip, as many as is safe."""
+    size = 1 if hardware.on_cpu() else _NUMBERS_AT_ONCE // max(numbers_a_row, 1)
+    return jax.lax.map(function, rows, batch_size=size if size > 1 else None)
 
 
 # The next four are Python's own control flow on the host, and JAX's in a trace. So one text serves
