@@ -34,6 +34,8 @@ SETTINGS = {
     "ppo": ON_POLICY | {"epochs": 1, "minibatches": 2},
     "a3c": ON_POLICY,
     "pe-saerl": CRITIC | {"frames": 200, "probes": 8},
+    "pe-saerl model": {"surrogate": "model", "frames": 240, "population": 4}
+    | {"surrogate_generations": 20, "learning_rate": 0.01},
     "pe-fcps-ncs": {"frames": 1000, "code_size": 4, "phase": 2, "validation_episodes": 4},
     "ncs": {"virtual_batch_norm": True},
     "ces": {"population": 16},
@@ -45,7 +47,7 @@ slow = pytest.mark.slow
 def made(name, env=None, **more):
     env = env or ("CartPole-v1" if name == "dqn" else "Pendulum-v1")
     settings = SHORT | SETTINGS[name] | more
-    return getattr(js.algorithms, name.replace("-", "_"))(env, **settings), env, settings
+    return getattr(js.algorithms, name.split()[0].replace("-", "_"))(env, **settings), env, settings
 
 
 def by_hand(algorithm, seed, frames):
@@ -59,7 +61,7 @@ def by_hand(algorithm, seed, frames):
 def check_train_is_stepping_by_hand(name, env, out):
     algorithm, env, settings = made(name, env)
     state, rows = by_hand(algorithm, 3, settings["frames"])
-    run = js.train(name, env=env, **settings, seed=3, test_episodes=2, out=out)
+    run = js.train(name.split()[0], env=env, **settings, seed=3, test_episodes=2, out=out)
     assert [x["frames"] for x in metrics(out)] == np.cumsum([x["frames"] for x in rows]).tolist()
     returns = algorithm.evaluate(state, jax.random.key(3), episodes=2)
     assert returns.mean() == pytest.approx(run["test_return"], rel=1e-6)
@@ -69,7 +71,9 @@ def check_train_is_stepping_by_hand(name, env, out):
     return algorithm, state
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=slow) if "model" in x else x for x in SETTINGS]
+)
 def test_train_stepping_by_hand_and_vmap_over_seeds_agree(name, tmp_path):
     algorithm, state = check_train_is_stepping_by_hand(name, None, tmp_path)
     states = jax.jit(jax.vmap(algorithm.run))(jax.vmap(jax.random.key)(jnp.array([2, 3])))

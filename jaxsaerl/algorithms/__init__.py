@@ -11,6 +11,7 @@ are static, and rates may be traced. docs/functional.md has the whole of it.
     (2048, (3,))
 """
 
+from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from jaxsaerl.settings import meta as meta_settings
 from jaxsaerl.settings import own, unread
 from jaxsaerl.settings.algorithms import entry_of
 from jaxsaerl.settings.fields import flag
+from jaxsaerl.settings.search import asks_for_a_model
 
 if TYPE_CHECKING:
     from jaxsaerl.algorithms.base import Algorithm
@@ -42,9 +44,11 @@ _META = {"maml": "meta:Maml", "esnps": "meta:Esnps", "goal-search": "meta:GoalSe
 _OF_A_RUN = ("seed", "max_seconds", "checkpoint_seconds", "test_every", "start_from")
 
 
-def class_of(name: str) -> type["Algorithm"]:
+def class_of(name: str, settings: Mapping[str, Any]) -> type["Algorithm"]:
     """Only its own module is imported, since evosax alone takes half a second."""
     code = _META[name] if name in meta_settings.ALGORITHMS else entry_of(name).code
+    if name == "pe-saerl" and asks_for_a_model(settings):
+        code = "model_based:ModelBased"
     module, member = code.split(":")
     return getattr(import_module(f"{__name__}.{module}"), member)
 
@@ -56,7 +60,8 @@ def _made(name: str, task: Any, settings: dict[str, Any]) -> "Algorithm":
         task = own.adopt({"tasks": task})["tasks"]
     elif isinstance(task, str):
         task = own.adopt({"env": task})["env"]
-    algorithm = class_of(name)(task, **own.adopt(settings))
+    given = own.adopt(settings)
+    algorithm = class_of(name, given)(task, **given)
     unread.refuse(algorithm.settings, settings)
     return algorithm
 

@@ -63,10 +63,10 @@ class Optimiser:
             kind = "random" if parts.embedding.decoding else "none"
             parts = Parts.pick(values | {"embedding": kind}).resolved(like, size)
         chosen = (parts.surrogate.surrogate, parts.embedding.embedding)
-        if parts.search.rank or {"critic", "oracle", "behaviour"}.intersection(chosen):
+        if parts.search.rank or {"critic", "model", "oracle", "behaviour"}.intersection(chosen):
             raise InputError(
-                "the critic, the oracle, the behaviour embedding and rank need policies that play. "
-                "Use gaussian-process or fuzzy, or `jaxsaerl.train`."
+                "the critic, the model, the oracle, the behaviour embedding and rank need policies "
+                "that play. Use gaussian-process or fuzzy, or `jaxsaerl.train`."
             )
         if not size:
             raise InputError("start holds no numbers. Give a first solution.")

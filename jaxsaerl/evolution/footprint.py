@@ -69,9 +69,9 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
         if embedding.embedding == "autoencoder":  # Two halves, each with Adam's two moments.
             weights = 6 * AUTOENCODER_WIDTH * (size + embedding.code_size)
             needs["the autoencoder: use a smaller network"] = _WEIGHT_COPIES * _FLOAT * weights
-    if use.surrogate == "critic":
+    if use.surrogate in ("critic", "model"):
         store = Replay(env, parts.critic.replay_size or 0).bytes
-        needs["the critic's replay buffer: lower --replay-size"] = _REPLAY_COPIES * store
+        needs[f"the {use.surrogate}'s replay buffer: lower --replay-size"] = _REPLAY_COPIES * store
     if use.surrogate == "oracle":
         policies = (use.candidates or 1) * parts.members
         each = _WEIGHT_COPIES * _FLOAT * size + episodes * env.env_bytes

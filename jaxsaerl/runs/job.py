@@ -45,7 +45,7 @@ def prepare(algorithm: str, settings: Mapping[str, Any]) -> "Algorithm":
     settings = dict(settings)
     task = settings.pop("tasks" if kind_of(algorithm) == "meta" else "env")
     if not is_own(algorithm):
-        return class_of(algorithm)(task, **settings)
+        return class_of(algorithm, settings)(task, **settings)
     from jaxsaerl.algorithms.base import Algorithm
     from jaxsaerl.algorithms.custom import Custom
 

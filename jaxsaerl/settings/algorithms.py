@@ -26,7 +26,13 @@ from jaxsaerl.settings.learner import (
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.run import BudgetSettings, EliteSettings, RunSettings
-from jaxsaerl.settings.search import EmbeddingSettings, SearchSettings, SurrogateSettings
+from jaxsaerl.settings.search import (
+    EmbeddingSettings,
+    SearchSettings,
+    SurrogateSettings,
+    asks_for_a_model,
+    is_centred,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +139,10 @@ class PpoConfig(PpoSettings, A3cConfig):
     """a baseline: proximal policy optimisation"""
 
 
+# A model's episodes cost no frames.
+_IN_A_MODEL = {"population": 32, "episodes": 4, "surrogate_generations": 120}
+
+
 @dataclass(frozen=True, kw_only=True)
 class EvolutionConfig(
     SearchSettings,
@@ -158,18 +168,40 @@ class EvolutionConfig(
         if str(given.get("network")).strip().lower() == "gru":
             # From one start, remembering would pay no more than guessing.
             defaults = {"surrogate": "none", "episodes": 4} | defaults
+        if asks_for_a_model(given):
+            defaults = _IN_A_MODEL | defaults
         if is_own(env := given.get("env")) or str(env).strip().lower().startswith("gymnasium:"):
             # arcsinh has a unit, which is known to suit only the built-in simulators.
             defaults["compress_observations"] = False
         return defaults
 
     def _refuse_conflicts(self) -> None:
+        if self.surrogate == "model":
+            self._refuse_beside_a_model()
         super()._refuse_conflicts()
         if self.parts.search.rank and (is_own(self.network) or self.layer_norm):
             raise InputError(
                 "--rank must know a network's layers. Use a built-in one without --layer-norm, or "
                 "leave it out."
             )
+
+    def _refuse_beside_a_model(self) -> None:
+        for conflict, message in (
+            (type(self) is not EvolutionConfig, "is for the algorithm pe-saerl. Use that"),
+            (
+                not is_centred(self.search),
+                "changes with each generation, so it cannot rank a kept population. Use a "
+                "--search around one centre, such as open-es or snes",
+            ),
+            (not self.surrogate_generations, "needs --surrogate-generations of at least 1"),
+            (
+                self.network == "gru" or self.virtual_batch_norm,
+                "takes neither --network gru nor --virtual-batch-norm. For memory, use --history N",
+            ),
+            (self.pays_at_the_end, "needs each step's reward. With delay_reward, use saerl"),
+        ):
+            if conflict:
+                raise InputError(f"--surrogate model {message}.")
 
     @property
     def _trains_memory(self) -> bool:

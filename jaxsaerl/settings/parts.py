@@ -191,7 +191,8 @@ class Parts(NamedTuple):
 
     @property
     def has_actor(self) -> bool:
-        return bool(self.surrogate.follow_gradient or self.surrogate.surrogate_generations)
+        use = self.surrogate
+        return use.surrogate != "model" and bool(use.follow_gradient or use.surrogate_generations)
 
     @property
     def members(self) -> int:
@@ -297,6 +298,9 @@ class Parts(NamedTuple):
         population = given.population or (6 if ncs else 4 if small else _POPULATION)
         # Members are the critic's only exploration, so beside it they spread twice as far.
         wide = 2 if self.surrogate.follow_gradient and policy.network == "mlp" else 1
+        # A failure in a model costs nothing, so a search there takes longer steps.
+        in_a_model = self.surrogate.surrogate == "model"
+        wide = 3 if in_a_model else wide
         # With normalised layers, a mutation of all the weights is as large as one in the subspace.
         step_size = (
             (0.1 if policy.virtual_batch_norm else 0.2) if ncs else wide * _rates(policy).step_size
@@ -307,11 +311,12 @@ class Parts(NamedTuple):
         # Normalised layers ignore their weights' scale, which then sets what a mutation changes.
         bound = _NORMALISED_RANGES.get(given.search, 0.0) if policy.virtual_batch_norm else 0.0
         parents = given.parents or (-(-population // 16) if given.search == "ces" else None)
+        rate = step_size * math.sqrt(population) / (17 if in_a_model else 25)
         return replace(
             given,
             population=population,
             parents=parents,
             initial_range=_first(given.initial_range, bound),
             step_size=step_size,
-            learning_rate=_first(given.learning_rate, step_size * math.sqrt(population) / 25),
+            learning_rate=_first(given.learning_rate, rate),
         )

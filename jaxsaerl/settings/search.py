@@ -1,7 +1,8 @@
 """Settings of PE-SAERL's three parts: the search, the embedding and the surrogate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from jaxsaerl.settings.fields import Range, Settings
 
@@ -67,6 +68,11 @@ def is_centred(search: str) -> bool:
     return search == "ces" or (search in STRATEGIES and STRATEGIES[search].centred)
 
 
+def asks_for_a_model(given: Mapping[str, Any]) -> bool:
+    """Before the settings are checked, since their defaults and their class depend on it."""
+    return str(given.get("surrogate")).strip().lower() == "model"
+
+
 def has_matrix(search: str) -> bool:
     return search in STRATEGIES and STRATEGIES[search].matrix
 
@@ -98,17 +104,17 @@ class SearchSettings(Settings):
     """The strategy: ncs, ces, or any of evosax's. `jaxsaerl list` names them."""
     population: Annotated[int, Range(2, 2**24)] | None = None
     """Members of a generation (the paper's lambda). By default 6 for ncs, 4 for open-es with an
-    RL actor, and otherwise 16."""
+    RL actor, 32 in a model, and otherwise 16."""
     initial_range: Annotated[float, Range(0, 1e30)] | None = None
     """Weights start uniform within this of 0, or as Flax starts them if it is 0. By default 0,
     but with virtual batch normalisation 0.5 for ncs, and 0.087 (a deviation of 0.05) for ces."""
     step_size: float | None = None
     """The first standard deviation of a mutation. By default 0.01 in a subspace, 0.2 for ncs
     (0.1 with virtual batch normalisation), and otherwise 0.1 for an mlp (0.2 with
-    --follow-gradient) and less for convolutions."""
+    --follow-gradient, 0.3 in a model) and less for convolutions."""
     learning_rate: float | None = None
     """Adam's, in strategies that estimate a gradient. By default step size x sqrt(population)
-    / 25."""
+    / 25, or / 17 in a model."""
     optimizer: str | None = None
     """In place of that Adam, an Optax transformation such as 'optax:sgd(0.01)'."""
     parents: int | None = None
@@ -154,7 +160,7 @@ class EmbeddingSettings(Settings):
     """Generations between new probe states, or new training of the autoencoder."""
 
 
-SurrogateName = Literal["critic", "gaussian-process", "fuzzy", "random", "oracle", "none"]
+SurrogateName = Literal["critic", "model", "gaussian-process", "fuzzy", "random", "oracle", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,13 +168,14 @@ class SurrogateSettings(Settings):
     """The surrogate, and how it is used."""
 
     surrogate: SurrogateName = "critic"
-    """What scores policies without playing them. random and oracle are controls. Or your own, as
-    module:function."""
+    """What scores policies without playing them. model learns the simulator, and the search runs
+    inside it. random and oracle are controls. Or your own, as module:function."""
     candidates: Annotated[int, Range(1, 100_000)] | None = None
     """Pre-selection: candidates that are scored for each one that plays (the paper's M). By
     default 1 with an RL actor, and otherwise 16."""
     surrogate_generations: Annotated[int, Range(0, 10**6)] = 0
-    """After each real generation, move an RL actor by this many that only the surrogate scores."""
+    """After each real generation, move an RL actor by this many that only the surrogate scores.
+    With a model, the length of a search in it: by default 120."""
     follow_gradient: bool | None = None
     """Move an RL actor along the critic's gradient. On by default, unless --surrogate-generations
     or --candidates asks for another use."""

@@ -21,6 +21,8 @@ def _unread_by_parts(parts: Parts) -> Iterable[str]:
     ncs, critic = search == "ncs", surrogate == "critic"
     refreshed = parts.reads_codes and embedding not in ("random", "none")
     learned = embedding if parts.reads_codes or critic else None
+    model = surrogate == "model"
+    of_the_critic = {*names(CriticSettings, CriticNetworkSettings)} - {"replay_size"}
     read = {
         ("acceptance", "epoch", "diversity_weight", "step_size_rate"): ncs,
         ("learning_rate",): search not in ("ncs", "ces"),
@@ -28,14 +30,16 @@ def _unread_by_parts(parts: Parts) -> Iterable[str]:
         ("embedding",): learned or embedding in ("random", "none"),
         ("code_size",): parts.uses_matrix or learned == "autoencoder",
         ("code_bound",): ncs and subspace,
-        ("phase",): subspace,
+        ("phase",): subspace and not model,
         ("probes",): critic or learned == "behaviour",
         ("refresh",): refreshed,
-        ("candidates",): surrogate != "none",
+        ("candidates",): surrogate != "none" and not model,
+        ("trust", "spoil"): not model,
         ("archive_size",): refreshed or (parts.reads_codes and not is_own(surrogate)),
         ("neighbours", "fuzziness"): surrogate == "fuzzy",
         ("optimism",): surrogate == "gaussian-process",
-        (*names(CriticSettings, CriticNetworkSettings), "target_noise"): critic,
+        (*of_the_critic, "target_noise"): critic,
+        ("replay_size",): critic or model,
         ("actor_rate",): parts.has_actor,
     }
     return (name for group, used in read.items() if not used for name in group)

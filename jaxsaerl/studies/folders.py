@@ -63,7 +63,7 @@ def _resolved(cell: Cell, given: dict[str, Any], env_of: Any = _loaded) -> dict[
         if name != "env":
             own.part(name, part)
     if "env" in given:
-        kind = class_of(cell.algorithm)
+        kind = class_of(cell.algorithm, given)
         config = kind.Config.of(**given)
         env = env_of(EnvSettings.pick(vars(config)))
         settings, protocol = flatten(kind.resolve(config, env)), env.protocol

@@ -1,0 +1,210 @@
+"""An ensemble that learns the simulator from stored steps, and is itself a compiled environment.
+
+Each network predicts the change of observation, the chance that the episode ends, and two rewards:
+one if it goes on, and one if it ends. So a goal's large reward does not drown the small ones.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsaerl.envs.base import Box, CompiledEnvironment
+from jaxsaerl.learner.experience import Experience
+from jaxsaerl.learner.replay import Replay, Rows
+from jaxsaerl.policies.normaliser import Moments, pooled
+from jaxsaerl.runtime import loops
+
+_NETWORKS, _WIDTH = 4, 64
+_HORIZON = 200
+_RATE, _BATCH = 5e-3, 128
+# Ends are rare, so a batch has this many more of them.
+_ENDS_A_BATCH = 8
+# Errors beyond these, in deviations, count by their size and not its square. So a few collisions
+# do not cost the precision that long imagined episodes need.
+_SMALL_CHANGE, _SMALL_REWARD = 0.03, 0.1
+# Half of all draws favour well-paid steps, by this power of e for each deviation of the reward.
+_TILT = 1.5
+# Predictions stay within what has been seen, and this share of its range beyond.
+_MARGIN = 0.25
+# An imagined episode ends once its chance of going on is below this.
+_NEGLIGIBLE = 0.01
+
+
+class Column(NamedTuple):
+    """The unit and the bounds of something that the networks read or predict."""
+
+    moments: Moments
+    low: jax.Array
+    high: jax.Array
+
+    @classmethod
+    def of(cls, values: jax.Array, counted: jax.Array) -> "Column":
+        """Of the `counted` [n] among `values` [n, width]."""
+        moments = pooled(Moments(counted.astype(float), values, jnp.zeros_like(values)))
+        values = jnp.where(counted[:, None], values, moments.mean[None])
+        low, high = values.min(axis=0), values.max(axis=0)
+        return cls(moments, low - _MARGIN * (high - low), high + _MARGIN * (high - low))
+
+    def restore(self, standardised: jax.Array) -> jax.Array:
+        values = self.moments.mean + standardised * jnp.sqrt(self.moments.variance)
+        return values.clip(self.low, self.high)
+
+
+class Data(NamedTuple):
+    """The stored steps, as the networks learn them."""
+
+    rows: Rows
+    changes: jax.Array
+    rewards: jax.Array
+    """[rows, 1], in the learners' unit."""
+    observation: Column
+    change: Column
+    reward: Column
+    last_reward: Column
+
+    @property
+    def can_end(self) -> jax.Array:
+        return self.last_reward.moments.count > 0
+
+    @property
+    def shares(self) -> jax.Array:
+        """Each row's chance to be drawn. Most steps are poor, and a policy must master the best."""
+        acted, paid = self.rows.acted, self.reward.moments.standardise(self.rewards)[:, 0]
+        return (acted / acted.sum() + nn.softmax(_TILT * paid.clip(-3, 3), where=acted)) / 2
+
+
+def _draw(key: jax.Array, cumulative: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
+    """Rows, by the running sum of their weights."""
+    return jnp.searchsorted(cumulative, cumulative[-1] * (1 - jax.random.uniform(key, shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    replay: Replay
+
+    @property
+    def _network(self) -> nn.Module:
+        outputs = self.replay.env.observation_shape[0] + 3
+        layers = (nn.Dense(_WIDTH), nn.silu, nn.Dense(_WIDTH), nn.silu, nn.Dense(outputs))
+        return nn.Sequential(layers)
+
+    def init(self, key: jax.Array) -> Any:
+        env = self.replay.env
+        inputs = jnp.zeros(env.observation_shape[0] + env.actions.size)
+        return jax.vmap(self._network.init, (0, None))(jax.random.split(key, _NETWORKS), inputs)
+
+    def data(self, experience: Experience) -> Data:
+        rows, unit = experience.store.rows, experience.rewards.standard(keep_constant=True)
+        changes = self.replay.following(rows.observations) - rows.observations
+        rewards = unit.standardise(rows.rewards)[:, None]
+        return Data(
+            rows,
+            changes,
+            rewards,
+            Column.of(rows.observations, rows.acted | (rows.ages > 0)),
+            Column.of(changes, rows.acted),
+            Column.of(rewards, rows.acted & ~rows.terminated & unit.is_usual(rows.rewards)),
+            Column.of(rewards, rows.acted & rows.terminated),
+        )
+
+    def _predict(self, weights: Any, data: Data, observation: jax.Array, action: jax.Array) -> Any:
+        """One network's change, reward and last reward, all standardised, and the end's logit."""
+        space = self.replay.env.actions
+        taken = space.to_unit if isinstance(space, Box) else space.one_hot
+        inputs = [data.observation.moments.standardise(observation), taken(action[None])[0]]
+        outputs: Any = self._network.apply(weights, jnp.concatenate(inputs))
+        return outputs[:-3], outputs[-3:-2], outputs[-2:-1], outputs[-1]
+
+    def fit(self, key: jax.Array, weights: Any, data: Data, updates: Any) -> Any:
+        """The weights after so many more updates, at a rate that falls to 0."""
+        rows, adam = data.rows, optax.scale_by_adam()
+        shares, is_end = data.shares, rows.acted & rows.terminated
+        steps, ends = jnp.cumsum(shares), jnp.cumsum(is_end)
+        # The added ends raise a batch's odds by this much, which the networks must not learn.
+        surplus = jnp.log1p(_ENDS_A_BATCH / _BATCH / jnp.where(data.can_end, shares @ is_end, 1))
+
+        def error(weights: Any, row: jax.Array) -> jax.Array:
+            change, reward, last_reward, logit = self._predict(
+                weights, data, rows.observations[row], rows.actions[row]
+            )
+            ended, paid = rows.terminated[row], data.rewards[row]
+            wrong_reward = jnp.where(
+                ended,
+                last_reward - data.last_reward.moments.standardise(paid),
+                reward - data.reward.moments.standardise(paid),
+            )
+            wrong_change = change - data.change.moments.standardise(data.changes[row])
+            return (
+                jnp.sqrt(wrong_change**2 + _SMALL_CHANGE**2).sum()
+                + jnp.sqrt(wrong_reward**2 + _SMALL_REWARD**2).sum()
+                + optax.sigmoid_binary_cross_entropy(logit + surplus, ended)
+            )
+
+        def loss(weights: Any, batch: jax.Array) -> jax.Array:
+            return jax.vmap(error, (None, 0))(weights, batch).mean()
+
+        def update(carry: tuple) -> tuple:
+            count, weights, moments = carry
+            keys = jax.random.split(jax.random.fold_in(key, count))
+            usual = _draw(keys[0], steps, (_NETWORKS, _BATCH))
+            rare = _draw(keys[1], ends, (_NETWORKS, _ENDS_A_BATCH))
+            batches = jnp.hstack([usual, jnp.where(data.can_end, rare, usual[:, :_ENDS_A_BATCH])])
+            gradients = jax.vmap(jax.grad(loss))(weights, batches)
+            direction, moments = adam.update(gradients, moments)
+            rate = _RATE * (1 - count / updates)
+            weights = jax.tree.map(lambda x, step: x - rate * step, weights, direction)
+            return count + 1, weights, moments
+
+        return loops.repeat(updates, update, (jnp.int32(0), weights, adam.init(weights)))[1]
+
+    def environment(
+        self, weights: Any, data: Data, number: Any, curiosity: Any
+    ) -> CompiledEnvironment:
+        """The task as one network has it. Its episodes begin at stored steps, half of them early
+        ones. `curiosity` pays for its disagreement with the next network.
+
+        An end is not drawn. Its chance weighs all later rewards, which keeps returns smooth.
+        """
+        rows, env = data.rows, self.replay.env
+        own, other = (
+            jax.tree.map(lambda x, i=i: x[i % _NETWORKS], weights) for i in (number, number + 1)
+        )
+        early = rows.acted / (1 + rows.ages)
+        starts = jnp.cumsum(early / early.sum() + data.shares)
+        # Where all rewards are alike, any unit will do for a bonus.
+        spread = jnp.sqrt(data.reward.moments.variance[0] + 0.01)
+
+        def reset(key: jax.Array) -> tuple[jax.Array, Any]:
+            observation = rows.observations[_draw(key, starts)]
+            return observation, (observation, 1.0)
+
+        def step(key: jax.Array, state: Any, action: jax.Array) -> Any:
+            before, chance = state
+            change, reward, last_reward, logit = self._predict(own, data, before, action)
+
+            def bonus() -> jax.Array:
+                gap = jnp.abs(change - self._predict(other, data, before, action)[0]).mean()
+                return curiosity * jnp.tanh(gap) * spread
+
+            ends = data.can_end * nn.sigmoid(logit)
+            paid = (1 - ends) * data.reward.restore(reward)
+            paid = (paid + ends * data.last_reward.restore(last_reward))[0]
+            paid += loops.if_any(curiosity > 0, bonus, jnp.zeros(()))
+            seen = data.observation
+            after = (before + data.change.restore(change)).clip(seen.low, seen.high)
+            left = chance * (1 - ends)
+            return after, (after, left), chance * paid, left < _NEGLIGIBLE, {}
+
+        return CompiledEnvironment(
+            observation_shape=env.observation_shape,
+            actions=env.actions,
+            max_steps=min(env.max_steps, _HORIZON),
+            env_bytes=0,
+            protocol={},
+            reset=reset,
+            step=step,
+        )
