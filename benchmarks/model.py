@@ -4,7 +4,8 @@ python benchmarks/model.py [METHOD...]
 
 It adds the runs that results/model.csv lacks, and draws docs/figures/model.png. Nothing sleeps:
 the time on a slow simulator is the measured CPU time, and 10 ms for each frame. Tests count in
-neither. Each seed is charged its task's first step, where a compiled task is compiled.
+neither. Each seed is charged the compilation of the first step. On EnvPool the search compiles
+later, so only seed 0 pays for that. The figure has the seeds' median and range.
 """
 
 import csv
