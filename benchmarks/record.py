@@ -29,15 +29,9 @@ _LENGTH, _SHARE, _META = "episode_frames", "population_share", (*adapting.COLUMN
 FILES = {
     "pe-saerl-atari": ("first", _LENGTH),
     "other-atari": (_LENGTH,),
-    "learners": (),
     "saerl-peers": (_SHARE,),
     "saerl-peers-paper": (_LENGTH, _SHARE),
-    "atari-learner": (_LENGTH, _SHARE),
     "saerl-ablation": (),
-    "saerl-rules": (),
-    "saerl-replay": (),
-    "late-rewards": (),
-    "other-tasks": (),
     "savings": (),
     "surrogates": (),
     "strategies": (),
@@ -98,20 +92,9 @@ def add(name: str, places: list[Path]) -> None:
             writer.writerow({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
 
 
-def peers() -> list[shares.Task]:
-    """The two studies share the learners' runs."""
-    return shares.tasks([*read("learners"), *read("saerl-peers")])
-
-
-def _atari(*names: str) -> list[list[str]]:
-    rows = [row for name in names for row in read(name)]
+def _atari(name: str) -> list[list[str]]:
+    rows = read(name)
     return shares.grid(rows, {x: x.removeprefix("atari:") for x in sorted(x["env"] for x in rows)})
-
-
-def _learners() -> list[list[str]]:
-    rows = read("learners")
-    tasks = shares.TASKS | {"gymnax:Freeway-MinAtar": "Freeway"}
-    return shares.grid([row | {"algorithm": "Ours"} for row in rows], tasks)
 
 
 def _esnps_gains() -> list[list[str]]:
@@ -127,10 +110,9 @@ def _esnps_gains() -> list[list[str]]:
 
 # By their marks on the page.
 _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
-    "saerl-peers": lambda: shares.table(peers()),
+    "saerl-peers": lambda: shares.table(read("saerl-peers")),
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
-    "atari": lambda: _atari("saerl-peers-paper", "atari-learner"),
-    "learners": _learners,
+    "atari": lambda: _atari("saerl-peers-paper"),
     "pe-saerl-atari": lambda: _atari("pe-saerl-atari"),
     "pe-saerl-table3": reported.final_scores,
     "savings": lambda: shares.savings(read("savings")),
@@ -182,8 +164,8 @@ if __name__ == "__main__":
     if arguments.name:
         add(arguments.name, arguments.places)
     PAGE.write_text(with_tables(PAGE.read_text()))
-    if arguments.name in ("saerl-peers", "learners"):
-        shares.draw(peers(), PAGE.parent / "figures/peers.png")
+    if arguments.name == "saerl-peers":
+        shares.draw(read(arguments.name), PAGE.parent / "figures/peers.png")
     if arguments.name == "esnps-bodies":
         adapting.draw(read(arguments.name), PAGE.parent / "figures/bodies-episodes.png")
     for name, rows in _FIGURES.items():

@@ -3,76 +3,50 @@
 from collections import defaultdict
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from cells import CONSTANT, RANDOM, number, short_count, spread
 
-TASKS = {
-    "mujoco:HalfCheetah-v4": "HalfCheetah",
-    "mujoco:Hopper-v4": "Hopper",
-    "mujoco:Walker2d-v4": "Walker2d",
-    "mujoco:Ant-v4": "Ant",
-    "gymnax:Breakout-MinAtar": "Breakout",
-    "gymnax:Asterix-MinAtar": "Asterix",
+_BODIES = ("HalfCheetah", "Hopper", "Walker2d", "Ant")
+_CONTROL = ("CheetahRun", "WalkerRun", "FingerSpin", "QuadrupedWalk")
+_CONTROL += ("CartpoleSwingupSparse", "PendulumSwingup")
+TASKS = {f"mujoco:{name}-v4": name for name in _BODIES}
+TASKS |= {f"envpool:{name}-v1": name for name in _CONTROL}
+TASKS |= {f"mujoco:{x}-v4(delay_reward=True)": f"{x}, paid at the end" for x in _BODIES[:3]}
+TASKS |= {
     "mujoco:Swimmer-v4": "Swimmer",
-    "mujoco:Hopper-v4(delay_reward=True)": "Hopper, paid at the end",
-    "gymnax:MountainCarContinuous-v0": "MountainCar",
+    "gymnax:MountainCarContinuous-v0": "MountainCarContinuous",
+    "gymnax:Pendulum-v1": "Pendulum",
+    "gymnax:Breakout-MinAtar": "MinAtar Breakout",
+    "gymnax:Asterix-MinAtar": "MinAtar Asterix",
 }
-SIDES = ("saerl", "Its learner", "evosax")
-_SIDE_OF = {"saerl": 0, "sac": 1, "dqn": 1, "evosax": 2}
+# At 100k frames, from their authors' result files.
+PUBLISHED = {
+    "SAC": dict(zip(_BODIES, (6156, 1104, 690, 747), strict=True)),
+    "CrossQ": dict(zip(_BODIES, (8112, 2764, 3914, 2299), strict=True)),
+    "SimbaV2": dict(zip(_BODIES, (7505, 2927, 4488, 3942), strict=True))
+    | dict(zip(_CONTROL, (642, 680, 727, 804, 60, 245), strict=True)),
+    "TD-MPC2": dict(zip(_CONTROL, (519, 723, 948, 487, 0, 724), strict=True)),
+    "BRO": dict(zip(_CONTROL, (531, 672, 979, 810, 797, 819), strict=True)),
+}
 
 
-class Task(NamedTuple):
-    name: str
-    random: float
-    returns: list[np.ndarray]
-    """For each side, its seeds'."""
-    population_share: float
-
-    @property
-    def shares(self) -> np.ndarray:
-        """Each side's gain over random play, as a share of the better peer's."""
-        gains = np.array([own.mean() for own in self.returns]) - self.random
-        return gains / gains[1:].max()
-
-    def clearly_above(self, peer: int) -> bool:
-        return bool(self.returns[0].min() > self.returns[peer].max())
+def _column(rows: list[dict[str, Any]], env: str, name: str, key: str = "test_return") -> Any:
+    return np.array([float(x[key]) for x in rows if (x["env"], x["algorithm"]) == (env, name)])
 
 
-def tasks(rows: list[dict[str, Any]]) -> list[Task]:
-    """Those for which every side and random play are recorded."""
-    groups: dict[tuple[str, Any], dict[str, Any]] = defaultdict(dict)
-    for row in rows:
-        side = _SIDE_OF.get(row["algorithm"], row["algorithm"])
-        groups[row["env"], side][row["seed"]] = row
-
-    def column(env: str, side: Any, key: str = "test_return") -> np.ndarray:
-        return np.array([float(row[key]) for row in groups[env, side].values()])
-
-    return [
-        Task(
-            name,
-            column(env, RANDOM).item(),
-            [column(env, side) for side in range(len(SIDES))],
-            column(env, 0, "population_share").mean(),
-        )
-        for env, name in TASKS.items()
-        if all(groups[env, side] for side in (RANDOM, *range(len(SIDES))))
-    ]
-
-
-def table(found: list[Task]) -> list[list[str]]:
-    lines = [["Task", RANDOM, "`saerl`", *SIDES[1:], "Share", "Population's frames"]]
-    for task in found:
-        cells = map(spread, task.returns)
-        shares = f"**{task.shares[0]:.2f}**", f"{task.population_share:.0%}"
-        lines.append([task.name, number(task.random), *cells, *shares])
-    shares = np.array([task.shares for task in found])
-    for name, counted in (("Mean share", shares), ("With none above 1", np.minimum(shares, 1))):
-        lines.append([name, "", *(f"**{x:.2f}**" for x in counted.mean(axis=0)), "", ""])
-    wins = (f"{sum(task.clearly_above(peer) for task in found)} of {len(found)}" for peer in (1, 2))
-    return [*lines, ["Its best seed is below `saerl`'s worst", "", "", *wins, "", ""]]
+def table(rows: list[dict[str, Any]]) -> list[list[str]]:
+    """`saerl` on each task that it has played, beside evosax and published returns."""
+    lines = [["Task", "Frames", "`saerl`", "Population's frames", "evosax", *PUBLISHED]]
+    for env, name in TASKS.items():
+        if len(own := _column(rows, env, "saerl")):
+            frames, share = (_column(rows, env, "saerl", x) for x in ("frames", "population_share"))
+            peer = _column(rows, env, "evosax")
+            lines.append([name, short_count(frames.mean()), spread(own), f"{share.mean():.0%}"])
+            lines[-1].append(number(peer.mean()) if len(peer) else "")
+            lines[-1] += [f"{x[name]:,}" if name in x else "" for x in PUBLISHED.values()]
+    return lines
 
 
 def grid(rows: list[dict[str, Any]], titles: dict[str, str]) -> list[list[str]]:
@@ -114,22 +88,21 @@ def savings(rows: list[dict[str, Any]]) -> list[list[str]]:
     return lines
 
 
-def draw(found: list[Task], path: Path) -> None:
+def draw(rows: list[dict[str, Any]], path: Path) -> None:
+    """`saerl` beside the published methods, on the tasks that they share."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8.4, 4.2), layout="constrained")
-    for axes, task in zip(figure.subplots(3, 3, sharey=True).flat, found, strict=False):
-        gains = [own.mean() - task.random for own in task.returns]
-        axes.barh(SIDES, gains, left=task.random, color=("#e69f00", "#56b4e9", "0.7"))
-        for side, own in enumerate(task.returns):
-            axes.plot(own, np.full(len(own), side), "k.", markersize=4, clip_on=False)
-        axes.set_title(task.name, fontsize=10, loc="left")
-        axes.set_ylim(len(SIDES) - 0.5, -0.5)
+    figure = Figure(figsize=(9.6, 3.6), layout="constrained")
+    for axes, (env, name) in zip(figure.subplots(2, 5).flat, TASKS.items(), strict=False):
+        own = _column(rows, env, "saerl")
+        means = {"saerl": own.mean()} | {k: x[name] for k, x in PUBLISHED.items() if name in x}
+        axes.barh([*means], [*means.values()], color=["#e69f00", *["0.7"] * (len(means) - 1)])
+        axes.plot(own, np.zeros(len(own)), "k.", markersize=4)
+        axes.set_title(name, fontsize=9, loc="right")
+        axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        axes.tick_params(labelsize=9)
-    figure.supxlabel(
-        "Test return. Bars go from random play to the mean, and dots are seeds.", size=9
-    )
+        axes.tick_params(labelsize=8)
+    figure.supxlabel("Test return at 100k frames. Dots are seeds, and grey is published.", size=9)
     figure.savefig(path, dpi=110)
 
 

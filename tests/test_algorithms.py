@@ -28,7 +28,7 @@ LEARNER = {"batch_size": 8, "critic_updates": 0.125}
 CRITIC = LEARNER | {"critic_hidden": [4]}
 ON_POLICY = {"frames": 2048, "num_envs": 16, "segment": 32}
 SETTINGS = {
-    "saerl": CRITIC | {"population_share": 0.4, "validation_episodes": 4, "probes": 16},
+    "saerl": CRITIC | {"population_share": 0.4, "probes": 16},
     "sac": CRITIC,
     "dqn": LEARNER | {"validation_episodes": 2},
     "ppo": ON_POLICY | {"epochs": 1, "minibatches": 2},

@@ -169,7 +169,7 @@ def test_a_gymnax_environments_own_cut_is_a_truncation(env):
     env = loaded(env)
     played, collector = held(env, [1.0]), make_collector(env, 0)
     envs, key = collector.start(jax.random.key(0), 1), jax.random.key(1)
-    steps = collector.steps(envs, lambda t, seen: (jnp.ones((1, 1)), None), 11, key)[1].transitions
+    steps = collector.steps(envs, lambda *_: (jnp.ones((1, 1)), None), 11, key)[1].transitions
     for found, ends in ((played.transitions, [4]), (steps, [4, 9])):
         assert np.flatnonzero(found.truncated).tolist() == ends and not found.terminated.any()
     (_, sine, speed), last = played.transitions.observations[4:6]

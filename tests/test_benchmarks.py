@@ -60,7 +60,7 @@ def names_used(path):
 def test_a_script_imports_and_keeps_to_the_public_interface(path):
     import_module(path.stem)
     assert path.name in (ROOT / "benchmarks/README.md").read_text()
-    if path.stem not in ("brax_speed", "contenders", "launches", "low_rank", "saerl_rules"):
+    if path.stem not in ("brax_speed", "contenders", "launches", "low_rank"):
         assert {x for x in names_used(path) if x.startswith("jaxsaerl.")} <= set(public_names())
 
 
@@ -148,19 +148,16 @@ def test_a_peers_turns_are_left_out_of_the_timed_steps():
     assert 0 < lines[1]["spent"]["seconds"] < 0.5
 
 
-def test_a_share_is_the_gain_over_random_play_beside_the_better_peers():
-    shares = import_module("shares")
-    returns = {"Random play": [-10], "saerl": [20, 40], "sac": [10, 70], "evosax": [0, 0]}
+def test_saerl_stands_beside_its_peer_and_the_published_returns_of_the_same_task():
     rows = [
-        {"env": "mujoco:Ant-v4", "algorithm": name, "seed": seed, "test_return": x}
-        | {"population_share": 0.1}
-        for name, own in returns.items()
-        for seed, x in enumerate(own)
+        {"env": "mujoco:Ant-v4", "algorithm": name, "test_return": x}
+        | {"frames": 100_000, "population_share": x / 200}
+        for name, own in {"saerl": [20, 40], "evosax": [10, 12]}.items()
+        for x in own
     ]
-    (task,) = shares.tasks(rows)
-    assert task.shares == pytest.approx([0.8, 1, 0.2])
-    assert (task.clearly_above(1), task.clearly_above(2)) == (False, True)
-    assert not shares.tasks(rows[:-2])
+    (line,) = import_module("shares").table(rows)[1:]
+    assert line == ["Ant", "100k", "30.0 (20.0 to 40.0)", "15%", "11.0", *line[5:8], "", ""]
+    assert line[5:8] == ["747", "2,299", "3,942"]
 
 
 def test_an_ablation_stands_beside_the_defaults_with_the_same_seeds():
@@ -187,19 +184,6 @@ def test_a_grid_has_one_number_for_one_seed_and_only_the_tasks_asked_for():
     ]
 
 
-@pytest.mark.parametrize("name", ["plateau", "start", "wait"])
-def test_saerl_consults_each_rule_that_its_ablation_removes(name, tmp_path):
-    rules = import_module("saerl_rules")
-    listed = rules.run(name, tmp_path, dry_run=True)["runs"]
-    assert [x["label"] for x in listed] == [rules.RULES[name].label] * 3
-    settings = {"frames": 2000, "hidden": [4], "max_episode_frames": 10, "test_episodes": 1}
-    settings |= {"random_frames": 50, "critic_updates": 0.01, "critic_hidden": [4]}
-    with rules.RULES[name].removed as replacement:
-        jaxsaerl.train("saerl", env="Pendulum-v1", **settings, out=tmp_path / "run")
-    # Setting an attribute is one call.
-    assert replacement.call_count > (name == "start")
-
-
 def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval():
     adapting = import_module("adapting")
     returns = dict.fromkeys(adapting.METHODS, "0 100 200") | {"esnps": "9 110 211"}
@@ -217,8 +201,8 @@ def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval():
 def test_the_recorded_tables_are_those_on_the_results_page():
     page = (ROOT / "docs/results.md").read_text()
     assert import_module("record").with_tables(page) == page
-    assert "| 7,588 (7,066 to 8,198) |" in page
-    assert import_module("record").with_tables(page.replace("7,588 (", "9,999 (")) == page
+    assert "| 55.0 (33.2 to 74.8) |" in page
+    assert import_module("record").with_tables(page.replace("55.0 (", "99.9 (")) == page
 
 
 def scored(*rows):

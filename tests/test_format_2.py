@@ -9,11 +9,15 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from folders import contents, metrics
 
 import jaxsaerl
+from jaxsaerl.runs import checkpoint
+from jaxsaerl.runs.folder import RunFolder
+from jaxsaerl.runs.job import prepare
 
 SAVED = Path(__file__).parent / "saved_runs"
 RELEASED = json.loads((SAVED / "2-results.json").read_text())
@@ -93,3 +97,27 @@ def test_a_study_is_reported_and_its_runs_go_on(tmp_path):
         assert jaxsaerl.evaluate(run, episodes=4)["mean"] == pytest.approx(summary["test_return"])
         assert jaxsaerl.resume(run, frames=summary["frames"] + 1)["finished"]
         assert metrics(run)[:-1] == before
+
+
+@pytest.mark.parametrize("name", ["saerl", "saerl-pixels"])
+def test_saerl_goes_on_with_its_learner_replay_population_and_elite(name, tmp_path):
+    run = copy_of(name, tmp_path / "run")
+    algorithm = prepare("saerl", RunFolder(run).read_config()["settings"])
+    state, _ = checkpoint.restore(RunFolder(run), algorithm.init(jax.random.key(0)))
+    new, old = checkpoint.to_arrays(state), dict(np.load(newest(run)))
+    for key in [key for key in old if key.startswith(("learning/learner/", "population/space/"))]:
+        np.testing.assert_array_equal(new[f"inner/{key}"], old[key])
+    np.testing.assert_array_equal(algorithm.current_policy(state)[0], old["elite/holder/vector"])
+    np.testing.assert_array_equal(new["inner/population/codes"][:2], old["population/parents"])
+
+    def steps(arrays, store):
+        """Each stored observation with the one that followed."""
+        lanes, seen = len(arrays[f"{store}end"]), np.asarray(arrays[f"{store}rows/observations"])
+        seen, acted = np.sign(seen) if seen.ndim > 2 else seen, arrays[f"{store}rows/acted"]
+        length = len(seen) // lanes
+        pairs = ((i, i // length * length + (i + 1) % length) for i in np.flatnonzero(acted))
+        return {np.float32(seen[list(pair)]).tobytes() for pair in pairs}
+
+    before = steps(old, "learning/experience/store/")
+    after = steps(new, "inner/learning/experience/store/")
+    assert after <= before and len(after) >= len(before) - 8 > 100

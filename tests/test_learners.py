@@ -19,9 +19,9 @@ from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.learner import losses, networks
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.experience import standardised
-from jaxsaerl.learner.learners import QLearner, squashed_gaussian
+from jaxsaerl.learner.learners import QLearner, random_actions, squashed_gaussian
 from jaxsaerl.learner.networks import Layers, batch_norm
-from jaxsaerl.learner.replay import Batch
+from jaxsaerl.learner.replay import Batch, Replay
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.runs.job import prepare
@@ -87,7 +87,10 @@ def test_the_losses_by_hand():
     loss, gradient = jax.value_and_grad(losses.critic_loss, 1)(values, following, batch, 1)
     assert loss == (0.5**2 / 2 + (3 - 0.5)) / 4 and not gradient.any()
     twins = jnp.array([[1.0, 5], [3, 2]])
-    assert losses.actor_loss(twins, jnp.array([-2.0, 4]), 0.5) == (-1 - 1 + 2 - 2) / 2
+    safe = batch._replace(safe=jnp.array([True, False]))
+    assert losses.combined(twins, safe).tolist() == [2, 2]
+    lowest = losses.combined(twins, batch)
+    assert losses.actor_loss(lowest, jnp.array([-2.0, 4]), 0.5) == (-1 - 1 + 2 - 2) / 2
     assert jax.grad(losses.temperature_loss)(0.0, 1.0, -3) > 0  # Too random, so α must fall.
 
 
@@ -131,6 +134,24 @@ def test_epsilon_falls_and_random_actions_are_uniform():
     actor = learner.actor(constant(critic, [9, 0, 0, 1, 0]))
     shares = np.bincount(learner.act(KEY, actor, jnp.zeros((20_000, 1)), 1)) / 20_000
     np.testing.assert_allclose(shares, [0.05, 0.05, 0.85, 0.05], atol=0.01)
+
+
+@pytest.mark.parametrize(("size", "fruitless"), [(1, False), (2, False), (2, True)])
+def test_random_actions_are_uniform_and_last_unless_they_could_topple_a_body(size, fruitless):
+    env, seen = spaces((1,), Box((0.0,) * size, (4.0,) * size)), jnp.zeros((5000, 1))
+    first, later = (random_actions(KEY, env, seen, t, fruitless)[:, 0] for t in (0, 8))
+    assert stats.kstest(first, stats.uniform(0, 4).cdf).pvalue > 0.01
+    # Three of the seven draws last for over 8 steps.
+    shared = 6 / np.pi * np.arcsin(3 / 7 / 2) * (size == 1 or fruitless)
+    assert np.corrcoef(first, later)[0, 1] == pytest.approx(shared, abs=0.04)
+
+
+def test_half_of_the_learners_draws_are_from_the_newest_quarter():
+    replay = Replay(spaces((1,), Discrete(2)), 2000, 1, recency=2)
+    store = replay.init()._replace(end=jnp.array([1000]), filled=jnp.array([1000]))
+    places = replay.draw(KEY, store, 20_000)
+    assert places.min() >= 0 and places.max() == 999
+    assert np.mean(places >= 750) == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.parametrize("shape", [(3,), (6, 5, 2), (4, 84, 84)])
@@ -269,6 +290,8 @@ def test_resolved_settings_are_what_a_config_gives_back(algorithm):
     ("learner", "env", "n_step"),
     [
         ("sac", "Pendulum-v1", None),
+        ("sac", "envpool:CheetahRun-v1", 2),
+        ("sac", "envpool:HalfCheetah-v4", None),
         ("dqn", "CartPole-v1", 3),
         ("dqn", "Breakout-MinAtar", 3),
         ("dqn", "atari:Pong", 20),
@@ -277,4 +300,4 @@ def test_resolved_settings_are_what_a_config_gives_back(algorithm):
 def test_a_learner_has_the_same_defaults_alone_and_in_saerl(learner, env, n_step):
     alone, inside = (prepare(x, {"env": env, "frames": "1M"}).settings for x in (learner, "saerl"))
     assert alone["n_step"] == n_step
-    assert {name for name in alone if alone[name] != inside[name]} == {"validation_episodes"}
+    assert alone.items() <= inside.items()

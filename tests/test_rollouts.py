@@ -157,7 +157,7 @@ def test_testing_the_predicate_once_a_block_plays_the_same_episodes(monkeypatch)
     assert each_step.steps.max() == 21
 
 
-def walking(t, observations):
+def walking(t, observations, ages):
     """One ends in three steps, one meets a time limit of four, and one blows up."""
     return jnp.array([[1.0], [0.5], [-1.0]]), t
 

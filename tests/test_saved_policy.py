@@ -19,7 +19,7 @@ LEVELS |= QUICK | {"test_episodes": 10, "random_frames": 200}
 
 
 def latest(run):
-    return [x for x in metrics(run) if x.get("turn", "learner") == "learner"][-1]["return_mean"]
+    return metrics(run)[-1]["return_mean"]
 
 
 @pytest.mark.parametrize("algorithm", ["saerl", "sac"])

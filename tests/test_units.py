@@ -20,9 +20,9 @@ from jaxsaerl.rollout.base import Transition
 
 LEARNER = {"frames": 2000, "hidden": [32], "learning_rate": 3e-3}
 SETTINGS = {
-    "saerl": LEARNER | {"frames": 3000, "validation_episodes": 4},
+    "saerl": LEARNER | {"frames": 3000},
     "sac": LEARNER | {"critic_hidden": [32, 32]},
-    "dqn": LEARNER,
+    "dqn": LEARNER | {"frames": 4000},
     "ppo": {"frames": 16_000, "learning_rate": 0.02, "segment": 32, "discount": 0.8},
     "ncs": {"frames": 15_000},
 }

@@ -97,10 +97,8 @@ class Algorithm(ABC, Generic[Inner]):
     """
 
     Config: ClassVar[type[Config]] = Config
-    compiles_whole: ClassVar[bool] = True
-    """Whether the host's calls of `step` are one program, on a compiled environment."""
     cpu_options: ClassVar[Mapping[str, Any] | None] = None
-    """For XLA, when it compiles that program."""
+    """For XLA, when it compiles `step` as one program."""
     memory_share: float = 0.01
     """Of a device, for one seed."""
     validates: bool = False
@@ -365,8 +363,7 @@ class Algorithm(ABC, Generic[Inner]):
 
     @cached_property
     def _blocks(self) -> Blocks | None:
-        whole = self.compiled and self.compiles_whole
-        return Blocks(self.step, self._reached, self.cpu_options) if whole else None
+        return Blocks(self.step, self._reached, self.cpu_options) if self.compiled else None
 
     @cached_property
     def _prepare(self) -> Any:
@@ -391,14 +388,14 @@ class Algorithm(ABC, Generic[Inner]):
         episodes = kept.elite.returns.shape[1]
         request = self._request(Stream.VALIDATION, 1, episodes, stall_steps=self.stall_steps)
 
-        def play(candidate: Candidate, round_: Any, _: None) -> tuple[Any, Any, None]:
+        def play(candidate: Candidate, round_: Any) -> tuple[Any, Any]:
             own = context._replace(moments=candidate.moments)
             played = inputs.collector.episodes(request, candidate.vector[None], own, round_)
-            return played.returns[0], self.frames_of(played), None
+            return played.returns[0], self.frames_of(played)
 
         def validate() -> tuple[Validation, Any]:
             latest, started = Candidate(vector, context.moments), bool(self.config.start_from)
-            result = validation.challenge(kept.elite, latest, play, None, started)
+            result = validation.challenge(kept.elite, latest, play, started)
             return kept.validated(result), result.frames
 
         return loops.when(kept.wait <= 0, validate, (kept, np.uint32(0)))

@@ -13,32 +13,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
-from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
+from jaxsaerl.algorithms.stepwise import step_metrics
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.envs.base import Box, CompiledEnvironment, Discrete, Environment
+from jaxsaerl.envs.base import Box, Discrete, Environment
 from jaxsaerl.learner import networks
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
-from jaxsaerl.learner.learners import ActorCritic, ActorCriticState, Learner, QLearner
+from jaxsaerl.learner.learners import (
+    ActorCritic,
+    ActorCriticState,
+    Learner,
+    QLearner,
+    random_actions,
+)
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.learner.reward_model import Fitted, RewardModel
-from jaxsaerl.policies.baselines import RandomActor
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
 from jaxsaerl.policies.policy import Context
-from jaxsaerl.policies.turn import Turn
-from jaxsaerl.rollout.base import Collector, Envs, Episodes, Steps, Stream
-from jaxsaerl.rollout.compiled import CompiledCollector
+from jaxsaerl.rollout.base import Act, Collector, Envs, Steps, Stream
 from jaxsaerl.runtime import compilation, loops, memory
 from jaxsaerl.settings import own
 from jaxsaerl.settings.algorithms import DqnConfig, LearnerConfig, SacConfig
 from jaxsaerl.settings.environment import PolicySettings
-from jaxsaerl.settings.learner import STANDARD, PopulationSettings
+from jaxsaerl.settings.learner import STANDARD
 from jaxsaerl.settings.own import is_own
 
 Weights = TypeVar("Weights")
 """A `Learner`'s state."""
-# Actions between two series of updates, and in a logged step, at least.
+# Actions between two series of updates, at least, and in a logged step, at most.
 _ROUND_ACTIONS, _STEP_ACTIONS = 16, 2000
 # A logged step on a pool copies the replay buffer, which takes long when that holds screens.
 _SCREEN_STEP_ACTIONS = 10_000
@@ -47,6 +50,8 @@ _SHORT_RUN = 10
 # Pictures get few updates a frame, which would leave a short run next to none.
 _FEWEST_UPDATES = 2000
 _LAST_RATE = 0.1
+# Half of the draws are from the newest quarter of the replay buffer, where the policy now plays.
+_RECENCY = 2
 # A lane of the replay buffer must hold a round's steps, and some before them to learn from.
 _SPARE_ROWS = 7
 # So wide that the loss is the squared error: the large errors at a fall are the ones that matter.
@@ -74,87 +79,78 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def update(
         self, inner: OffPolicyState[Weights], inputs: Inputs
     ) -> tuple[OffPolicyState[Weights], Metrics]:
-        collector, seed = inputs.collector, inputs.collector.seed
-        fitted = self._fitted(inner.experience)
+        collector, rewards = inputs.collector, self.fitted_rewards(inner.experience)
 
-        def round_(state: OffPolicyState[Weights]) -> tuple[OffPolicyState[Weights], Metrics]:
-            learner, experience, envs, rounds = state
-            act = partial(self._act, seed, rounds, self.learner.actor(learner), experience.context)
-            key = key_for(seed, Stream.TRAIN, _PLAY, rounds) if collector.compiled else None
-            envs, played = collector.steps(envs, act, self._segment, key)
-            experience = self._remember(experience, played)
-            learner, rounds, metrics = self._update(learner, experience, rounds, seed, fitted)
-            metrics = self._round_metrics(played, metrics)
-            return OffPolicyState(learner, experience, envs, rounds), metrics
+        def round_(state: OffPolicyState[Weights]) -> tuple[OffPolicyState[Weights], tuple]:
+            state, played = self.collect(state, collector, self.explore(state, collector))
+            state, metrics = self.learn(state, collector, played, rewards)
+            return state, (metrics, played.returns)
 
-        state, rounds = collector.repeat(round_, inner, self._rounds)
-        return state, step_metrics(rounds) | {
-            "frames": self._rounds * self._round_frames,
-            "reward_model": fitted.used if fitted else np.False_,
-        }
+        state, rounds = collector.repeat(round_, inner, self.rounds)
+        return state, step_metrics(*rounds) | self.totals(rewards)
 
-    def _fitted(self, experience: Experience) -> Fitted | None:
+    def fitted_rewards(self, experience: Experience) -> Fitted | None:
         """Outside a trace, a task with timely rewards compiles none of the model."""
         if not (model := self._reward_model):
             return None
         unused = model.unused(experience) if compilation.tracing() else None
         return loops.when(self._pays_late(experience.store), partial(self._fit, experience), unused)
 
-    def update_alone(
-        self, inner: OffPolicyState[Weights], collector: Collector
+    def explore(self, state: OffPolicyState[Weights], collector: Collector) -> Act:
+        actor, experience = self.learner.actor(state.learner), state.experience
+        known = collector.seed, state.rounds, actor, experience.context, experience.rewards
+        return jax.tree_util.Partial(self._act, *known)  # So that a compiled function can take it.
+
+    def collect(
+        self, state: OffPolicyState[Weights], collector: Collector, act: Act, cut: Any = False
+    ) -> tuple[OffPolicyState[Weights], Steps]:
+        seed = collector.seed
+        key = key_for(seed, Stream.TRAIN, _PLAY, state.rounds) if collector.compiled else None
+        envs, played = collector.steps(state.envs, act, self._segment, key, cut)
+        return state._replace(envs=envs), played
+
+    def learn(
+        self,
+        state: OffPolicyState[Weights],
+        collector: Collector,
+        played: Steps,
+        rewards: Fitted | None,
+        wanted: Any = np.True_,
     ) -> tuple[OffPolicyState[Weights], Metrics]:
-        """`update` on this process alone, as one program if the environment is compiled."""
-        local: Any = getattr(collector, "local", collector)
-        if local.compiled:
-            return self._compiled_update(inner, local.seed)
-        return self.update(inner, Inputs(local, 0))
-
-    @compilation.method(compilation.ONE_CORE)
-    def _compiled_update(self, inner: OffPolicyState[Weights], seed: Any) -> tuple:
-        assert isinstance(self.env, CompiledEnvironment)
-        return self.update(inner, Inputs(CompiledCollector(self.env, seed), 0))
-
-    def with_episodes(
-        self, state: OffPolicyState[Weights], played: Episodes, kept: np.ndarray
-    ) -> OffPolicyState[Weights]:
-        """With the episodes of the `kept` members of another player in the replay buffer."""
-        return state._replace(experience=self._add_episodes(state.experience, played, kept))
-
-    def with_updates(
-        self, state: OffPolicyState[Weights], seed: Any, frames: Any
-    ) -> OffPolicyState[Weights]:
-        """After the updates that so many frames of its own would have earned."""
-        learner, rounds = jax.tree.map(jnp.copy, state.learner), state.rounds  # To be donated.
-        fitted = self._fitted(state.experience)
-        learner, rounds = loops.repeat(
-            frames // self._round_frames,
-            lambda carry: self._update(carry[0], state.experience, carry[1], seed, fitted)[:2],
-            (learner, rounds),
+        """Store a round's steps, and make its updates if they are `wanted`."""
+        experience = self._remember(state.experience, played)
+        learner, rounds, metrics = self._update(
+            state.learner, experience, state.rounds, collector.seed, rewards, wanted
         )
-        return state._replace(learner=learner, rounds=rounds)
+        return OffPolicyState(learner, experience, state.envs, rounds), metrics
 
-    def skipped(self, state: OffPolicyState[Weights], frames: Any) -> OffPolicyState[Weights]:
-        """With its schedules moved on by another player's frames."""
-        return state._replace(rounds=state.rounds + jnp.int32(frames // self._round_frames))
+    def totals(self, rewards: Fitted | None) -> Metrics:
+        """The metrics of a step that do not come from its rounds."""
+        used = rewards.used if rewards else np.False_
+        return {"frames": self.rounds * self._round_frames, "reward_model": used}
 
     def _progress(self, rounds: jax.Array) -> jax.Array:
         return jnp.minimum(rounds * (self._round_frames / self.config.schedule_frames), 1)
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def _act(
-        self, seed: Any, rounds: Any, actor: networks.Params, context: Context, t: Any, seen: Any
+        self, seed: Any, rounds: Any, actor: Any, context: Context, rewards: Any, *now: Any
     ) -> tuple[jax.Array, None]:
+        t, seen, _ = now
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _ACT, rounds), t)
         inputs = standardised(self.policy, context, seen)
         # A trained policy explores as little as one at the end of its schedule.
         progress = 1.0 if self.config.start_from else self._progress(rounds)
         actions = self.learner.act(key, actor, inputs, progress, self.env.allowed(seen))
-        early = (rounds < self._random_rounds) & (self.config.start_from is None)
+        early = rounds < self._random_rounds
 
         def at_random() -> jax.Array:
-            return jnp.where(early, RandomActor(self.env).act(key, seen, Turn(1, None)), actions)
+            noise, step = key_for(seed, Stream.TRAIN, _INIT, 2), rounds * self._segment + t
+            return random_actions(noise, self.env, seen, step, fruitless=~early)
 
-        return loops.if_any(early, at_random, actions), None
+        # Before the first reward there is nothing to learn from.
+        unguided = (early | rewards.all_zero) & (self.config.start_from is None)
+        return loops.when(unguided, at_random, actions), None
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS, donate_argnums=0)
     def _update(
@@ -164,6 +160,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         rounds: jax.Array,
         seed: Any,
         fitted: Fitted | None,
+        wanted: Any,
     ) -> tuple[Weights, jax.Array, Metrics]:
         cosine = (1 + jnp.cos(jnp.pi * self._progress(rounds))) / 2
         rate = self.config.learning_rate * (_LAST_RATE + (1 - _LAST_RATE) * cosine)
@@ -178,6 +175,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             sample = partial(sample, partial(self._reward_model.replaced, fitted, experience.store))
         drawn = sample()
         drawn = drawn.seen_as(partial(standardised, self.policy, experience.context))
+        drawn = drawn._replace(safe=jnp.full(size, ~experience.rewards.has_terminations))
         batches = jax.tree.map(lambda x: x.reshape(self._updates, -1, *x.shape[1:]), drawn)
 
         @jax.jit  # Traced once, for both its shapes and its use.
@@ -188,17 +186,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             learner,
             jax.tree.map(lambda x: jnp.full(x.shape, jnp.nan, x.dtype), jax.eval_shape(updated)[1]),
         )
-        due = rounds + 1 >= self._random_rounds
-        learner, metrics = loops.if_any(
-            due, lambda: jax.tree.map(partial(jnp.where, due), updated(), idle), idle
-        )
-        return learner, rounds + 1, metrics
-
-    @compilation.method()
-    def _add_episodes(self, experience: Experience, played: Episodes, kept: Any) -> Experience:
-        steps, kept = played.transitions, kept & jnp.isfinite(played.returns).all(axis=1)
-        assert steps
-        return experience.with_episodes(self.replay, steps, kept)
+        due = wanted & (rounds + 1 >= self._random_rounds)
+        learner, metrics = loops.when(due, updated, idle)
+        return learner, rounds + 1, {name: x.mean() for name, x in metrics.items()}
 
     @compilation.method(compilation.ONE_CORE, donate_argnums=0)
     def _remember(self, experience: Experience, played: Steps) -> Experience:
@@ -215,7 +205,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         network = config.network or ("patch-cnn" if env.screen else None)
         config = replace(config, network=network, virtual_batch_norm=False)
         kind = make_policy(PolicySettings.pick(vars(config)), env).kind
-        standard = STANDARD[cls.name][kind]
+        standard = STANDARD[cls.name]["control" if kind == "vector" and env.control_suite else kind]
         schedule = config.schedule_frames or config.frames
         standard = standard | {
             "random_frames": min(standard["random_frames"], schedule // _SHORT_RUN)
@@ -230,10 +220,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
 
     def setup(self) -> None:
         config, env = self.config, self.env
-        # A replay buffer that a population shares has one more lane, for `with_episodes`.
-        shares_replay = isinstance(config, PopulationSettings)
         self.optimizer = config.optimizer and own.part("optimizer", config.optimizer, "update")
-        self._round_metrics = compilation.staged(round_metrics)
         self.learner, count = self.make_learner(), config.num_envs
         per_step = (
             config.critic_updates
@@ -244,20 +231,21 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self._segment = max(-(-_ROUND_ACTIONS // count), round(1 / per_step))
         self._updates = max(1, round(per_step * self._segment)) * self.learner.critic_steps
         self._batch_size = config.batch_size * batch_multiple(count, self.config)
-        short = max(config.schedule_frames // env.frames_per_step // _SHORT_RUN, 1)
-        actions = min(_SCREEN_STEP_ACTIONS if env.screen else _STEP_ACTIONS, short)
-        self._rounds = -(-actions // (count * self._segment))
         self._round_frames = count * self._segment * env.frames_per_step
+        total = -(-config.schedule_frames // self._round_frames)
+        actions = _SCREEN_STEP_ACTIONS if env.screen else _STEP_ACTIONS
+        most = max(min(actions // (count * self._segment), total // _SHORT_RUN), 1)
+        # The last step ends within a hundredth of the schedule, or a round.
+        self.rounds = next(n for n in range(most, 0, -1) if -total % n <= total // 100)
         self._random_rounds = min(-(-config.random_frames // self._round_frames), 2**31 - 1)
-        self.replay = Replay(env, config.replay_size, lanes=count + shares_replay)
+        self.replay = Replay(env, config.replay_size, count, _RECENCY)
         if (least := self.replay.lanes * 2 * (self._segment + _SPARE_ROWS)) > self.replay.capacity:
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
-        planned = config.planned_frames // env.frames_per_step // (1 if shares_replay else count)
-        self.replay = self.replay.for_steps(planned + self._rounds * self._segment)
+        planned = config.planned_frames // env.frames_per_step // count
+        self.replay = self.replay.for_steps(planned + self.rounds * self._segment)
         model = RewardModel(self.replay, self.policy)
-        self._reward_model = (
-            model if len(env.observation_shape) == 1 and not env.relabelling else None
-        )
+        modelled = config.reward_model and len(env.observation_shape) == 1 and not env.relabelling
+        self._reward_model = model if modelled else None
         self._pays_late = compilation.staged(model.pays_late)
         self._fit = compilation.staged(model.fit)
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
@@ -274,16 +262,19 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             }
         )
 
+    @compilation.method(compilation.ONCE)
+    def _first_weights(self, seed: Any) -> Weights:
+        return self.learner.init(key_for(seed, Stream.TRAIN, _INIT, 0))
+
     @compilation.method()
-    def _start(self, seed: Any) -> tuple[Weights, Experience]:
-        learner = self.learner.init(key_for(seed, Stream.TRAIN, _INIT, 0))
-        return learner, Experience.none_yet(self.replay, self.policy)
+    def _no_experience(self) -> Experience:
+        return Experience.none_yet(self.replay, self.policy)
 
     def start(self, inputs: Inputs) -> OffPolicyState[Weights]:
         collector = inputs.collector
         key = key_for(collector.seed, Stream.TRAIN, _INIT, 1)
         envs = collector.start(key, self.config.num_envs)
-        learner, experience = self._start(collector.seed)
+        learner, experience = self._first_weights(collector.seed), self._no_experience()
         return OffPolicyState(learner, experience, envs, jnp.int32(0))
 
     def start_from(self, inputs: Inputs, source: Source) -> OffPolicyState[Weights]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
-from jaxsaerl.algorithms.stepwise import round_metrics, step_metrics
+from jaxsaerl.algorithms.stepwise import step_metrics
 from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.learner.agent import (
     Agent,
@@ -80,7 +80,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
     ) -> tuple[OnPolicyState[Weights], Metrics]:
         collector = inputs.collector
 
-        def segment(state: OnPolicyState[Weights]) -> tuple[OnPolicyState[Weights], Metrics]:
+        def segment(state: OnPolicyState[Weights]) -> tuple[OnPolicyState[Weights], tuple]:
             assert state.envs
             learning = state._replace(envs=None)
             key = (
@@ -91,13 +91,15 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
             act = partial(self._act, collector.seed, learning)
             envs, played = collector.steps(state.envs, act, self.config.segment, key)
             learning, metrics = self._learn(collector.seed, learning, played)
-            return learning._replace(envs=envs), metrics
+            return learning._replace(envs=envs), (metrics, played.returns)
 
         state, rounds = collector.repeat(segment, inner, self._segments)
-        return state, step_metrics(rounds) | {"frames": self._segments * self._segment_frames}
+        return state, step_metrics(*rounds) | {"frames": self._segments * self._segment_frames}
 
     @compilation.method()
-    def _act(self, seed: Any, state: OnPolicyState[Weights], t: Any, seen: jax.Array) -> Any:
+    def _act(
+        self, seed: Any, state: OnPolicyState[Weights], t: Any, seen: jax.Array, _: Any
+    ) -> Any:
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _DECIDE, state.segments), t)
         return self.decide(state.weights, state.context, key, seen)
 
@@ -136,7 +138,7 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
             seen = self.policy.view(steps.observations)
             context = context._replace(moments=pooled_with(context.moments, seen))
         after = OnPolicyState(weights, context, scale, state.segments + 1)
-        return after, round_metrics(played, metrics)
+        return after, {name: values.mean() for name, values in metrics.items()}
 
     def stepped(self, params: Params, optimiser: Any, gradient: Params, rate: Any) -> tuple:
         """The weights and the optimiser's state after one gradient."""

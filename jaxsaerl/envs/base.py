@@ -139,6 +139,8 @@ class Environment:
     """Observations are uint8 [frames, height, width]. Otherwise float32, with channels last."""
     binary: bool = False
     """Each number of an observation is 0 or 1, and so has no unit."""
+    control_suite: bool = False
+    """It is of the DeepMind Control Suite, whose steps are short, and whose episodes never fail."""
     actions: Discrete | Box
     max_steps: int
     sampled_steps: int | None = None

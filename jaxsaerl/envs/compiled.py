@@ -433,4 +433,5 @@ def load_playground(name: EnvName, settings: EnvSettings) -> CompiledEnvironment
     actions = Box.of(-1.0, 1.0, (env.action_size,))
     limit = settings.max_episode_frames or -(-length // repeat)
     protocol = {"task": name.name, "action_repeat": repeat}
-    return _compiled(reset, step, actions, limit, settings, bytes_a_value=80, protocol=protocol)
+    made = _compiled(reset, step, actions, limit, settings, bytes_a_value=80, protocol=protocol)
+    return replace(made, control_suite=name.name in known.dm_control_suite.ALL_ENVS)

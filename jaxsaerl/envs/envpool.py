@@ -216,6 +216,7 @@ def load_envpool(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
     replayable = _is_replayable(name.name, make_pool, play)
     return PooledEnvironment(
         observation_shape=shape,
+        control_suite=type(spec).__name__.startswith("Dmc"),
         actions=actions,
         **episode_limit(settings, limit, lambda held: len(play(make_pool([0], 1), held))),
         env_bytes=_env_bytes(name.name, options) + 16 * math.prod(shape),

@@ -1,8 +1,4 @@
-"""Who gets `saerl`'s next frames: the learner, the population, or a validation.
-
-Levels alone would mislead. A learner starts slowly, and evolution soon finds what pays without
-skill, such as standing still. So the population is compared with where the learner is heading.
-"""
+"""Who owns `saerl`'s next episodes: the learner, or a member of the population."""
 
 from typing import Any, NamedTuple
 
@@ -10,139 +6,121 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.evolution.validation import Validated, moving_level
+from jaxsaerl.policies.normaliser import Moments, pooled
+from jaxsaerl.rollout.base import Steps
 
-# Of the frames, for the population.
-LEAST_SHARE, STALLED_SHARE, MOST_SHARE = 0.05, 0.4, 0.75
-# The learner's rate of gain is that of about its last fifth, and is followed for three times its
-# frames so far.
-_WINDOW, _HORIZON = 1 / 5, 3
-# Shares of the distance from random play to the elite.
-_CLEAR_LEAD, _NO_GAIN, _GOOD_GAIN = 0.2, 0.15, 0.6
-# An Atari run has too few episodes to tell a small gain from noise. So there the learner's gains
-# count only beyond this share of random play's score, and `compared` overrules them.
-ATARI_MARGIN = 0.5
-# A clear rise adds this to the gain over random play, and as much for each further doubling of the
-# frames that it took. With none in two to three times the frames, the learner is on a plateau.
-_CLEAR_RISE, _PLATEAU = 1 / 3, (2, 3)
-_GAP_AFTER_A_RISE = 12
-_ROUNDING = 1e-6
+LEARNER = -1
+"""As an owner. A member is its place in the population."""
+LEAST_SHARE = 0.05
+PACE = 1 / 3
+"""For a record, the learner's gain over random play must grow as this power of the frames."""
+RECENT_EPISODES = 4
+"""The weight of the learner's earlier returns, beside those of a step."""
+STANDARD_ERRORS = 2
 _ZERO, _UNKNOWN = np.float32(0), np.float32(np.nan)
 
 
+def with_returns(known: Moments, returns: jax.Array) -> Moments:
+    """The moments of one player's returns, after those of `returns` that are not NaN."""
+    ended = ~jnp.isnan(returns.ravel())
+    new = Moments(ended, jnp.where(ended, returns.ravel(), 0), jnp.zeros(len(ended)))
+    return pooled(jax.tree.map(jnp.append, known, new))
+
+
+def lower_bound(returns: Moments) -> jax.Array:
+    """What their true mean surely exceeds."""
+    bound = returns.mean - STANDARD_ERRORS * jnp.sqrt(returns.variance / returns.count)
+    return jnp.where(returns.count > 0, bound, -jnp.inf)
+
+
 class Standing(NamedTuple):
-    """How the learner and the population have done. Returns are NaN until they are known."""
+    """How the learner has done in training. Returns are NaN until they are known."""
 
     learner_frames: Any = _ZERO
     population_frames: Any = _ZERO
+    recent: Moments = Moments(_ZERO, _ZERO, _ZERO)  # type: ignore[arg-type]
     first: Any = _UNKNOWN
-    """The mean return of the learner's first episodes, which are random play."""
-    level: Any = _UNKNOWN
-    """A running mean of its training returns."""
-    peak: Any = _UNKNOWN
-    rate: Any = _ZERO
-    """What `peak` has lately gained for each frame."""
-    actor: Any = _UNKNOWN
-    """Its actor's validations: the best, or their running mean while the population leads."""
-    credit: Any = _ZERO
-    """Frames that the population is owed. Its turn comes when this is not negative."""
-    far_behind: Any = _ZERO
-    """1 if the actor's last validation had less than half of the elite's gain over random play."""
-    risen_to: Any = _UNKNOWN
-    """The last validation that was a clear rise."""
-    risen_at: Any = np.float32(np.inf)
-    """The learner's frames by then."""
+    """The mean of its first episodes, which are random play."""
+    record: Any = _UNKNOWN
+    record_at: Any = _ZERO
+    """The frames of both sides by then."""
+
+    def after(self, owner: Any, returns: Any, frames_per_step: int) -> "Standing":
+        """After steps of these `owner`s, at some of which episodes ended with `returns`."""
+        own = owner == LEARNER
+        played = self.learner_frames + own.sum(dtype=float) * frames_per_step
+        others = self.population_frames + (~own).sum(dtype=float) * frames_per_step
+        earlier = self.recent._replace(count=jnp.minimum(self.recent.count, RECENT_EPISODES))
+        recent = with_returns(earlier, jnp.where(own, returns, jnp.nan))
+        level = jnp.where(recent.count > 0, recent.mean, jnp.nan)
+        first = jnp.where(jnp.isnan(self.first), level, self.first)
+        growth = ((played + others) / self.record_at) ** PACE
+        rises = ~(level - first <= (self.record - first) * growth)
+        record = jnp.where(rises, level, self.record)
+        record_at = jnp.where(rises, played + others, self.record_at)
+        return Standing(played, others, recent, first, record, record_at)
 
 
-@jax.jit
-def after_learning(
-    old: Standing, frames: Any, episodes: Any, mean_return: Any, margin: float = 0
-) -> Standing:
-    """After the learner played `frames`, in which `episodes` ended."""
-    total, level = old.learner_frames + frames, moving_level(old.level, episodes, mean_return)
-    first = jnp.where(jnp.isnan(old.first), level, old.first)
-    peak = jnp.where(jnp.isnan(old.first), first + margin * jnp.maximum(first, 0), old.peak)
-    gain = jnp.where(level > peak, level - peak, 0)
-    rate = old.rate + (gain / frames - old.rate) * jnp.minimum(frames / (_WINDOW * total), 1)
-    peak = jnp.fmax(peak, level)
-    return old._replace(learner_frames=total, first=first, level=level, peak=peak, rate=rate)
+def population_share(now: Standing, proven: Any) -> jax.Array:
+    """max(g · s², `LEAST_SHARE`), where some member's mean return surely exceeds `proven`.
 
-
-@jax.jit
-def after_validation(old: Standing, frames: Any, score: Any, behind: Any) -> Standing:
-    """Of the learner's actor. While that is `behind` the population, it can copy the elite for a
-    moment from the replay buffer, and one such validation must not count for the whole run."""
-    score, total = jnp.where(jnp.isfinite(score), score, jnp.nan), old.learner_frames + frames
-    fallen = behind & (score < old.actor)
-    doublings = jnp.log2(jnp.maximum(total / old.risen_at, 2))
-    clear = old.risen_to + _CLEAR_RISE * doublings * jnp.abs(old.risen_to - old.first)
-    # The first validation is left out: an actor that hardly moves yet can be paid for standing.
-    rises = ~(jnp.isnan(old.actor + score) | (score <= clear))
-    return old._replace(
-        learner_frames=total,
-        actor=jnp.where(fallen, (old.actor + score) / 2, jnp.fmax(old.actor, score)),
-        risen_to=jnp.where(rises, score, old.risen_to),
-        risen_at=jnp.where(rises, total, old.risen_at),
-    )
-
-
-def compared(old: Standing, score: Any, elite_return: Any, behind: Any) -> Standing:
-    """After a validation of the actor, which may be `behind` an elite from the population."""
-    return old._replace(far_behind=jnp.float32(behind & (score < (old.first + elite_return) / 2)))
-
-
-@jax.jit
-def population_share(
-    now: Standing, elite: Validated, patience: float = 0, least: float = LEAST_SHARE
-) -> jax.Array:
-    """The most if the learner is not on its way to the elite's return, and otherwise the less, the
-    more the learner gains. Its first `patience` frames are mostly exploration, and no stall."""
-    distance = jnp.maximum(elite.mean, now.peak) - now.first
-    expected_gain = now.rate * _HORIZON * now.learner_frames
-    lead = elite.mean - 2 * elite.error - jnp.maximum(now.actor, now.peak + expected_gain)
-    leads = (lead > _CLEAR_LEAD * distance) | ~(distance > _ROUNDING * jnp.abs(now.first))
-    gain = jnp.where(now.learner_frames >= patience, expected_gain / distance, jnp.inf)
-    share = jnp.interp(gain, np.array([_NO_GAIN, _GOOD_GAIN]), jnp.array([STALLED_SHARE, least]))
-    share = jnp.where(leads | (now.far_behind > 0), MOST_SHARE, share)
-    return jnp.where(jnp.isnan(now.actor + now.first), least, share)
-
-
-@jax.jit
-def plateau_share(now: Standing) -> jax.Array:
-    """The least for a population beside `sac`, whose training returns also rise as its noise
-    fades, or by one lucky episode. So this goes by its validations.
-
-    A slow rise looks like a plateau too, so this never gives the population most of a run's frames.
+    s is the part of the run since the learner's last record. g is the part of the learner's gain
+    that the member has too, so a population that stays far behind takes little from a slow learner.
+    But it is judged only as far as it has had the frames that the record took.
     """
-    since = now.learner_frames / now.risen_at
-    share = jnp.interp(since, np.array(_PLATEAU), np.array([0, MOST_SHARE]))
-    return jnp.where(now.population_frames < now.learner_frames, share, 0)
+    since = 1 - now.record_at / jnp.maximum(now.learner_frames + now.population_frames, 1)
+    best = jnp.maximum(now.record, now.recent.mean)
+    part = jnp.nan_to_num(jnp.maximum(proven - now.first, 0) / (best - now.first))
+    untried = now.record_at / jnp.maximum(now.record_at + now.population_frames, 1)
+    gain = jnp.where(proven < best, jnp.maximum(part, untried), 1)
+    return jnp.maximum(gain * since**2, LEAST_SHARE)
 
 
-def gap_alone(now: Standing, left: Any, atari: bool) -> jax.Array:
-    """With no population to compare it with, a validation only renews the elite, so few will do.
-    But on Atari greedy scores swing widely, so an early policy could stay by luck."""
-    return jnp.minimum(now.learner_frames / 2, left / 4 if atari else np.inf)
+class Owners(NamedTuple):
+    """Arrays are [envs]."""
 
-
-def gap_after_a_rise(now: Standing, left: Any, spent: Any) -> jax.Array:
-    """Greedy episodes teach `sac` less than its own, which costs most while it rises. And a plateau
-    is judged only once its frames have doubled. Beyond the schedule nothing would end the wait."""
-    waits = (now.risen_at == now.learner_frames) & (left > 0)
-    return waits * jnp.minimum(now.learner_frames, _GAP_AFTER_A_RISE * jnp.float32(spent))
-
-
-class NextValidation(NamedTuple):
-    """When the learner's actor challenges the elite, in float32 frames."""
-
-    previous: Any
-    """The learner's frames at its latest validation."""
+    current: Any
+    """Of the episodes under way."""
     following: Any
-    """And at its next."""
-    last: Any
-    """The frames of both sides at the run's last, which the population's turns must not put off."""
+    """Of those that begin in the next round."""
+    turns: Any
+    """The members' episodes that each environment has begun."""
+    unrewarded: Any
+    """Steps of the episode since its last reward."""
+    stalled: Any
+    """Whether that is too long for a member."""
+    owed: Any
+    """The population's due less its play, in steps of all the environments together."""
 
-    def reached(self, now: Standing) -> Any:
-        ending = now.learner_frames + now.population_frames >= self.last
-        own = now.learner_frames
-        return (own >= self.following) | (ending & (own > self.previous))
+    @classmethod
+    def none(cls, envs: int) -> "Owners":
+        learner, zeros = np.full(envs, LEARNER, np.int32), np.zeros(envs, np.int32)
+        return cls(learner, learner, zeros, zeros, np.zeros(envs, bool), _ZERO)
+
+    def at(self, t: Any, ages: jax.Array) -> jax.Array:
+        """At step `t` of a round, of episodes that have lasted for `ages` steps."""
+        return jnp.where(ages <= t, self.following, self.current)
+
+    def after(self, played: Steps, stall_steps: int, share: Any) -> "Owners":
+        """After a round, whose extras are its steps' owners."""
+        steps, members = played.transitions, played.extras != LEARNER
+        news = (steps.rewards != 0) | steps.terminated | steps.truncated
+        ago = jnp.arange(len(news))[::-1, None]
+        unrewarded = jnp.where(news, ago, self.unrewarded[None] + len(news)).min(axis=0)
+        return self._replace(
+            current=played.extras[-1],
+            turns=self.turns + (members & (played.ages == 0)).any(axis=0),
+            unrewarded=unrewarded,
+            stalled=members[-1] & (unrewarded >= stall_steps) & (stall_steps > 0),
+            owed=self.owed + jnp.sum(share - members),
+        )
+
+    def redrawn(self, queue: jax.Array, share: Any) -> "Owners":
+        """That `share` of the environments go through the `queue` of members, except while the
+        population has had more than its due. So long episodes earn it no more frames."""
+        envs = jnp.arange(len(self.turns))
+        count = jnp.ceil(share * len(envs)).astype(int)
+        members = queue[(envs + self.turns * count) % len(queue)]
+        return self._replace(
+            following=jnp.where((envs < count) & (self.owed >= 0), members, LEARNER)
+        )

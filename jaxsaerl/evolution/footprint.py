@@ -8,7 +8,6 @@ from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.policy import REFERENCE_STATES, Policy
 from jaxsaerl.runtime import hardware, hosts, memory
 from jaxsaerl.search.embeddings import AUTOENCODER_WIDTH
-from jaxsaerl.settings.algorithms import SaerlConfig
 from jaxsaerl.settings.environment import RolloutSettings
 from jaxsaerl.settings.parts import Parts
 from jaxsaerl.settings.search import has_matrix
@@ -122,20 +121,3 @@ def fit_in_memory(
     needs["the members in play: lower --chunk or --episodes"] = chunk * member
     memory.require(needs, available)
     return chunk, sum(needs.values()) / available
-
-
-def population_in_memory(config: SaerlConfig, policy: Policy) -> tuple[int, float]:
-    """As `fit_in_memory`, for `saerl`'s population beside its learner."""
-    env, members, episodes = policy.env, config.population, config.episodes
-    played = members * episodes + config.validation_episodes
-    scored = config.probes * policy.activation_bytes * (1 if policy.convolutional else members)
-    needs: dict[str, float] = {
-        f"{members:,} policies: lower --population": _WEIGHT_COPIES
-        * _FLOAT
-        * members
-        * policy.size,
-        "the episodes: lower --population, --episodes or --validation-episodes": played
-        * (policy.episode_bytes + _transition_bytes(env)),
-        "the probe states: lower --probes": scored,
-    }
-    return min(config.chunk or members, members), memory.share_of_device(needs)

@@ -15,9 +15,8 @@ from jaxsaerl.evolution.elite import Candidate
 from jaxsaerl.runtime import loops
 
 _MOST_ROUNDS, _EPISODES_A_LEVEL = 4, 8
-# Training's frames between two validations, for each frame of the first. It is longer where the
-# learner cannot learn from them.
-_GAP, _GAP_UNSTORED = 4, 8
+# Training's frames between two validations, for each frame of the first.
+_GAP = 9
 _UNKNOWN = np.float32(np.nan)
 
 
@@ -43,11 +42,6 @@ class Validated(NamedTuple):
     def spread(self) -> jax.Array:
         """The standard deviation of one episode's return."""
         return jnp.nanstd(self.returns)
-
-    @property
-    def error(self) -> jax.Array:
-        """The standard error of `mean`."""
-        return self.spread / np.sqrt(self.returns.size)
 
 
 @jax.jit
@@ -85,7 +79,6 @@ class Challenge(NamedTuple):
     """The challenger's: the elite's mean, and its lead over that on the starts that it played."""
     rounds: Any
     frames: Any
-    carry: Any
 
 
 @jax.jit
@@ -102,57 +95,44 @@ def _compared(elite: Validated, returns: jax.Array, rounds: Any) -> tuple[jax.Ar
 def challenge(
     elite: Validated,
     challenger: Candidate,
-    play: Callable[[Candidate, Any, Any], tuple[Any, Any, Any]],
-    carry: Any,
+    play: Callable[[Candidate, Any], tuple[Any, Any]],
     started: bool = False,
 ) -> Challenge:
-    """`play(policy, round, carry)` gives a round's returns, its frames and the next carry.
+    """`play(policy, round)` gives a round's returns and its frames.
 
     A tie goes to the challenger, which has trained for longer. It loses if it fails, with NaN, on a
     start where the elite did not. A start on which both fail is the environment's fault. The policy
     that a run `started` from is validated before its first challenger.
     """
     zero = np.int32(0)
-    result = Challenge(elite, np.False_, _UNKNOWN, zero, np.uint32(0), carry)
+    result = Challenge(elite, np.False_, _UNKNOWN, zero, np.uint32(0))
     if started:
         result = loops.when(
-            jnp.isnan(elite.mean), lambda: challenge(elite, elite.policy, play, carry), result
+            jnp.isnan(elite.mean), lambda: challenge(elite, elite.policy, play), result
         )
     elite, size = result.elite, len(elite.returns)
 
     def play_round(state: tuple) -> tuple:
-        rounds, returns, frames, carry, *_ = state
-        new, spent, carry = play(challenger, rounds, carry)
+        rounds, returns, frames, *_ = state
+        new, spent = play(challenger, rounds)
         returns = returns.at[rounds].set(new)
-        return rounds + 1, returns, frames + spent, carry, *_compared(elite, returns, rounds + 1)
+        return rounds + 1, returns, frames + spent, *_compared(elite, returns, rounds + 1)
 
-    first = zero, jnp.full(elite.returns.shape, _UNKNOWN), result.frames, result.carry
-    rounds, returns, frames, carry, lost, score = loops.repeat_while(
-        lambda state: (state[0] < size) & ~state[4], play_round, (*first, np.False_, _UNKNOWN)
+    first = zero, jnp.full(elite.returns.shape, _UNKNOWN), result.frames
+    rounds, returns, frames, lost, score = loops.repeat_while(
+        lambda state: (state[0] < size) & ~state[3], play_round, (*first, np.False_, _UNKNOWN)
     )
     won = ~lost & ~jnp.isnan(score)
     elite = loops.choose(won, Validated(challenger, returns, score), elite)
-    return Challenge(elite, won, score, rounds, frames, carry)
+    return Challenge(elite, won, score, rounds, frames)
 
 
-def frames_until_last(result: Challenge, left: Any) -> jax.Array:
-    """The last validation is placed so as to end with the schedule, of which `left` frames remain.
-    With too few, the one just made was the last."""
-    whole = _whole(result)
-    return jnp.where(left > 2 * whole, left - whole, jnp.inf)
-
-
-def frames_until_next(
-    result: Challenge, left: Any, stored: bool = True, least: Any = 0
-) -> jax.Array:
-    """None comes sooner than `least`, but for the last."""
-    gap = (_GAP if stored else _GAP_UNSTORED) * jnp.maximum(result.frames, _whole(result) / 2)
-    return jnp.minimum(jnp.maximum(gap, least), frames_until_last(result, left))
-
-
-def _whole(result: Challenge) -> jax.Array:
-    """The frames that all its rounds would have taken."""
-    return jnp.float32(result.frames) * len(result.elite.returns) / result.rounds
+def frames_until_next(result: Challenge, left: Any) -> jax.Array:
+    """The last validation is placed so as to end with the schedule, of which `left` frames
+    remain."""
+    whole = jnp.float32(result.frames) * len(result.elite.returns) / result.rounds
+    gap = _GAP * jnp.maximum(result.frames, whole / 2)
+    return jnp.where(left > 2 * whole, jnp.minimum(gap, left - whole), gap)
 
 
 class Validation(NamedTuple):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.envs.base import Box, masked
+from jaxsaerl.envs.base import Box, Environment, masked
 from jaxsaerl.learner import losses
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.networks import Params
@@ -49,6 +49,28 @@ class Learner(Protocol[State]):
         self, key: jax.Array, state: State, batches: Batch, rate: jax.Array
     ) -> tuple[State, dict[str, jax.Array]]:
         """Learn from each of `batches` [updates, n, ...] in turn. Returns metrics too."""
+
+
+_OCTAVES = 7
+
+
+def random_actions(
+    key: jax.Array, env: Environment, seen: jax.Array, step: Any, fruitless: Any
+) -> jax.Array:
+    """Uniform at each `step`. Independent actions cancel and go nowhere, so their noise is pink
+    over time (Eberhard et al. 2023): a sum of draws that are held for 1, 2, 4, … steps.
+
+    That can throw a body with several joints into a pose from which it learns a poor gait. So it
+    gets such noise only once independent actions have been `fruitless`.
+    """
+    space, octaves = env.actions, jnp.arange(_OCTAVES)
+    keys = jax.vmap(partial(jax.random.fold_in, key))((step >> octaves) * _OCTAVES + octaves)
+    draws = jax.vmap(partial(jax.random.normal, shape=(len(seen), space.size)))(keys)
+    pink = draws.sum(axis=0) / math.sqrt(_OCTAVES)
+    if not isinstance(space, Box):
+        return space.argmax(masked(pink, env.allowed(seen)))
+    noise = jnp.where(fruitless | (space.size == 1), pink, draws[0])
+    return space.from_unit(jax.lax.erf(noise / math.sqrt(2)))
 
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -5.0, 2.0
@@ -181,7 +203,7 @@ class ActorCritic:
 
         def loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
             actions, log_probs = self._draw(noise, own[0], inputs)
-            values = self.critic.outputs(state.critic, inputs, actions)
+            values = losses.combined(self.critic.outputs(state.critic, inputs, actions), batch)
             entropy = -jax.lax.stop_gradient(log_probs.mean())
             target = self.settings.target_entropy * self.space.size
             tuning = losses.temperature_loss(own[1], entropy, target)

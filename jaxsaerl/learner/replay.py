@@ -57,6 +57,8 @@ class Batch(NamedTuple):
     """The action masks at the next observations, if there are any."""
     outlying: jax.Array | None = None
     """Whether a reward is far beyond the usual ones."""
+    safe: jax.Array | None = None
+    """Whether the task has no terminations, so that no step can end an episode."""
 
     def seen_as(self, view: Callable[[jax.Array], jax.Array]) -> "Batch":
         return self._replace(
@@ -69,6 +71,9 @@ class Replay:
     env: Environment
     capacity: int
     lanes: int = 1
+    recency: float = 1
+    """A draw lies this power of a uniform number back in its lane, so above 1 it favours new
+    steps."""
 
     def for_steps(self, steps: int) -> "Replay":
         """No larger than it must be if a lane gets so many steps. Each may take two rows."""
@@ -196,6 +201,7 @@ class Replay:
         drawn = jax.random.randint(key, (count,), 0, ends[-1])
         lanes = jnp.minimum(jnp.searchsorted(ends, drawn, side="right"), self.lanes - 1)
         back = drawn - (ends - usable)[lanes]
+        back = (back * (back / usable[lanes]) ** (self.recency - 1)).astype(int)
         return self._place(lanes, store.end[lanes] - 1 - back)
 
     def _observations(self, store: Store, places: jax.Array) -> jax.Array:

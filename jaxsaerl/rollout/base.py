@@ -17,6 +17,8 @@ from jaxsaerl.runtime import hardware
 
 Array = Any
 """NumPy's from a pooled environment, and JAX's from a compiled one."""
+Act = Callable[[Any, Array, Array], tuple[Array, Any]]
+"""(step of this call, observations, steps since each episode began) -> actions, their extras"""
 Carry = TypeVar("Carry")
 # Members that share weights. With more, a convolution's activations would leave a CPU's cache.
 _IMAGES_AT_ONCE = 64
@@ -183,9 +185,9 @@ class Collector(Protocol):
         """Environments for `steps`."""
 
     def steps(
-        self, envs: Envs, act: Callable[[Any, Array], tuple[Array, Any]], length: int, key: Any
+        self, envs: Envs, act: Act, length: int, key: Any, cut: Array = False
     ) -> tuple[Envs, Steps]:
-        """Go on for `length` steps. `act(t, observations)` gives actions and their extras."""
+        """Go on for `length` steps. The first truncates the episodes that are `cut` [envs]."""
 
     def repeat(
         self, body: Callable[[Carry], tuple[Carry, Any]], carry: Carry, times: int

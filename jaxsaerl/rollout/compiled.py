@@ -13,6 +13,7 @@ from jaxsaerl.base.arrays import where
 from jaxsaerl.envs.base import OUTCOME, TRUNCATED, CompiledEnvironment, is_valid, like
 from jaxsaerl.policies.turn import Turn
 from jaxsaerl.rollout.base import (
+    Act,
     Envs,
     Episodes,
     Request,
@@ -51,22 +52,25 @@ class CompiledCollector:
 
         return self._programs.setdefault(count, compilation.staged(start))(key)
 
-    def steps(self, envs: Envs, act: Callable, length: int, key: Any) -> tuple[Envs, Steps]:
+    def steps(
+        self, envs: Envs, act: Act, length: int, key: Any, cut: Any = False
+    ) -> tuple[Envs, Steps]:
         count = len(envs.steps)
 
         def advance(envs: Envs, t: jax.Array) -> tuple[Envs, Steps]:
             step_key, reset_key = jax.random.split(jax.random.fold_in(key, t))
-            actions, extras = act(t, envs.observations)
+            actions, extras = act(t, envs.observations, envs.steps)
             keys = jax.random.split(step_key, count)
             seen, states, rewards, terminated, info = jax.vmap(self.env.step)(
                 keys, envs.states, actions
             )
             # A step that blows up earns nothing, and ends its episode.
             live = jnp.isfinite(rewards) & jnp.isfinite(seen).reshape(count, -1).all(axis=1)
-            cut = info.get(TRUNCATED, np.False_)
-            rewards, terminated = jnp.where(live, rewards, 0), (terminated & ~cut) | ~live
+            own_cut = info.get(TRUNCATED, np.False_)
+            rewards, terminated = jnp.where(live, rewards, 0), (terminated & ~own_cut) | ~live
             after = like(Envs(seen, states, envs.steps + 1, envs.returns + rewards), envs)
-            truncated = ~terminated & (cut | (after.steps >= self.env.max_steps))
+            limited = (cut & (t == 0)) | (after.steps >= self.env.max_steps)
+            truncated = ~terminated & (own_cut | limited)
             ended = terminated | truncated
 
             def restarted() -> Envs:

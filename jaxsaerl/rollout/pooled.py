@@ -17,6 +17,7 @@ import numpy as np
 from jaxsaerl.base.errors import RunError
 from jaxsaerl.envs.base import OUTCOME, EnvError, Pool, PooledEnvironment, is_valid
 from jaxsaerl.rollout.base import (
+    Act,
     Envs,
     Episodes,
     Request,
@@ -76,9 +77,11 @@ class PooledCollector:
         observations: np.ndarray = np.zeros((count, *env.observation_shape), env.observation_dtype)
         return Envs(observations, Trail(zeros, actions, zeros), zeros, np.zeros(count, np.float32))
 
-    def steps(self, envs: Envs, act: Callable, length: int, key: Any) -> tuple[Envs, Steps]:
+    def steps(
+        self, envs: Envs, act: Act, length: int, key: Any, cut: Any = False
+    ) -> tuple[Envs, Steps]:
         self._note_training(envs.states.resets.any())
-        return self._restarting.steps(envs, act, length)
+        return self._restarting.steps(envs, act, length, np.asarray(cut))
 
     def repeat(self, body: Callable, carry: Any, times: int) -> tuple[Any, Any]:
         # The caller's arrays are what a signal saves, so `body` gets copies to donate.
@@ -129,14 +132,14 @@ class _RestartingPool:
     def close(self) -> None:
         self._pool = None
 
-    def steps(self, envs: Envs, act: Callable, length: int) -> tuple[Envs, Steps]:
+    def steps(self, envs: Envs, act: Act, length: int, cut: np.ndarray) -> tuple[Envs, Steps]:
         place, self._place = self._place, None
         there = place is not None and jax.tree.all(jax.tree.map(_same, place, envs))
         envs, pool = jax.tree.map(np.array, envs), self._pool  # Copies, to be changed in place.
         try:
             if pool is None or not there:
                 pool = self._pool = self._return_to(envs)
-            steps = [self._step(pool, envs, act, t) for t in range(length)]
+            steps = [self._step(pool, envs, act, t, cut & (t == 0)) for t in range(length)]
         except EnvError as error:
             raise error.blaming(f"environment {error.index}") from None
         self._place = envs
@@ -176,10 +179,10 @@ class _RestartingPool:
         self._restart(pool, envs, ~arrived)
         return pool
 
-    def _step(self, pool: Pool, envs: Envs, act: Callable, t: int) -> Steps:
+    def _step(self, pool: Pool, envs: Envs, act: Act, t: int, cut: np.ndarray) -> Steps:
         self._check_stop()
         before, ages, trail = envs.observations.copy(), envs.steps.copy(), envs.states
-        actions, extras = jax.device_get(act(t, before))
+        actions, extras = jax.device_get(act(t, before, ages))
         if not is_valid(actions).all():
             raise RunError(
                 "the policy's actions are NaN. Train again with a lower --learning-rate."
@@ -193,7 +196,7 @@ class _RestartingPool:
         trail.actions[ids, np.minimum(ages, trail.actions.shape[1] - 1)] = actions
         envs.observations[:], envs.steps[:] = seen, ages + 1
         envs.returns[:] += rewards
-        truncated = ~terminated & (truncated | (envs.steps >= self._env.max_steps))
+        truncated = ~terminated & (truncated | cut | (envs.steps >= self._env.max_steps))
         ended = terminated | truncated
         if lives is not None:  # The standard on Atari: a lost life ends what is learnt from.
             lost, trail.lives[:] = lives < trail.lives, lives

@@ -36,7 +36,7 @@ _KEYS_IN_3 = (
     (r"^games/", "envs/"),
     # saerl.
     (r"^ledger/", "standing/"),
-    (r"^due/", "next_validation/"),
+    (r"^record/", "population/record/"),
 )
 
 
@@ -60,6 +60,8 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
         settings = _with_env_format(settings)
     if saved["format_version"] < 3 and settings.keys() & {"num_envs", "search"}:
         settings = settings | {"optimizer": None}
+    if saved["format_version"] < 3 and "random_frames" in settings:
+        settings = settings | {"reward_model": True}
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
 
 
@@ -108,6 +110,8 @@ def checkpoint(
             moved[key] = moved[key][None]  # A replay buffer now has lanes.
         # PPO and A3C did not save a pool's episodes.
         moved = {key: x for key, x in blank.items() if key.startswith("inner/envs/")} | moved
+    if "inner/population/parents" in moved:
+        _saerl_without_turns(moved, blank)
     _keep_pictures_as_given(moved, blank)
     _add_reward_statistics(moved, blank)
     for key in blank.keys() - moved.keys():
@@ -123,6 +127,50 @@ def checkpoint(
         elif name == "updates" and f"{place}/optimiser/0/count" in moved:
             moved[key] = moved[f"{place}/optimiser/0/count"]
     return moved
+
+
+def _saerl_without_turns(arrays: dict[str, Any], blank: Mapping[str, Any]) -> None:
+    """Its elite becomes that of any run with validation, and its parents fill the population."""
+    for key in [key for key in arrays if key.startswith("inner/elite/")]:
+        arrays[key.replace("inner/", "validation/")] = arrays[key]
+        arrays[key.replace("elite/", "peak/")] = arrays[key]
+    level, evolved = arrays["inner/standing/level"], arrays["inner/evolved"]
+    arrays |= {
+        "inner/population/codes": np.resize(
+            arrays["inner/population/parents"], blank["inner/population/codes"].shape
+        ),
+        "inner/standing/recent/count": np.float32(np.isfinite(level)),
+        "inner/standing/recent/mean": np.nan_to_num(level),
+        "inner/standing/record": arrays["inner/standing/peak"],
+        # A population that led goes on with its share.
+        "inner/standing/record_at": np.float32(0 if evolved else arrays["frames"]),
+        "inner/elite/evolved": evolved,
+        "validation/left": blank["validation/left"] - np.float32(arrays["frames"]),
+    }
+    new = ("inner/owners/", "inner/population/", "inner/standing/", "inner/peak/", "inner/elite/")
+    for key in blank.keys() - arrays.keys():
+        if key.startswith((*new, "validation/wait")):
+            arrays[key] = blank[key]
+    _share_out_last_lane(arrays, "inner/learning/experience/store/")
+
+
+def _share_out_last_lane(arrays: dict[str, Any], store: str) -> None:
+    """The population had a lane of the replay buffer. Each other lane gets a part of its rows."""
+    end, filled = arrays[f"{store}end"], arrays[f"{store}filled"]
+    length = len(arrays[f"{store}rows/ages"]) // len(end)
+    *own, last = (i * length + np.arange(end[i] - n, end[i]) % length for i, n in enumerate(filled))
+    parts = np.array_split(last, len(own))
+    acted = arrays[f"{store}rows/acted"] = arrays[f"{store}rows/acted"].copy()
+    acted[[part[-1] for part in parts if len(part)]] = False  # Their next rows are elsewhere.
+    lanes = [np.concatenate(pair) for pair in zip(parts, own, strict=True)]
+    length += len(parts[0])
+    for key in [key for key in arrays if key.startswith(f"{store}rows/")]:
+        rows = np.zeros((len(lanes), length, *arrays[key].shape[1:]), arrays[key].dtype)
+        for lane, places in zip(rows, lanes, strict=True):
+            lane[: len(places)] = arrays[key][places]
+        arrays[key] = rows.reshape(-1, *rows.shape[2:])
+    arrays[f"{store}filled"] = np.array([len(places) for places in lanes], np.int32)
+    arrays[f"{store}end"] = arrays[f"{store}filled"] % length
 
 
 def _key_in_3(key: str, renames: Iterable[tuple[str, str]], validated: bool) -> str:

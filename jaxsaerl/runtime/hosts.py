@@ -115,11 +115,6 @@ def from_first(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[0, ...], sent)
 
 
-def agreed(choice: Any) -> Any:
-    """The first process's, since GPUs do not all compute the same bits."""
-    return choice if count() == 1 else from_first(np.array([choice]))[0]
-
-
 def gather(share: Any, rows: int) -> Any:
     """All `rows` of a tree of which each process has its `own_rows`."""
     shares = _exchange_tree(multihost_utils.process_allgather, share)

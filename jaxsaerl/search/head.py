@@ -1,12 +1,9 @@
 """Policies that share all but their last layer, as short codes.
 
 This is PE-SAERL's x = anchor + A y with a matrix A that is fitted to stored states, not drawn: a
-code of size 1 changes the outputs by about 1, whatever the network has learnt. A small genetic
-algorithm searches these codes. Its best parent plays again beside the children, from the same
-start, so no lucky return is kept.
+code of size 1 changes the outputs by about 1, whatever the network has learnt.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,9 +19,6 @@ from jaxsaerl.settings.own import is_own
 _RIDGE = 1e-2
 # Of a code's last row, which shifts the outputs whatever is seen.
 _BIAS_WEIGHT = 0.2
-# Against a parent's own size. The largest steps are new random policies in all but name.
-LEAST_STEP, MOST_STEP = 0.1, 3.0
-_MEMBERS_A_PARENT = 3
 
 
 class HeadSpace(NamedTuple):
@@ -92,14 +86,16 @@ class HeadEmbedding:
             named[name] = jnp.zeros_like(named[name])
         return self.policy.join(named)
 
+    def _apply(self, named: dict[str, jax.Array], inputs: jax.Array) -> jax.Array:
+        params = traverse_util.unflatten_dict(named, sep="/")
+        return self.policy.network.apply({"params": params}, self.policy.inputs(inputs))
+
     def features(self, vector: jax.Array, inputs: jax.Array) -> jax.Array:
         """What the last layer reads [n, features], for standardised observations."""
         named, name = self.policy.split(vector), f"{self._layer}/kernel"
 
         def first_output(weights: jax.Array) -> jax.Array:
-            changed = named | {name: named[name].at[:, 0].set(weights)}
-            params = traverse_util.unflatten_dict(changed, sep="/")
-            return self.policy.network.apply({"params": params}, self.policy.inputs(inputs))[:, 0]
+            return self._apply(named | {name: named[name].at[:, 0].set(weights)}, inputs)[:, 0]
 
         return jax.jacfwd(first_output)(named[name][:, 0])
 
@@ -128,36 +124,15 @@ class HeadEmbedding:
         spread = jnp.sqrt(outputs.var(axis=1).mean())
         return jnp.where(spread > 0, spread, 1)
 
-    def decode(self, space: HeadSpace, code: jax.Array) -> jax.Array:
+    def _named(self, space: HeadSpace, code: jax.Array) -> dict[str, jax.Array]:
         named, change = self.policy.split(space.anchor), space.matrix @ code
         named[f"{self._layer}/kernel"] += change[:-1]
         named[f"{self._layer}/bias"] += change[-1]
-        return self.policy.join(named)
+        return named
 
+    def decode(self, space: HeadSpace, code: jax.Array) -> jax.Array:
+        return self.policy.join(self._named(space, code))
 
-def parent_count(population: int) -> int:
-    return max(population // _MEMBERS_A_PARENT, 1)
-
-
-def step_sizes(key: jax.Array, children: int, first: jax.Array) -> jax.Array:
-    """Spread evenly in the logarithm. The `first` generation has nothing to keep, so it takes the
-    largest."""
-    places = (jnp.arange(children) + jax.random.uniform(key, (children,))) / children
-    return LEAST_STEP * jnp.exp(math.log(MOST_STEP / LEAST_STEP) * jnp.where(first, 1, places))
-
-
-def mutate(key: jax.Array, parents: jax.Array, steps: jax.Array) -> jax.Array:
-    """A child [rows, columns] for each of `steps`, of a parent that is drawn at random."""
-    choice_key, noise_key = jax.random.split(key)
-    chosen = jax.random.choice(choice_key, parents, steps.shape)
-    size = jnp.maximum(jnp.sqrt(jnp.mean(chosen**2, axis=(1, 2))), 1)
-    noise = jax.random.normal(noise_key, chosen.shape)
-    # Large steps would otherwise triple a code's size in each generation.
-    shrink = jnp.minimum(2 * MOST_STEP / (size * jnp.sqrt(1 + steps**2)), 1)
-    return shrink[:, None, None] * (chosen + (steps * size)[:, None, None] * noise)
-
-
-def survivors(codes: jax.Array, fitness: jax.Array) -> jax.Array:
-    """The next parents, best first. A tie goes to the later member, to cross plateaus."""
-    order = jnp.argsort(jnp.where(jnp.isfinite(fitness), fitness, -jnp.inf))[::-1]
-    return codes[order[: parent_count(len(codes))]]
+    def outputs(self, space: HeadSpace, code: jax.Array, inputs: jax.Array) -> jax.Array:
+        """Those of the decoded policy. Under `vmap`, all codes share the hidden layers' work."""
+        return self._apply(self._named(space, code), inputs)

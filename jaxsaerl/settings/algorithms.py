@@ -114,14 +114,14 @@ class LearnerConfig(OffPolicySettings, CriticSettings, Config):
 class SacConfig(ActorCriticSettings, CriticNetworkSettings, LearnerConfig):
     """the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics"""
 
-    preset: ClassVar = {"n_step": None, "critic_norm": "batch", "twin_critics": True}
+    preset: ClassVar = dict.fromkeys(["n_step", "target_rate", "critic_norm", "twin_critics"])
 
 
 @dataclass(frozen=True, kw_only=True)
 class DqnConfig(QLearnerSettings, LearnerConfig):
     """the learner alone, for discrete actions: a dueling Q-network"""
 
-    preset: ClassVar = {"n_step": None}
+    preset: ClassVar = dict.fromkeys(["n_step", "target_rate"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -241,7 +241,7 @@ class Entry(NamedTuple):
 
 
 ALGORITHMS = {
-    "saerl": Entry("hybrid:Saerl", SaerlConfig, "evolution"),
+    "saerl": Entry("hybrid:Saerl", SaerlConfig, "learner"),
     "pe-saerl": Entry("evolution:Evolution", EvolutionConfig, "evolution"),
     "pe-fcps-ncs": Entry("evolution:PeFcpsNcs", PeFcpsNcsConfig, "evolution"),
     "ncs": Entry("evolution:Ncs", NcsConfig, "evolution"),

@@ -143,7 +143,9 @@ class Settings:
     def __post_init__(self) -> None:
         rules = _rules(type(self))  # type: ignore[arg-type]
         for field in fields(self):
-            if (value := getattr(self, field.name)) is not field.default:
+            value = getattr(self, field.name)
+            left_open = value is None and getattr(self, "preset", {}).get(field.name, 0) is None
+            if value is not field.default and not left_open:
                 object.__setattr__(self, field.name, check(field.name, rules[field.name], value))
 
     @classmethod

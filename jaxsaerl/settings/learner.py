@@ -15,7 +15,8 @@ _SAC = {
     "activation": "relu",
     "layer_norm": False,
 }
-_SAC |= {"critic_updates": 2.0, "batch_size": 64, "num_envs": 2, "random_frames": 5000}
+_SAC |= {"critic_updates": 3.0, "actor_delay": 3, "critic_norm": "batch", "twin_critics": True}
+_SAC |= {"target_rate": 0.02, "batch_size": 64, "num_envs": 2, "random_frames": 5000}
 _SAC |= {"learning_rate": 1e-3, "envs_a_batch": ENVS_A_BATCH, "replay_size": 250_000}
 _DQN = {"activation": "relu", "layer_norm": True, "batch_size": 64, "learning_rate": 1e-3}
 _DQN |= {
@@ -25,9 +26,18 @@ _DQN |= {
     "envs_a_batch": ENVS_A_BATCH,
     "replay_size": REPLAY_SIZE,
     "n_step": 3,
+    "target_rate": 0.02,
 }
 STANDARD: dict[str, dict[str, dict[str, Any]]] = {
-    "sac": {"vector": _SAC, "image": _SAC | {"critic_updates": 0.25}},
+    "sac": {
+        "vector": _SAC,
+        "image": _SAC | {"critic_updates": 0.25, "actor_delay": 2},
+        # With no falls to fear, one critic will do, and its optimism explores. Actions differ
+        # little over so short a step, and the noise of batch statistics would hide that.
+        "control": _SAC
+        | {"critic_norm": "layer", "twin_critics": False, "target_rate": 0.05, "n_step": 2}
+        | {"critic_updates": 4.0, "actor_delay": 2, "learning_rate": 3e-3},
+    },
     "dqn": {
         "vector": _DQN
         | {"hidden": [128, 128], "num_envs": 4, "critic_updates": 0.5, "random_frames": 1000},
@@ -101,14 +111,17 @@ class OffPolicySettings(Settings):
     optimizer: str | None = None
     """An Optax transformation with a rate of its own, such as 'optax:adamw(3e-4)'."""
     random_frames: Count = AUTO
-    """Frames of random play before the first update. By default at most a tenth of the schedule."""
+    """Frames of random play before the first update. By default at most a tenth of the schedule.
+    Random play also goes on until the first reward."""
+    reward_model: bool = True
+    """Where episodes are paid only at their ends, learn from rewards that are fitted to them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCriticSettings(Settings):
     """sac's actor."""
 
-    actor_delay: Annotated[int, Range(1, 100)] = 2
+    actor_delay: Annotated[int, Range(1, 100)] = AUTO
     """The critics' updates for each of the actor's."""
     target_entropy: Annotated[float, Range(-100, 0.69)] = -0.5
     """For each dimension of the actions. The temperature is tuned to hold it."""
@@ -127,7 +140,6 @@ class QLearnerSettings(Settings):
 ATARI_STALL_FRAMES = 3000
 # A larger population is meant for an accelerator, which the learner should fill too.
 _LARGE, _MEMBERS_AN_ENV = 64, 4
-_SHORT_EPISODE = 250
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,45 +147,36 @@ class PopulationSettings(Settings):
     """saerl's population."""
 
     population: Annotated[int, Range(2, 2**24)] = AUTO
-    """Members of a generation. By default 6."""
+    """The best parent and its new children, which take turns to play. By default 6."""
     population_share: Annotated[float, Range(0, 1)] | None = None
     """Fix the population's share of the frames. By default it follows the returns."""
     inject_actor: bool = AUTO
-    """Restart the population from the learner's actor whenever that is the elite. On by default for
-    pictures, whose features must be learnt. On vectors it has shown no gain."""
+    """Restart the population from the learner's policy whenever that improves and leads. On by
+    default for pictures, whose features must be learnt."""
     share_replay: bool = True
-    """Put the population's steps into the learner's replay buffer. With continuous actions, only
-    those of members that beat the learner's training returns."""
+    """Put the population's steps into the learner's replay buffer."""
     code_size: int = 32
     """The most directions in which a member's last layer can differ from the others'."""
     probes: int = 512
     """Stored states to which those directions are fitted, and on which the critic scores."""
     candidates: Annotated[int, Range(1, 100_000)] = AUTO
-    """Children that the critic scores for each one that plays. By default 1."""
+    """Children that the critic scores for each one that plays. By default 4."""
     trust: bool = True
     """Draw fewer candidates when real returns do not bear out the critic's ranking."""
 
 
-def standard_population(
-    given: Any, discrete: bool, pictures: bool, atari: bool, max_steps: int
-) -> dict[str, Any]:
-    """The values of the settings that `given` leaves open. Short episodes and games of chance
-    get more validation, the former as far as a tenth of the run pays for one."""
-    population = given.population or 6
-    tenth = (given.schedule_frames or given.frames) // 10
-    affordable = min(max(tenth // max_steps // 4, 1), 3) * 4
-    noisy = 20 if discrete else affordable if max_steps <= _SHORT_EPISODE else 4
+def standard_population(given: Any, pictures: bool, atari: bool) -> dict[str, Any]:
+    """The values of the settings that `given` leaves open."""
+    population = given.population or max(6, (given.num_envs or 0) // _MEMBERS_AN_ENV)
     standard = {
         "population": population,
-        "candidates": 1,
-        "episodes": 1,
+        "num_envs": population // _MEMBERS_AN_ENV if population > _LARGE else None,
+        "candidates": 4,
+        "episodes": 2,
         "inject_actor": pictures,
         "stall_frames": ATARI_STALL_FRAMES * atari,
-        "num_envs": population // _MEMBERS_AN_ENV if population > _LARGE else None,
     }
-    validation = given.validation_episodes or (8 if atari else noisy)
-    open_ = {name: value for name, value in standard.items() if getattr(given, name) is None}
-    return open_ | {"validation_episodes": validation}
+    return {name: value for name, value in standard.items() if getattr(given, name) is None}
 
 
 Weight = Annotated[float, Range(0, 1e6)]

@@ -51,7 +51,7 @@ def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
     if "population_share" in settings:  # Only one of the two learners runs.
         discrete = settings["critic_hidden"] is None
         other = (ActorCriticSettings, CriticNetworkSettings) if discrete else (QLearnerSettings,)
-        ignored |= {*names(*other)}
+        ignored |= {*names(*other), "chunk"}
     if str(settings.get("env")).startswith(("gymnax:", "brax:")):
         ignored.add("threads")
     if settings.get("critic_norm") == "batch" and settings["critic_hidden"] is not None:
