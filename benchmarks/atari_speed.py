@@ -3,7 +3,7 @@
 The two peers are timed between the generations of a real run, so all three meet the same drift in
 the machine's speed.
 The first generation, which builds the pools, is left out; the embedding's matrix is drawn once
-a phase, and is charged at that rate. A generation of saerl is one turn, of either side.
+a phase, and is charged at that rate. A generation of saerl is one logged step.
 Run it while nothing else runs.
 """
 
@@ -88,7 +88,6 @@ def measure(
         "frames_per_second": rates,
         "bare_range": [min(peers.rates["bare"]), max(peers.rates["bare"])],
         "of_bare": {name: rate / rates["bare"] for name, rate in rates.items()},
-        "validation_share": 1 - sum(sum(line["member_frames"]) for line in lines) / frames,
     }
 
 

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxsaerl.evolution.allocation import LEARNER, Owners, Standing, population_share
+from jaxsaerl.evolution.allocation import LEARNER, NOBODY, Owners, Standing, population_share
 from jaxsaerl.rollout.base import Steps, Transition
 
 
 def standing_after(curve):
     """Each step of the `curve` has so many episodes that earlier ones hardly count."""
-    standing, owner = Standing(), jnp.full(4000, LEARNER)
+    standing, owner = Standing(), jnp.full((4000, 1), LEARNER)
     for value in curve:
-        standing = standing.after(owner, jnp.full(4000, float(value)), 1)
+        standing = standing.after(owner, jnp.full((4000, 1), float(value)), 1)
     return standing
 
 
@@ -51,9 +51,10 @@ def test_the_share_has_no_unit_and_no_origin(unit, origin):
 
 
 def test_the_learners_level_leaves_out_the_members_and_episodes_under_way():
-    owner, returns = jnp.array([LEARNER, LEARNER, LEARNER, 0]), jnp.array([1, 3, jnp.nan, 99])
+    owner = jnp.array([LEARNER, LEARNER, LEARNER, NOBODY, 0])
+    returns = jnp.array([1, 3, jnp.nan, 50, 99])
     standing = Standing().after(owner, returns, 4)
-    assert standing == (12, 4, (2, 2, 1), 2, 2, 16)
+    assert standing == (16, 4, (2, 2, 1), 2, 2, 20)
 
 
 def played(owners, rewards, ages):
@@ -69,6 +70,9 @@ def test_members_take_turns_in_their_share_of_the_environments_until_they_have_h
     owners = owners.after(played(owners.following[None], zeros, zeros), 0, 0.3)
     assert owners.owed == pytest.approx(4 * 0.3 - 2)
     assert (owners.redrawn(queue, 0.3).following == LEARNER).all()
+    restarted = owners.without_members()
+    assert restarted.current.tolist() == [NOBODY, NOBODY, LEARNER, LEARNER]
+    assert restarted.owed == owners.owed
     assert owners._replace(owed=0).redrawn(queue, 0.3).following[:2].tolist() == [9, 7]
 
 

@@ -87,10 +87,7 @@ def test_the_losses_by_hand():
     loss, gradient = jax.value_and_grad(losses.critic_loss, 1)(values, following, batch, 1)
     assert loss == (0.5**2 / 2 + (3 - 0.5)) / 4 and not gradient.any()
     twins = jnp.array([[1.0, 5], [3, 2]])
-    safe = batch._replace(safe=jnp.array([True, False]))
-    assert losses.combined(twins, safe).tolist() == [2, 2]
-    lowest = losses.combined(twins, batch)
-    assert losses.actor_loss(lowest, jnp.array([-2.0, 4]), 0.5) == (-1 - 1 + 2 - 2) / 2
+    assert losses.actor_loss(twins, jnp.array([-2.0, 4]), 0.5) == (-1 - 1 + 2 - 2) / 2
     assert jax.grad(losses.temperature_loss)(0.0, 1.0, -3) > 0  # Too random, so α must fall.
 
 

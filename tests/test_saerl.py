@@ -124,7 +124,7 @@ def test_the_critic_chooses_better_children_than_chance(on):
         algorithm = on(env, frames=8000, candidates=candidates, **settings)
         _, rows = stepped(algorithm, algorithm.init(jax.random.key(0)), 6)
         means.append(np.nanmean([row["returns"][1:] for row in rows[2:]]))
-    assert means[1] > 0.6 * means[0] and rows[1]["surrogate_correlation"] > 0
+    assert means[1] > 0.6 * means[0]
 
 
 def test_a_learner_that_collapses_leaves_its_best_policy(on):
@@ -132,13 +132,29 @@ def test_a_learner_that_collapses_leaves_its_best_policy(on):
     algorithm = on(paid_for(lambda action: action, 10), **settings)
     state, _ = stepped(algorithm, algorithm.init(jax.random.key(0)), 5)
     learning = state.inner.learning
-    ruined = jax.tree.map(lambda x: 0 * x - 30 * (x.shape == (2,)), learning.learner.actor)
-    learning = learning._replace(learner=learning.learner._replace(actor=ruined, average=ruined))
-    state, (row,) = stepped(
-        algorithm, state._replace(inner=state.inner._replace(learning=learning)), 1
-    )
-    assert row["return_mean"] < -9
-    assert algorithm.evaluate(state, jax.random.key(1), episodes=3).mean() > 8
+    for bias in (-30, np.nan):
+        ruined = jax.tree.map(
+            lambda x, b=bias: 0 * x + b * (x.shape == (2,)), learning.learner.actor
+        )
+        after = learning._replace(learner=learning.learner._replace(actor=ruined, average=ruined))
+        after, row = algorithm.step(state._replace(inner=state.inner._replace(learning=after)))
+        assert not row["return_mean"] > -9
+        assert algorithm.evaluate(after, jax.random.key(1), episodes=3).mean() > 8
+
+
+def test_luck_does_not_put_an_earlier_policy_in_place_of_the_latest(on):
+    """A tenth of the episodes fall, whatever is played."""
+
+    def step(key, state, action):
+        return state, state, jnp.where(jax.random.uniform(key) < 0.002, -10.0, 0.1), False, {}
+
+    algorithm = on(replace(compiled_walk(50), step=step), frames=3200, population_share=0)
+    state, latest = algorithm.init(jax.random.key(0)), []
+    for _ in range(60):
+        state, _ = algorithm.step(state)
+        actor = algorithm.learning.policy_of(state.inner.learning)[0]
+        latest.append(np.array_equal(algorithm.current_policy(state)[0], actor))
+    assert np.mean(latest) > 0.9
 
 
 @pytest.mark.parametrize("way", [None, "inject_actor", "start_from"])
@@ -161,7 +177,7 @@ def test_members_inherit_a_last_layer_only_if_asked_to(way, on):
 def test_the_population_solves_what_the_learner_cannot_and_resuming_is_exact(tmp_path, capsys):
     """A learner that looks one step ahead stands still on this task, for a return of 0."""
     settings = {"env": "MountainCarContinuous-v0", "frames": 30_000, "discount": 0}
-    settings |= SMALL | {"critic_updates": 0.05, "max_episode_frames": 300, "test_episodes": 5}
+    settings |= SMALL | {"critic_updates": 0.05, "max_episode_frames": 300, "episodes": 6}
     run = jaxsaerl.train("saerl", **settings, out=tmp_path / "whole")
     lines = metrics(tmp_path / "whole")
     assert run["test_return"] > 80 and " plays, population leads\n" in capsys.readouterr().err

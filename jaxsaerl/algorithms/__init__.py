@@ -67,7 +67,7 @@ def _made(name: str, task: Any, settings: dict[str, Any]) -> "Algorithm":
 
 
 def saerl(env: Any, **settings: Any) -> "Algorithm":
-    """A learner and a population, of which the better gets the frames."""
+    """A learner and a population, which gets the frames when the learner stalls."""
     return _made("saerl", env, settings)
 
 

@@ -91,14 +91,14 @@ class Saerl(Algorithm[SaerlState]):
         own, owner = explore(t, seen, ages)[0], owners.at(t, ages)
 
         def mixed() -> jax.Array:
-            return where(owner == LEARNER, own, self.population.act(members, owner, seen))
+            return where(owner < 0, own, self.population.act(members, owner, seen))
 
-        return loops.if_any(owner != LEARNER, mixed, own), owner
+        return loops.if_any(owner >= 0, mixed, own), owner
 
     @compilation.method(compilation.ONE_CORE)
     def _redraw(self, owners: Owners, played: Steps, queue: jax.Array, share: Any) -> tuple:
         """Also the steps to store, and whether the learner played, which earns it its updates."""
-        own = played.extras == LEARNER
+        own = played.extras < 0
         stored = played.transitions.live & (own | self.config.share_replay)
         owners = owners.after(played, self.stall_steps, share)
         return owners.redrawn(queue, share), stored, own.any()
@@ -113,41 +113,50 @@ class Saerl(Algorithm[SaerlState]):
         learning, owners, population, before, peak, _ = state
         population = told = search.tell(population, owner, returns)
         standing = before.after(owner, returns, self.env.frames_per_step)
-        peak, elite = self._choose(learning, population, standing, peak)
+        actor = self._actor(learning)
+        peak, elite = self._choose(actor, population, standing, peak)
 
+        ready = (standing.learner_frames >= self.config.random_frames) & ~jnp.isnan(standing.first)
         improved = self.config.inject_actor & (peak.bound > state.peak.bound) & ~elite.evolved
-        restarts = (peak.bound > -np.inf) & (improved | ~population.begun)
-        restart = partial(search.restart, key(_RESTART), population, peak.policy, learning)
+        restarts = ready & (improved | ~population.begun)
+        restart = partial(search.restart, key(_RESTART), population, actor, learning)
         population = loops.when(restarts, restart, population)
-        owners = loops.choose(restarts, Owners.none(self.config.num_envs), owners)
-        population, chosen = search.ask(key(_ASK), population, learning, owners.current)
+        owners = loops.choose(restarts, owners.without_members(), owners)
+
+        news = restarts | (told.returns.count != state.population.returns.count).any()
+        known = population, learning, owners.current, standing.recent.variance
+        ask = partial(search.ask, key(_ASK), *known)
+        population, correlation = loops.when(news, ask, (population, jnp.float32(jnp.nan)))
         owners = owners._replace(turns=owners.turns * ~search.needs_replay(population, owners))
 
-        own = jnp.where(owner == LEARNER, returns, jnp.nan)
-        metrics = step_metrics(learnt, own) | chosen
+        metrics = step_metrics(learnt, jnp.where(owner == LEARNER, returns, jnp.nan))
         return SaerlState(None, owners, population, standing, peak, elite), metrics | {  # type: ignore[arg-type]
-            "turn": jnp.mean(owner != LEARNER) > 0.5,
+            "turn": jnp.mean(owner >= 0) > 0.5,
             "learner_frames": standing.learner_frames,
             "population_frames": standing.population_frames,
             "returns": told.fitness[told.queue],
             "centre_return": jnp.nanmax(told.fitness),
             "validation_return": elite.mean,
             "elite_from": elite.evolved,
+            "surrogate_correlation": correlation,
+            "trust": population.record.trust,
         }
 
     def _choose(
-        self, learning: OffPolicyState, members: PopulationState, standing: Standing, peak: Scored
+        self, actor: Candidate, members: PopulationState, standing: Standing, peak: Scored
     ) -> tuple[Scored, Scored]:
         """The new peak, and the elite: the learner's latest policy, unless that peak or a member is
         surely better."""
-        recent = standing.recent
-        mean = jnp.where(recent.count > 0, recent.mean, jnp.nan)
-        latest = Scored(self._actor(learning), mean, allocation.lower_bound(recent))
-        trained = standing.learner_frames >= self.config.random_frames
-        peak = loops.choose(trained & (latest.bound > peak.bound), latest, peak)
+        recent, sound = standing.recent, jnp.isfinite(actor.vector).all()
+        mean, margin = jnp.where(recent.count > 0, recent.mean, jnp.nan), allocation.margin(recent)
+        latest = Scored(actor, mean, mean - margin)
+        # Until then its returns are mostly those of random play, and not its own.
+        trained = standing.learner_frames >= 2 * self.config.random_frames
+        peak = loops.choose(sound & trained & (latest.bound > peak.bound), latest, peak)
         member = Scored(*self.population.surest(members, recent.variance), np.True_)
         other = loops.choose(member.bound > peak.bound, member, peak)
-        return peak, loops.choose(other.bound > mean, other, latest)
+        beaten = other.bound > jnp.where(sound, mean + margin, -jnp.inf)
+        return peak, loops.choose(beaten, other, latest)
 
     def _actor(self, learning: OffPolicyState) -> Candidate:
         vector, context = self.learning.policy_of(learning)

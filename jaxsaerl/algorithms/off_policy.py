@@ -175,7 +175,6 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             sample = partial(sample, partial(self._reward_model.replaced, fitted, experience.store))
         drawn = sample()
         drawn = drawn.seen_as(partial(standardised, self.policy, experience.context))
-        drawn = drawn._replace(safe=jnp.full(size, ~experience.rewards.has_terminations))
         batches = jax.tree.map(lambda x: x.reshape(self._updates, -1, *x.shape[1:]), drawn)
 
         @jax.jit  # Traced once, for both its shapes and its use.

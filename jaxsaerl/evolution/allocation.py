@@ -9,13 +9,15 @@ import numpy as np
 from jaxsaerl.policies.normaliser import Moments, pooled
 from jaxsaerl.rollout.base import Steps
 
-LEARNER = -1
-"""As an owner. A member is its place in the population."""
+LEARNER, NOBODY = -1, -2
+"""Owners, beside the members' places. The learner ends an episode whose member is gone, and its
+return counts for nobody."""
 LEAST_SHARE = 0.05
 PACE = 1 / 3
-"""For a record, the learner's gain over random play must grow as this power of the frames."""
+"""For a record, the learner's gain must grow as this power of the frames."""
 RECENT_EPISODES = 4
-"""The weight of the learner's earlier returns, beside those of a step."""
+"""The weight of the learner's earlier returns, beside those of a step. With more environments it is
+their number, or the episodes that end first would stand for all."""
 STANDARD_ERRORS = 2
 _ZERO, _UNKNOWN = np.float32(0), np.float32(np.nan)
 
@@ -27,10 +29,10 @@ def with_returns(known: Moments, returns: jax.Array) -> Moments:
     return pooled(jax.tree.map(jnp.append, known, new))
 
 
-def lower_bound(returns: Moments) -> jax.Array:
-    """What their true mean surely exceeds."""
-    bound = returns.mean - STANDARD_ERRORS * jnp.sqrt(returns.variance / returns.count)
-    return jnp.where(returns.count > 0, bound, -jnp.inf)
+def margin(returns: Moments) -> jax.Array:
+    """Within which their true mean surely lies. One episode says nothing of that."""
+    error = jnp.sqrt(returns.variance / returns.count)
+    return jnp.where(returns.count > 1, STANDARD_ERRORS * error, jnp.inf)
 
 
 class Standing(NamedTuple):
@@ -40,18 +42,18 @@ class Standing(NamedTuple):
     population_frames: Any = _ZERO
     recent: Moments = Moments(_ZERO, _ZERO, _ZERO)  # type: ignore[arg-type]
     first: Any = _UNKNOWN
-    """The mean of its first episodes, which are random play."""
+    """The mean of its first episodes, from which gains are measured."""
     record: Any = _UNKNOWN
     record_at: Any = _ZERO
     """The frames of both sides by then."""
 
     def after(self, owner: Any, returns: Any, frames_per_step: int) -> "Standing":
         """After steps of these `owner`s, at some of which episodes ended with `returns`."""
-        own = owner == LEARNER
+        own, window = owner < 0, max(RECENT_EPISODES, owner.shape[-1])
         played = self.learner_frames + own.sum(dtype=float) * frames_per_step
         others = self.population_frames + (~own).sum(dtype=float) * frames_per_step
-        earlier = self.recent._replace(count=jnp.minimum(self.recent.count, RECENT_EPISODES))
-        recent = with_returns(earlier, jnp.where(own, returns, jnp.nan))
+        earlier = self.recent._replace(count=jnp.minimum(self.recent.count, window))
+        recent = with_returns(earlier, jnp.where(owner == LEARNER, returns, jnp.nan))
         level = jnp.where(recent.count > 0, recent.mean, jnp.nan)
         first = jnp.where(jnp.isnan(self.first), level, self.first)
         growth = ((played + others) / self.record_at) ** PACE
@@ -103,7 +105,7 @@ class Owners(NamedTuple):
 
     def after(self, played: Steps, stall_steps: int, share: Any) -> "Owners":
         """After a round, whose extras are its steps' owners."""
-        steps, members = played.transitions, played.extras != LEARNER
+        steps, members = played.transitions, played.extras >= 0
         news = (steps.rewards != 0) | steps.terminated | steps.truncated
         ago = jnp.arange(len(news))[::-1, None]
         unrewarded = jnp.where(news, ago, self.unrewarded[None] + len(news)).min(axis=0)
@@ -114,6 +116,9 @@ class Owners(NamedTuple):
             stalled=members[-1] & (unrewarded >= stall_steps) & (stall_steps > 0),
             owed=self.owed + jnp.sum(share - members),
         )
+
+    def without_members(self) -> "Owners":
+        return self._replace(current=jnp.where(self.current >= 0, NOBODY, self.current))
 
     def redrawn(self, queue: jax.Array, share: Any) -> "Owners":
         """That `share` of the environments go through the `queue` of members, except while the

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.envs.base import Box, masked
-from jaxsaerl.evolution.allocation import Owners, lower_bound
+from jaxsaerl.evolution.allocation import LEARNER, Owners, margin
 from jaxsaerl.evolution.elite import Candidate
 from jaxsaerl.learner.experience import standardised
 from jaxsaerl.policies.normaliser import Moments, pooled
@@ -147,10 +147,15 @@ class Population:
         return state._replace(returns=jax.vmap(pooled)(both))
 
     def ask(
-        self, key: jax.Array, state: PopulationState, learning: "OffPolicyState", playing: Any
-    ) -> tuple[PopulationState, dict[str, jax.Array]]:
+        self,
+        key: jax.Array,
+        state: PopulationState,
+        learning: "OffPolicyState",
+        playing: Any,
+        least_variance: Any,
+    ) -> tuple[PopulationState, jax.Array]:
         """With new children, but not in the places that are `playing`. Each is the critic's choice
-        among more candidates, the better it has ranked the members so far."""
+        among more candidates, the better it has ranked the members. Also gives that correlation."""
         config, (tie_key, probe_key, key) = self.config, jax.random.split(key, 3)
         # Ties go by chance, so that the search crosses plateaus. NaN is last.
         order = jnp.lexsort((jax.random.uniform(tie_key, (self.places,)), -state.fitness))
@@ -169,7 +174,8 @@ class Population:
             scores = jnp.where(heard[:, None], scores.reshape(-1, children), -jnp.inf)
             chosen = drawn[scores.argmax(axis=0), jnp.arange(children)]
 
-        kept = jnp.concatenate([parents, self.bounds(state, 0).argmax()[None], playing])
+        surest = self.bounds(state, least_variance).argmax()
+        kept = jnp.concatenate([parents, surest[None], jnp.maximum(playing, LEARNER)])
         worst_first = order[::-1]
         taken = jnp.zeros(self.places + 1, bool).at[kept].set(True)[worst_first]  # −1 is spare.
         places = worst_first[jnp.flatnonzero(~taken, size=children)]
@@ -178,7 +184,7 @@ class Population:
             returns=jax.tree.map(lambda x: x.at[places].set(0), state.returns),
             queue=jnp.append(order[0], places),
             record=record,
-        ), {"surrogate_correlation": correlation, "trust": record.trust}
+        ), correlation
 
     def needs_replay(self, state: PopulationState, owners: Owners) -> jax.Array:
         """Whether the best parent leads by too few episodes to be the run's policy."""
@@ -198,7 +204,7 @@ class Population:
         """What each member's mean return surely exceeds. A few episodes can agree by luck, so the
         learner's variance serves as the least."""
         count, mean, variance = state.returns
-        bounds = lower_bound(Moments(count, mean, jnp.maximum(variance, least_variance)))
+        bounds = mean - margin(Moments(count, mean, jnp.maximum(variance, least_variance)))
         return jnp.where(count >= self.config.episodes, bounds, -jnp.inf)
 
     def _scores(

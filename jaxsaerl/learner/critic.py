@@ -143,12 +143,12 @@ class Critic:
 
         def loss(params: list[Params]) -> tuple[jax.Array, list[list[Statistics]]]:
             now, after, used = self._both_sides(params, state, batch, next_actions)
-            after = losses.combined(after, batch)
+            lowest = after.min(axis=0)
             if isinstance(space := self.env.actions, Discrete):
-                choices = space.split(masked(after, batch.next_allowed))
+                choices = space.split(masked(lowest, batch.next_allowed))
                 next_values = jnp.stack([part.max(axis=1) for part in choices]).sum(axis=0)
             else:
-                next_values = after + entropy_bonus
+                next_values = lowest + entropy_bonus
             values = self._taken(now, batch.actions)
             return losses.critic_loss(values, next_values, batch, self.huber_delta), used
 

@@ -72,10 +72,6 @@ class RewardStatistics(NamedTuple):
         return ~self.by_exponent.count[1:].any()
 
     @property
-    def has_terminations(self) -> jax.Array:
-        return self.first_end < jnp.inf
-
-    @property
     def usual(self) -> Moments:
         """Of all but the outliers, which lie beyond a gap above the median reward that is not 0."""
         bins = jnp.arange(_EXPONENTS)

@@ -203,7 +203,7 @@ class ActorCritic:
 
         def loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
             actions, log_probs = self._draw(noise, own[0], inputs)
-            values = losses.combined(self.critic.outputs(state.critic, inputs, actions), batch)
+            values = self.critic.outputs(state.critic, inputs, actions)
             entropy = -jax.lax.stop_gradient(log_probs.mean())
             target = self.settings.target_entropy * self.space.size
             tuning = losses.temperature_loss(own[1], entropy, target)

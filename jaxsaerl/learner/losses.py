@@ -7,15 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.base.arrays import where
 from jaxsaerl.learner.replay import Batch
-
-
-def combined(values: jax.Array, batch: Batch) -> jax.Array:
-    """The lowest of the critics' values, which guards against a fall. Where there is none, that
-    would only keep the policy from trying new things, so it is their mean (Nauman et al. 2024)."""
-    lowest = values.min(axis=0)
-    return lowest if batch.safe is None else where(batch.safe, values.mean(axis=0), lowest)
 
 
 def critic_loss(
@@ -24,7 +16,7 @@ def critic_loss(
     """The Huber loss of each critic's Q(s, a) against the n-step target r + γⁿ V(s′).
 
     V(s′) is max Q(s′, ·) for discrete actions, and Q(s′, a′) − α log π(a′ | s′) for continuous
-    ones, from the `combined` critics. `Critic.update` computes it, and it is held fixed.
+    ones, from the lowest of the critics. `Critic.update` computes it, and it is held fixed.
     """
     targets = jax.lax.stop_gradient(batch.rewards + batch.discounts * next_values)
     usable = batch.usable & jnp.isfinite(targets)
@@ -36,8 +28,8 @@ def critic_loss(
 
 
 def actor_loss(values: jax.Array, log_probs: jax.Array, temperature: jax.Array) -> jax.Array:
-    """α log π(a | s) − Q(s, a), for actions drawn from the actor (Haarnoja et al. 2018)."""
-    return jnp.mean(temperature * log_probs - values)
+    """α log π(a | s) − min Q(s, a), for actions drawn from the actor (Haarnoja et al. 2018)."""
+    return jnp.mean(temperature * log_probs - values.min(axis=0))
 
 
 def temperature_loss(log_temperature: jax.Array, entropy: jax.Array, target: float) -> jax.Array:

@@ -57,8 +57,6 @@ class Batch(NamedTuple):
     """The action masks at the next observations, if there are any."""
     outlying: jax.Array | None = None
     """Whether a reward is far beyond the usual ones."""
-    safe: jax.Array | None = None
-    """Whether the task has no terminations, so that no step can end an episode."""
 
     def seen_as(self, view: Callable[[jax.Array], jax.Array]) -> "Batch":
         return self._replace(

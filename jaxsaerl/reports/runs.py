@@ -83,7 +83,10 @@ def parse_log(text: bytes) -> RunLog:
     correlation = trace(b"surrogate_correlation")
     return RunLog(
         tests=trace(b"test_return"),
-        training=trace(b"return_mean").thinned(_RETURN_POINTS),
+        # saerl's `return_mean` leaves out its population, which may be what the run saves.
+        training=trace(b"validation_return" if b'"turn"' in text else b"return_mean").thinned(
+            _RETURN_POINTS
+        ),
         correlation=correlation.thinned(_CORRELATION_POINTS),
         mean_correlation=float(mean_of_known(correlation.values)),
         frames=_last(frames[whole]),

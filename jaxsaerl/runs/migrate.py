@@ -142,8 +142,8 @@ def _saerl_without_turns(arrays: dict[str, Any], blank: Mapping[str, Any]) -> No
         "inner/standing/recent/count": np.float32(np.isfinite(level)),
         "inner/standing/recent/mean": np.nan_to_num(level),
         "inner/standing/record": arrays["inner/standing/peak"],
-        # A population that led goes on with its share.
-        "inner/standing/record_at": np.float32(0 if evolved else arrays["frames"]),
+        # A population that led gets most frames again, once its members have played.
+        "inner/standing/record_at": np.float32(arrays["frames"] / (10 if evolved else 1)),
         "inner/elite/evolved": evolved,
         "validation/left": blank["validation/left"] - np.float32(arrays["frames"]),
     }

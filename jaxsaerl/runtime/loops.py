@@ -65,7 +65,7 @@ def map_rows(function: Callable[[Any], Any], rows: Any, numbers_a_row: int) -> A
     return jax.lax.map(function, rows, batch_size=size if size > 1 else None)
 
 
-# The next three are Python's own control flow on the host, and JAX's in a trace. So one text serves
+# The next four are Python's own control flow on the host, and JAX's in a trace. So one text serves
 # compiled and pooled environments.
 
 
@@ -96,13 +96,21 @@ def _where_it_differs(condition: jax.Array, new: jax.Array, old: jax.Array) -> j
 
 
 @_where_it_differs.def_vmap
-def _selected(size: int, batched: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+def _selected(size: int, batched: list[bool], *operands: jax.Array) -> tuple[Any, bool]:
     axes = [0 if own else None for own in batched]
     if batched[0]:
         return jax.vmap(jnp.where, axes)(*operands), True
     pairs = zip(operands[1:], batched[1:], strict=True)
     both = (x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)
     return _where_it_differs(operands[0], *both), True
+
+
+def repeat(times: Any, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    if compilation.tracing():
+        return jax.lax.fori_loop(0, jnp.int32(times), lambda _, carry: body(carry), carry)
+    for _ in range(int(times)):
+        carry = body(carry)
+    return carry
 
 
 def repeat_while(

@@ -126,7 +126,7 @@ class DqnConfig(QLearnerSettings, LearnerConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SaerlConfig(PopulationSettings, RolloutSettings, SacConfig, DqnConfig):
-    """the default: a learner and a population, of which the better gets the frames"""
+    """the default: a learner and a population, which gets the frames when the learner stalls"""
 
 
 @dataclass(frozen=True, kw_only=True)

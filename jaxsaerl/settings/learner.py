@@ -172,7 +172,7 @@ def standard_population(given: Any, pictures: bool, atari: bool) -> dict[str, An
         "population": population,
         "num_envs": population // _MEMBERS_AN_ENV if population > _LARGE else None,
         "candidates": 4,
-        "episodes": 2,
+        "episodes": 3,
         "inject_actor": pictures,
         "stall_frames": ATARI_STALL_FRAMES * atari,
     }
