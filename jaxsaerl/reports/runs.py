@@ -81,12 +81,11 @@ def parse_log(text: bytes) -> RunLog:
         return Trace(*(column[whole & present] for column in (frames, seconds, values)))
 
     correlation = trace(b"surrogate_correlation")
+    # saerl's `return_mean` leaves out its population, which may be what the run saves.
+    training = trace(b"validation_return" if b'"turn"' in text else b"return_mean")
     return RunLog(
         tests=trace(b"test_return"),
-        # saerl's `return_mean` leaves out its population, which may be what the run saves.
-        training=trace(b"validation_return" if b'"turn"' in text else b"return_mean").thinned(
-            _RETURN_POINTS
-        ),
+        training=training.thinned(_RETURN_POINTS),
         correlation=correlation.thinned(_CORRELATION_POINTS),
         mean_correlation=float(mean_of_known(correlation.values)),
         frames=_last(frames[whole]),
