@@ -84,7 +84,7 @@ def test_on_an_accelerator_ncs_compares_many_members_a_trip(monkeypatch):
 def test_thousands_of_environments_get_larger_batches_and_no_more_updates(algorithm, env):
     def updates_and_batch(envs):
         settings = {"env": env, "frames": 1, "num_envs": envs, "critic_updates": 1, "batch_size": 8}
-        own = prepare(algorithm, settings)
+        own = prepare(algorithm, settings | ({"actor_delay": 2} if algorithm == "sac" else {}))
         return own._updates / own._segment, own._batch_size
 
     assert list(map(updates_and_batch, (2, 32, 4096))) == [(2, 8), (32, 8), (32, 8 * 128)]

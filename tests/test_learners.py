@@ -183,7 +183,7 @@ def test_sac_swings_the_pendulum_up_and_evolution_can_start_from_it(tmp_path):
     small = {
         "hidden": [32, 32],
         "critic_hidden": [32, 32],
-        "critic_updates": 1,
+        "critic_updates": 2,
         "random_frames": 500,
     }
     run = jaxsaerl.train(

@@ -119,13 +119,13 @@ class Saerl(Algorithm[SaerlState]):
         ready = (standing.learner_frames >= self.config.random_frames) & ~jnp.isnan(standing.first)
         improved = self.config.inject_actor & (peak.bound > state.peak.bound) & ~elite.evolved
         restarts = ready & (improved | ~population.begun)
-        restart = partial(search.restart, key(_RESTART), population, actor, learning)
+        restart = partial(search.restart, key(_RESTART), population, actor, learning.experience)
         population = loops.when(restarts, restart, population)
         owners = loops.choose(restarts, owners.without_members(), owners)
 
         news = restarts | (told.returns.count != state.population.returns.count).any()
-        known = population, learning, owners.current, standing.recent.variance
-        ask = partial(search.ask, key(_ASK), *known)
+        known = learning.learner, learning.experience, owners.current, standing.recent.variance
+        ask = partial(search.ask, key(_ASK), population, *known)
         population, correlation = loops.when(news, ask, (population, jnp.float32(jnp.nan)))
         owners = owners._replace(turns=owners.turns * ~search.needs_replay(population, owners))
 
@@ -185,7 +185,9 @@ class Saerl(Algorithm[SaerlState]):
     def setup(self) -> None:
         config, env = self.config, self.env
         self.learning = _learning_for(env)(env, replace(config, validation_episodes=0))
-        self.population = Population(self.policy, self.learning, config)
+        self.population = Population(
+            self.policy, self.learning.learner, self.learning.replay, config
+        )
         self.memory_share = self.learning.memory_share + self.population.memory_share()
 
     def start(self, inputs: Inputs) -> SaerlState:

@@ -6,7 +6,7 @@ A member keeps its place while it plays, or is among the best. The other places 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ import numpy as np
 from jaxsaerl.envs.base import Box, masked
 from jaxsaerl.evolution.allocation import LEARNER, Owners, margin
 from jaxsaerl.evolution.elite import Candidate
-from jaxsaerl.learner.experience import standardised
+from jaxsaerl.learner.experience import Experience, standardised
+from jaxsaerl.learner.learners import Learner
+from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.normaliser import Moments, pooled
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.policies.turn import Turn
@@ -24,9 +26,6 @@ from jaxsaerl.search.head import HeadEmbedding, HeadSpace
 from jaxsaerl.search.surrogates import TrackRecord
 from jaxsaerl.settings.algorithms import SaerlConfig
 from jaxsaerl.surrogate import rank_correlation
-
-if TYPE_CHECKING:
-    from jaxsaerl.algorithms.off_policy import OffPolicy, OffPolicyState
 
 # Against a parent's own size. The largest steps are new random policies in all but name.
 LEAST_STEP, MOST_STEP = 0.1, 3.0
@@ -70,7 +69,8 @@ def mutate(key: jax.Array, parents: jax.Array, children: int, candidates: int) -
 @dataclass(frozen=True, eq=False)
 class Population:
     policy: Policy
-    learning: "OffPolicy"
+    learner: Learner
+    replay: Replay
     config: SaerlConfig
 
     @cached_property
@@ -108,7 +108,7 @@ class Population:
         )
 
     def restart(
-        self, key: jax.Array, state: PopulationState, anchor: Candidate, learning: "OffPolicyState"
+        self, key: jax.Array, state: PopulationState, anchor: Candidate, experience: Experience
     ) -> PopulationState:
         """On the hidden layers of `anchor`. If members are to differ from it, their last layers
         start at random, because its own would pull them all towards its local optimum."""
@@ -120,7 +120,7 @@ class Population:
             blank = blank._replace(codes=MOST_STEP * jax.random.normal(key, blank.codes.shape))
         with jax.default_matmul_precision("highest"):
             space = self.embedding.fit(
-                vector, self._inputs(blank, self._probes(probe_key, learning))
+                vector, self._inputs(blank, self._probes(probe_key, experience))
             )
         return blank._replace(space=space)
 
@@ -150,7 +150,8 @@ class Population:
         self,
         key: jax.Array,
         state: PopulationState,
-        learning: "OffPolicyState",
+        weights: Any,
+        experience: Experience,
         playing: Any,
         least_variance: Any,
     ) -> tuple[PopulationState, jax.Array]:
@@ -165,7 +166,7 @@ class Population:
         if config.candidates > 1:
             codes = jnp.concatenate([state.codes[order[: children + 1]], *drawn])
             known, scores = jnp.split(
-                self._scores(probe_key, state, learning, codes), [children + 1]
+                self._scores(probe_key, state, weights, experience, codes), [children + 1]
             )
             correlation = rank_correlation(known, state.fitness[order[: children + 1]])
             record = loops.choose(jnp.isnan(correlation), record, record.after(correlation))
@@ -208,21 +209,26 @@ class Population:
         return jnp.where(count >= self.config.episodes, bounds, -jnp.inf)
 
     def _scores(
-        self, key: jax.Array, state: PopulationState, learning: "OffPolicyState", codes: jax.Array
+        self,
+        key: jax.Array,
+        state: PopulationState,
+        weights: Any,
+        experience: Experience,
+        codes: jax.Array,
     ) -> jax.Array:
         """The critic's mean Q(s, π(s)) over stored states."""
-        probes = self._probes(key, learning)
+        probes = self._probes(key, experience)
         inputs, allowed = self._inputs(state, probes), self.policy.env.allowed(probes)
-        seen = standardised(self.policy, learning.experience.context, probes)
+        seen = standardised(self.policy, experience.context, probes)
 
         def score(code: jax.Array) -> jax.Array:
             outputs = masked(self.embedding.outputs(state.space, code, inputs), allowed)
-            return self.learning.learner.value(learning.learner, seen, outputs)
+            return self.learner.value(weights, seen, outputs)
 
         return jax.vmap(score)(codes)
 
-    def _probes(self, key: jax.Array, learning: "OffPolicyState") -> jax.Array:
-        return self.learning.replay.observations(key, learning.experience.store, self.config.probes)
+    def _probes(self, key: jax.Array, experience: Experience) -> jax.Array:
+        return self.replay.observations(key, experience.store, self.config.probes)
 
     def _inputs(self, state: PopulationState, seen: jax.Array) -> jax.Array:
         return standardised(self.policy, Context(state.moments, None), seen)
