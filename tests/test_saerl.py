@@ -216,7 +216,7 @@ def test_a_run_overshoots_by_at_most_a_fiftieth(env, frames):
 )
 def test_both_sides_play_and_resume_exactly_on_each_simulator(settings, tmp_path):
     settings = {"frames": 3000, "max_episode_frames": 20, "test_episodes": 2, **settings}
-    settings |= {"population_share": 0.5, "probes": 32, "stall_frames": 16}
+    settings |= {"population_share": 0.5, "probes": 32, "stall_frames": 16, "critic_updates": 0.05}
     jaxsaerl.train("saerl", **settings, out=tmp_path / "whole")
     jaxsaerl.train("saerl", **settings, out=tmp_path / "parts", max_seconds=1e-6)
     jaxsaerl.resume(tmp_path / "parts")
