@@ -132,6 +132,13 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def _progress(self, rounds: jax.Array) -> jax.Array:
         return jnp.minimum(rounds * (self._round_frames / self.config.schedule_frames), 1)
 
+    def _n_step(self, rounds: jax.Array) -> jax.Array | None:
+        """It falls geometrically, as in BBF (Schwarzer et al. 2023)."""
+        first, last = self.config.n_step, self.config.final_n_step
+        if not (first and last):
+            return None
+        return jnp.round(first * (last / first) ** jnp.minimum(2 * self._progress(rounds), 1))
+
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def _act(
         self, seed: Any, rounds: Any, actor: Any, context: Context, rewards: Any, *now: Any
@@ -170,7 +177,8 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         # condition below, or XLA fuses the draw with a convolution and takes three times as long.
         keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds))
         size = self._updates * self._batch_size
-        sample = partial(experience.sample, keys[0], self.replay, size, self.config)
+        reach = self._n_step(rounds)
+        sample = partial(experience.sample, keys[0], self.replay, size, self.config, reach)
         if fitted and self._reward_model:
             sample = partial(sample, partial(self._reward_model.replaced, fitted, experience.store))
         drawn = sample()
@@ -214,7 +222,10 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             standard["critic_updates"] = max(standard["critic_updates"], enough)
         given = {name for name, value in vars(config).items() if value is not None}
         given |= {"hidden", "activation", "layer_norm"} if is_own(network) else set()
+        given |= {"final_n_step"} if config.n_step else set()
         config = replace(config, **{k: v for k, v in standard.items() if k not in given})
+        if config.final_n_step and config.final_n_step > (config.n_step or 0):
+            raise InputError("--final-n-step needs an --n-step that is at least as large.")
         return super().resolve(config, env)
 
     def setup(self) -> None:
