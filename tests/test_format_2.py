@@ -15,6 +15,7 @@ import pytest
 from folders import contents, metrics
 
 import jaxsaerl
+from jaxsaerl.learner.networks import Statistics
 from jaxsaerl.runs import checkpoint
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import prepare
@@ -105,8 +106,21 @@ def test_saerl_goes_on_with_its_learner_replay_population_and_elite(name, tmp_pa
     algorithm = prepare("saerl", RunFolder(run).read_config()["settings"])
     state, _ = checkpoint.restore(RunFolder(run), algorithm.init(jax.random.key(0)))
     new, old = checkpoint.to_arrays(state), dict(np.load(newest(run)))
+    learner, weights = algorithm.learning.learner, state.inner.learning.learner
+    hidden = learner.critic.network.hidden
+
+    def by_layers(path, array):
+        name = jax.tree_util.keystr(path)
+        if name.endswith("statistics"):
+            return [[Statistics(*x) for x in each.reshape(len(hidden), 2, -1)] for each in array]
+        if array.ndim == 2:
+            return learner.critic.flat.nested(array)
+        return learner.network.nested(array) if array.ndim else array
+
+    layered = {"learning": {"learner": jax.tree.map_with_path(by_layers, weights)}}
+    found = checkpoint.to_arrays(layered | {"population": state.inner.population})
     for key in [key for key in old if key.startswith(("learning/learner/", "population/space/"))]:
-        np.testing.assert_array_equal(new[f"inner/{key}"], old[key])
+        np.testing.assert_array_equal(found[key], old[key])
     np.testing.assert_array_equal(algorithm.current_policy(state)[0], old["elite/holder/vector"])
     np.testing.assert_array_equal(new["inner/population/codes"][:2], old["population/parents"])
 

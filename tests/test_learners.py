@@ -94,13 +94,17 @@ def test_the_losses_by_hand():
 def constant(critic, *outputs):
     """A state in which critic i gives `outputs[i]` for every input."""
     state = critic.init(KEY)
-    for params, own in zip(state.params, outputs, strict=True):
+    each = critic.flat.nested(state.params)
+    for params, own in zip(each, outputs, strict=True):
         params["params"]["Dense_1"]["bias"] = jnp.array(own, float)
-    return state
+    params = networks.flattened(each).reshape(state.params.shape)
+    return state._replace(params=params, targets=None if state.targets is None else params)
 
 
+@pytest.mark.parametrize("on_cpu", [True, False])
 @pytest.mark.parametrize("norm", ["layer", "batch"])
-def test_twin_critics_bootstrap_from_the_lower_one(norm):
+def test_twin_critics_bootstrap_from_the_lower_one(norm, on_cpu, monkeypatch):
+    monkeypatch.setattr("jaxsaerl.runtime.hardware.on_cpu", lambda: on_cpu)
     env, actions = spaces((1,), Box((-1.0,), (1.0,))), jnp.zeros((2, 1))
     critic = Critic(env, Layers((), (4,), 1, False, norm), 2, 0.25, huber_delta=100)
     state = constant(critic, [6], [2])
@@ -108,13 +112,11 @@ def test_twin_critics_bootstrap_from_the_lower_one(norm):
     target = 1 + 0.5 * (2 + 4)
     assert loss == pytest.approx(((6 - target) ** 2 + (2 - target) ** 2) / 4)
     # Adam's first step is as long as its rate, and a target network takes its share of that.
-    assert [p["params"]["Dense_1"]["bias"].item() for p in after.params] == pytest.approx(
-        [5.9, 2.1], abs=1e-4
-    )
+    values = critic.outputs(after, jnp.zeros((1, 1)), actions[:1])
+    assert values[:, 0] == pytest.approx(np.array([5.9, 2.1]), abs=1e-4)
     if norm == "layer":
-        assert after.targets[0]["params"]["Dense_1"]["bias"].item() == pytest.approx(
-            5.975, abs=1e-4
-        )
+        slow = critic.outputs(after, jnp.zeros((1, 1)), actions[:1], slow=True)
+        assert slow[0, 0] == pytest.approx(5.975, abs=1e-4)
 
 
 def test_discrete_twins_take_the_best_of_each_actions_lower_value():
@@ -298,3 +300,20 @@ def test_a_learner_has_the_same_defaults_alone_and_in_saerl(learner, env, n_step
     alone, inside = (prepare(x, {"env": env, "frames": "1M"}).settings for x in (learner, "saerl"))
     assert alone["n_step"] == n_step
     assert alone.items() <= inside.items()
+
+
+@pytest.mark.parametrize(("final", "reaches"), [(None, {8}), (2, {8, 7, 6, 5, 4, 3, 2})])
+def test_returns_shorten_over_the_first_half_of_the_schedule(final, reaches, monkeypatch):
+    seen, sample = [], Replay.sample
+
+    def spied(self, *arguments):
+        batch = sample(self, *arguments)
+        steps = jnp.log(batch.discounts.min(where=batch.discounts > 0, initial=1)) / np.log(0.99)
+        jax.debug.callback(lambda x: seen.append(round(float(x))), steps)
+        return batch
+
+    monkeypatch.setattr(Replay, "sample", spied)
+    settings = TINY | {"batch_size": 64, "random_frames": 16, "n_step": 8, "final_n_step": final}
+    jaxsaerl.algorithms.dqn("MountainCar-v0", frames=1600, **settings).run(KEY)
+    assert set(seen[2:]) == reaches and set(seen[50:]) == {min(reaches)}
+    assert seen[25] == (4 if final else 8)  # Halfway from 8 to 2, geometrically.

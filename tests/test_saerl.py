@@ -11,6 +11,7 @@ from toys import compiled_walk, pooled_walk, spaces
 
 import jaxsaerl
 from jaxsaerl.envs.base import Box
+from jaxsaerl.learner.networks import flattened
 from jaxsaerl.policies.policy import Policy
 from jaxsaerl.search.head import HeadEmbedding
 from jaxsaerl.settings.environment import PolicySettings
@@ -116,6 +117,20 @@ def test_a_member_that_earns_nothing_is_cut_short(on):
     assert 24 <= np.median(lengths) <= 24 + 8
 
 
+def test_a_member_is_not_judged_on_only_the_episodes_that_did_not_blow_up(on):
+    """Actions above 0.5 pay best, but half of their episodes fail."""
+
+    def step(key, state, action):
+        fails = (action[0] > 0.5) & (jax.random.uniform(key) < 0.5)
+        return state, state, jnp.where(fails, jnp.nan, action[0]), True, {}
+
+    env = replace(compiled_walk(), step=step)
+    algorithm = on(env, frames=8000, population_share=1, candidates=1, episodes=20)
+    state = algorithm.run(jax.random.key(0))
+    assert state.inner.elite.evolved
+    assert 0.2 < algorithm.evaluate(state, jax.random.key(1)).mean() <= 0.5
+
+
 def test_the_critic_chooses_better_children_than_chance(on):
     """Its reward is at hand after one step, so the critic soon knows it."""
     env, means = paid_for(lambda action: -((action - 0.3) ** 2), 4), []
@@ -133,9 +148,8 @@ def test_a_learner_that_collapses_leaves_its_best_policy(on):
     state, _ = stepped(algorithm, algorithm.init(jax.random.key(0)), 5)
     learning = state.inner.learning
     for bias in (-30, np.nan):
-        ruined = jax.tree.map(
-            lambda x, b=bias: 0 * x + b * (x.shape == (2,)), learning.learner.actor
-        )
+        layers = algorithm.learning.learner.network.nested(learning.learner.actor)
+        ruined = flattened(jax.tree.map(lambda x, b=bias: 0 * x + b * (x.shape == (2,)), layers))
         after = learning._replace(learner=learning.learner._replace(actor=ruined, average=ruined))
         after, row = algorithm.step(state._replace(inner=state.inner._replace(learning=after)))
         assert not row["return_mean"] > -9

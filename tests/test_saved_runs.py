@@ -42,7 +42,7 @@ def test_every_saved_array_reaches_the_resumed_state(name, tmp_path):
     config, saved = RunFolder(copy).read_config(), newest(copy)
     first = job.prepare(config["algorithm"], config["settings"]).init(jax.random.key(0))
     restored = to_arrays(checkpoint.restore(RunFolder(copy), first)[0])
-    values = {np.asarray(array).tobytes() for array in restored.values()}
+    values = [np.asarray(array).tobytes() for array in restored.values()]
     for key, array in saved.items():
         if name.startswith("2-saerl") and re.search(OF_TURNS, key):
             continue
@@ -51,6 +51,8 @@ def test_every_saved_array_reaches_the_resumed_state(name, tmp_path):
             kept = kept / 255 if array.dtype == np.float16 else kept
             np.testing.assert_array_equal(kept, array[: len(kept)], key)
             assert not array[len(kept) :].any()
+        elif re.search(r"/params/\w+_\d|/statistics/", key):  # Now a part of one vector.
+            assert any(array.tobytes() in value for value in values), key
         elif not key.endswith("reward_power"):
             assert array.tobytes() in values, key
 

@@ -26,7 +26,7 @@ from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Collector, Episodes, Request, Stream, stream_key
-from jaxsaerl.runtime import compilation, hosts, loops, memory
+from jaxsaerl.runtime import compilation, hardware, hosts, loops, memory
 from jaxsaerl.runtime.loops import Blocks, Limit
 from jaxsaerl.settings.algorithms import Config
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
@@ -38,6 +38,8 @@ Source = tuple[Any, Any]
 """Another run's weights and their context, to start from."""
 
 _MOST_FRAMES = 2**31
+# In frames times the size of a policy and its environment: a run that is shorter than compiling it.
+_BRIEF_RUN = 10**9
 MOST_IDLE_STEPS = 100
 """In a row without a frame, as when all weights are NaN. Training then ends."""
 # No step has this number, so `start` shares no key with one.
@@ -97,8 +99,9 @@ class Algorithm(ABC, Generic[Inner]):
     """
 
     Config: ClassVar[type[Config]] = Config
-    cpu_options: ClassVar[Mapping[str, Any] | None] = None
-    """For XLA, when it compiles `step` as one program."""
+    long_steps: ClassVar[bool] = False
+    """Whether a step takes so long that a CPU need not compile it whole. It then compiles only the
+    parts that the run reaches."""
     memory_share: float = 0.01
     """Of a device, for one seed."""
     validates: bool = False
@@ -363,7 +366,15 @@ class Algorithm(ABC, Generic[Inner]):
 
     @cached_property
     def _blocks(self) -> Blocks | None:
-        return Blocks(self.step, self._reached, self.cpu_options) if self.compiled else None
+        if not self.compiled or (self.long_steps and hardware.on_cpu()):
+            return None
+        return Blocks(self.step, self._reached, self.cpu_options)
+
+    @property
+    def cpu_options(self) -> Mapping[str, Any] | None:
+        """For XLA, when it compiles `step` as one program."""
+        work = self.config.schedule_frames * (self.policy.size + self.env.env_bytes)
+        return compilation.BRIEF if work <= _BRIEF_RUN else None
 
     @cached_property
     def _prepare(self) -> Any:

@@ -26,6 +26,8 @@ class Custom(Algorithm):
     Its policy is no network that this library knows, so only its checkpoints hold it.
     """
 
+    cpu_options = None
+
     def __init__(self, factory: Callable, env: Any, **settings: Any) -> None:
         if settings.get("start_from"):
             raise InputError("this algorithm cannot start from a run. Leave out --start-from.")

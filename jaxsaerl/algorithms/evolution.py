@@ -249,7 +249,7 @@ class Evolution(Algorithm[EvolutionState]):
     def without_bulk(self, inner: EvolutionState) -> EvolutionState:
         return inner._replace(search=None, matrix=None)  # type: ignore[arg-type]
 
-    @compilation.method(cpu_options={})
+    @compilation.method(compilation.BRIEF)
     def _first_vectors(self, seed: Any) -> jax.Array:
         """Apart from `_start`, because it is slow to compile and most runs can share it."""
         search, bound = self.method.search, self.config.initial_range or 0

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
-from jaxsaerl.algorithms.off_policy import Dqn, OffPolicy, OffPolicyState, Sac
+from jaxsaerl.algorithms.off_policy import Dqn, Explorer, OffPolicy, OffPolicyState, Sac
 from jaxsaerl.algorithms.stepwise import step_metrics
 from jaxsaerl.base.arrays import where
 from jaxsaerl.envs.base import Box, Environment
@@ -20,7 +20,7 @@ from jaxsaerl.evolution.allocation import LEARNER, Owners, Standing
 from jaxsaerl.evolution.elite import Candidate
 from jaxsaerl.evolution.population import Population, PopulationState
 from jaxsaerl.policies.policy import Context
-from jaxsaerl.rollout.base import Act, Steps, Stream
+from jaxsaerl.rollout.base import Collector, Steps, Stream
 from jaxsaerl.runtime import compilation, loops
 from jaxsaerl.settings.algorithms import SaerlConfig
 from jaxsaerl.settings.learner import standard_population
@@ -52,31 +52,33 @@ class SaerlState(NamedTuple):
 class Saerl(Algorithm[SaerlState]):
     Config = SaerlConfig
     config: SaerlConfig
-    cpu_options = OffPolicy.cpu_options
+    long_steps = True
 
     def update(self, inner: SaerlState, inputs: Inputs) -> tuple[SaerlState, Metrics]:
-        learner, population, collector = self.learning, inner.population, inputs.collector
-        share = self._share(inner.standing, population)  # The one rule.
+        learner, collector = self.learning, inputs.collector
+        share = self._share(inner.standing, inner.population)  # The one rule.
         rewards = learner.fitted_rewards(inner.learning.experience)
-
-        def round_(carry: tuple[OffPolicyState, Owners]) -> tuple[tuple, tuple]:
-            learning, owners = carry
-            # A few steps, each by the policy that owns its episode.
-            act = partial(self._act, learner.explore(learning, collector), population, owners)
-            learning, played = learner.collect(learning, collector, act, owners.stalled)
-            owners, stored, learns = self._redraw(owners, played, population.queue, share)
-            played = played._replace(transitions=played.transitions._replace(live=stored))
-            learning, metrics = learner.learn(learning, collector, played, rewards, learns)
-            return (learning, owners), (metrics, played.extras, played.returns)
-
-        carry, rounds = collector.repeat(round_, (inner.learning, inner.owners), learner.rounds)
-        state = inner._replace(learning=carry[0], owners=carry[1])
+        first = inner.learning, learner.explorer(inner.learning), inner.owners
+        (learning, _, owners), rounds = collector.repeat(
+            self._round, learner.rounds, first, inner.population, share, rewards
+        )
         # Only real returns reach the search. The critic then chooses its next members.
+        state = inner._replace(learning=learning, owners=owners)
         state, metrics = self._generation(collector.seed, inputs.step, state, *rounds)
         metrics |= learner.totals(rewards) | {"population_share": share}
-        return state._replace(learning=carry[0]), metrics
+        return state._replace(learning=learning), metrics
 
-    @compilation.method()
+    def _round(self, collector: Collector, carry: tuple, *fixed: Any) -> tuple[tuple, tuple]:
+        """A few steps, each by the policy that owns its episode. All of them teach the learner."""
+        (state, explorer, owners), (population, share, rewards) = carry, fixed
+        act = partial(self._act, collector.seed, explorer, population, owners)
+        state, played = self.learning.collect(state, collector, act, owners.stalled)
+        owners, stored, learns, returns = self._redraw(owners, played, population.queue, share)
+        played = played._replace(transitions=played.transitions._replace(live=stored))
+        state, explorer, metrics = self.learning.learn(state, collector, played, rewards, learns)
+        return (state, explorer, owners), (metrics, played.extras, returns)
+
+    @compilation.method(compilation.BRIEF)
     def _share(self, standing: Standing, population: PopulationState) -> jax.Array:
         share: Any = self.config.population_share
         if share is None:
@@ -85,10 +87,12 @@ class Saerl(Algorithm[SaerlState]):
         return jnp.float32(share) * population.begun
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
-    def _act(self, explore: Act, members: PopulationState, owners: Owners, *now: Any) -> tuple:
+    def _act(
+        self, seed: Any, explorer: Explorer, members: PopulationState, owners: Owners, *now: Any
+    ) -> tuple:
         """Each episode's action, and its owner."""
         t, seen, ages = now
-        own, owner = explore(t, seen, ages)[0], owners.at(t, ages)
+        own, owner = self.learning.explore(seed, explorer, *now)[0], owners.at(t, ages)
 
         def mixed() -> jax.Array:
             return where(owner < 0, own, self.population.act(members, owner, seen))
@@ -97,13 +101,14 @@ class Saerl(Algorithm[SaerlState]):
 
     @compilation.method(compilation.ONE_CORE)
     def _redraw(self, owners: Owners, played: Steps, queue: jax.Array, share: Any) -> tuple:
-        """Also the steps to store, and whether the learner played, which earns it its updates."""
-        own = played.extras < 0
-        stored = played.transitions.live & (own | self.config.share_replay)
-        owners = owners.after(played, self.stall_steps, share)
-        return owners.redrawn(queue, share), stored, own.any()
+        """Also the steps to store, whether the learner played, which earns it its updates, and the
+        returns, with −∞ where a member's episode blew up."""
+        own, live = played.extras < 0, played.transitions.live
+        owners = owners.after(played, self.stall_steps, share).redrawn(queue, share)
+        returns = jnp.where(live | own, played.returns, -jnp.inf)
+        return owners, live & (own | self.config.share_replay), own.any(), returns
 
-    @compilation.method(compilation.ONE_CORE)
+    @compilation.method(compilation.BRIEF)
     def _generation(
         self, seed: Any, step: Any, state: SaerlState, learnt: Metrics, owner: Any, returns: Any
     ) -> tuple[SaerlState, Metrics]:

@@ -64,7 +64,7 @@ class ModelBasedState(NamedTuple):
 class ModelBased(Algorithm[ModelBasedState]):
     Config = EvolutionConfig
     config: EvolutionConfig
-    cpu_options = compilation.ONE_CORE
+    long_steps = True
 
     @classmethod
     def resolve(cls, config: EvolutionConfig, env: Environment) -> EvolutionConfig:

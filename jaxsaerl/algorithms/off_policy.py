@@ -68,10 +68,20 @@ class OffPolicyState(NamedTuple, Generic[Weights]):
     rounds: jax.Array
 
 
+class Explorer(NamedTuple):
+    """The learner's policy in a round. It is a copy from before the last round's updates, so that
+    on a pool those run beside the play."""
+
+    rounds: jax.Array
+    actor: jax.Array
+    context: Context
+    unrewarded: jax.Array
+
+
 class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     name: ClassVar[str]
     config: LearnerConfig
-    cpu_options = compilation.ONE_CORE
+    long_steps = True
 
     @abstractmethod
     def make_learner(self) -> Learner[Weights]: ...
@@ -79,15 +89,16 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def update(
         self, inner: OffPolicyState[Weights], inputs: Inputs
     ) -> tuple[OffPolicyState[Weights], Metrics]:
-        collector, rewards = inputs.collector, self.fitted_rewards(inner.experience)
-
-        def round_(state: OffPolicyState[Weights]) -> tuple[OffPolicyState[Weights], tuple]:
-            state, played = self.collect(state, collector, self.explore(state, collector))
-            state, metrics = self.learn(state, collector, played, rewards)
-            return state, (metrics, played.returns)
-
-        state, rounds = collector.repeat(round_, inner, self.rounds)
+        rewards, first = self.fitted_rewards(inner.experience), (inner, self.explorer(inner))
+        (state, _), rounds = inputs.collector.repeat(self._round, self.rounds, first, rewards)
         return state, step_metrics(*rounds) | self.totals(rewards)
+
+    def _round(self, collector: Collector, carry: tuple, rewards: Fitted | None) -> tuple:
+        state, explorer = carry
+        act = partial(self.explore, collector.seed, explorer)
+        state, played = self.collect(state, collector, act)
+        state, explorer, metrics = self.learn(state, collector, played, rewards)
+        return (state, explorer), (metrics, played.returns)
 
     def fitted_rewards(self, experience: Experience) -> Fitted | None:
         """Outside a trace, a task with timely rewards compiles none of the model."""
@@ -96,10 +107,14 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         unused = model.unused(experience) if compilation.tracing() else None
         return loops.when(self._pays_late(experience.store), partial(self._fit, experience), unused)
 
-    def explore(self, state: OffPolicyState[Weights], collector: Collector) -> Act:
-        actor, experience = self.learner.actor(state.learner), state.experience
-        known = collector.seed, state.rounds, actor, experience.context, experience.rewards
-        return jax.tree_util.Partial(self._act, *known)  # So that a compiled function can take it.
+    def explorer(self, state: OffPolicyState[Weights], ahead: int = 0) -> Explorer:
+        experience = state.experience._replace(store=None)  # type: ignore[arg-type]
+        return self._explorer(state.learner, experience, state.rounds, ahead)
+
+    @compilation.method(compilation.ONE_CORE)
+    def _explorer(self, learner: Weights, known: Experience, rounds: Any, ahead: Any) -> Explorer:
+        actor, unrewarded = self.learner.actor(learner), known.rewards.all_zero
+        return jax.tree.map(jnp.copy, Explorer(rounds + ahead, actor, known.context, unrewarded))
 
     def collect(
         self, state: OffPolicyState[Weights], collector: Collector, act: Act, cut: Any = False
@@ -116,13 +131,14 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         played: Steps,
         rewards: Fitted | None,
         wanted: Any = np.True_,
-    ) -> tuple[OffPolicyState[Weights], Metrics]:
+    ) -> tuple[OffPolicyState[Weights], Explorer, Metrics]:
         """Store a round's steps, and make its updates if they are `wanted`."""
-        experience = self._remember(state.experience, played)
+        state = state._replace(experience=self._remember(state.experience, played))
+        explorer = self.explorer(state, ahead=1)
         learner, rounds, metrics = self._update(
-            state.learner, experience, state.rounds, collector.seed, rewards, wanted
+            state.learner, state.experience, state.rounds, collector.seed, rewards, wanted
         )
-        return OffPolicyState(learner, experience, state.envs, rounds), metrics
+        return state._replace(learner=learner, rounds=rounds), explorer, metrics
 
     def totals(self, rewards: Fitted | None) -> Metrics:
         """The metrics of a step that do not come from its rounds."""
@@ -140,10 +156,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         return jnp.round(first * (last / first) ** jnp.minimum(2 * self._progress(rounds), 1))
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
-    def _act(
-        self, seed: Any, rounds: Any, actor: Any, context: Context, rewards: Any, *now: Any
-    ) -> tuple[jax.Array, None]:
-        t, seen, _ = now
+    def explore(self, seed: Any, explorer: Explorer, *now: Any) -> tuple[jax.Array, None]:
+        """An `Act`, once it has the first two."""
+        (rounds, actor, context, unrewarded), (t, seen, _) = explorer, now
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _ACT, rounds), t)
         inputs = standardised(self.policy, context, seen)
         # A trained policy explores as little as one at the end of its schedule.
@@ -156,7 +171,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             return random_actions(noise, self.env, seen, step, fruitless=~early)
 
         # Before the first reward there is nothing to learn from.
-        unguided = (early | rewards.all_zero) & (self.config.start_from is None)
+        unguided = (early | unrewarded) & (self.config.start_from is None)
         return loops.when(unguided, at_random, actions), None
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS, donate_argnums=0)
@@ -256,7 +271,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         model = RewardModel(self.replay, self.policy)
         modelled = config.reward_model and len(env.observation_shape) == 1 and not env.relabelling
         self._reward_model = model if modelled else None
-        self._pays_late = compilation.staged(model.pays_late)
+        self._pays_late = compilation.staged(model.pays_late, compilation.BRIEF)
         self._fit = compilation.staged(model.fit)
         weights = jax.tree.leaves(jax.eval_shape(self.learner.init, jax.random.key(0)))
         each = self.policy.episode_bytes
@@ -276,7 +291,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def _first_weights(self, seed: Any) -> Weights:
         return self.learner.init(key_for(seed, Stream.TRAIN, _INIT, 0))
 
-    @compilation.method()
+    @compilation.method(compilation.ONCE)
     def _no_experience(self) -> Experience:
         return Experience.none_yet(self.replay, self.policy)
 
@@ -289,9 +304,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
 
     def start_from(self, inputs: Inputs, source: Source) -> OffPolicyState[Weights]:
         state, (vector, context) = self.start(inputs), source
-        actor = networks.with_vector(self.policy, self.learner.actor(state.learner), vector)
+        params = networks.with_vector(self.policy, self.learner.policy(state.learner), vector)
         return state._replace(
-            learner=self.learner.with_actor(state.learner, actor),
+            learner=self.learner.with_policy(state.learner, params),
             experience=state.experience._replace(context=context),
         )
 
@@ -318,8 +333,9 @@ class Sac(OffPolicy[ActorCriticState]):
         assert isinstance(space, Box)
         critic = Critic.beside(self.policy, self.config, self.config)
         network = critic.network.clone(output_scale=_CRITIC_SCALE)
+        actor = networks.around(self.policy, space.size, _ACTOR_SCALE)
         return ActorCritic(
-            networks.around(self.policy, space.size, _ACTOR_SCALE),
+            networks.Flat(actor, self.env.observation_shape),
             replace(critic, network=network, huber_delta=_HUBER_DELTA, optimizer=self.optimizer),
             space,
             self.config,

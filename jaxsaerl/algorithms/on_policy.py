@@ -26,7 +26,7 @@ from jaxsaerl.learner.agent import (
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.normaliser import pooled_with
 from jaxsaerl.policies.policy import Context
-from jaxsaerl.rollout.base import Envs, Steps, Stream
+from jaxsaerl.rollout.base import Collector, Envs, Steps, Stream
 from jaxsaerl.runtime import compilation, hardware, loops, memory
 from jaxsaerl.settings.algorithms import A3cConfig, PpoConfig
 from jaxsaerl.settings.environment import PolicySettings
@@ -78,23 +78,17 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
     def update(
         self, inner: OnPolicyState[Weights], inputs: Inputs
     ) -> tuple[OnPolicyState[Weights], Metrics]:
-        collector = inputs.collector
-
-        def segment(state: OnPolicyState[Weights]) -> tuple[OnPolicyState[Weights], tuple]:
-            assert state.envs
-            learning = state._replace(envs=None)
-            key = (
-                key_for(collector.seed, Stream.TRAIN, _PLAY, state.segments)
-                if collector.compiled
-                else None
-            )
-            act = partial(self._act, collector.seed, learning)
-            envs, played = collector.steps(state.envs, act, self.config.segment, key)
-            learning, metrics = self._learn(collector.seed, learning, played)
-            return learning._replace(envs=envs), (metrics, played.returns)
-
-        state, rounds = collector.repeat(segment, inner, self._segments)
+        state, rounds = inputs.collector.repeat(self._segment, self._segments, inner)
         return state, step_metrics(*rounds) | {"frames": self._segments * self._segment_frames}
+
+    def _segment(self, collector: Collector, state: OnPolicyState[Weights]) -> tuple:
+        assert state.envs
+        seed, learning = collector.seed, state._replace(envs=None)
+        key = key_for(seed, Stream.TRAIN, _PLAY, state.segments) if collector.compiled else None
+        act = partial(self._act, seed, learning)
+        envs, played = collector.steps(state.envs, act, self.config.segment, key)
+        learning, metrics = self._learn(seed, learning, played)
+        return learning._replace(envs=envs), (metrics, played.returns)
 
     @compilation.method()
     def _act(

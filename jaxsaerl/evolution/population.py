@@ -131,20 +131,23 @@ class Population:
         return self.policy.choose(outputs[:, 0], seen, Turn(0, None))
 
     def tell(self, state: PopulationState, owner: Any, returns: Any) -> PopulationState:
-        """With the `returns` of the episodes that ended, which are NaN at other steps."""
+        """With the `returns` of the episodes that ended, which are NaN at other steps. A member
+        that failed, with −∞, loses its record, and so ranks last."""
         ended = ~jnp.isnan(returns)
         place = jnp.where(ended & (owner >= 0), owner, self.places).ravel()
 
         def total(values: jax.Array) -> jax.Array:
             return jax.ops.segment_sum(values, place, self.places)
 
+        failed = total(jnp.isinf(returns).ravel().astype(int)) > 0
         count = total(jnp.ones(len(place)))
         mean = total(returns.ravel()) / jnp.maximum(count, 1)
         variance = total((returns.ravel() - mean[place]) ** 2) / jnp.maximum(count, 1)
         both = jax.tree.map(
             lambda *x: jnp.stack(x, 1), state.returns, Moments(count, mean, variance)
         )
-        return state._replace(returns=jax.vmap(pooled)(both))
+        known = jax.tree.map(lambda x: jnp.where(failed, 0, x), jax.vmap(pooled)(both))
+        return state._replace(returns=known)
 
     def ask(
         self,

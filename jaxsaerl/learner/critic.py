@@ -1,30 +1,43 @@
 """Q-functions that learn by temporal differences: the part that all the learners share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxsaerl.envs.base import Discrete, Environment, masked
 from jaxsaerl.learner import losses
-from jaxsaerl.learner.networks import Layers, Params, Statistics, convolutions_for
+from jaxsaerl.learner.networks import (
+    Flat,
+    Layers,
+    Params,
+    Statistics,
+    by_layers,
+    convolutions_for,
+    flattened,
+)
 from jaxsaerl.learner.replay import Batch
 from jaxsaerl.policies.policy import Policy
+from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.learner import CriticNetworkSettings, CriticSettings
 
 _STATISTICS_RATE = 0.01
 
 
 class CriticState(NamedTuple):
-    params: list[Params]
-    """Of one critic, or of two."""
-    targets: list[Params] | None
+    """Arrays are [critics, numbers], for one critic or two."""
+
+    params: jax.Array
+    targets: jax.Array | None
     """Their slow copies. With batch normalisation there are none."""
     optimiser: optax.OptState
-    statistics: list[list[Statistics]]
-    """Running means of each one's batch statistics."""
+    statistics: jax.Array
+    """Running means of each layer's batch mean, and then of its variance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,43 +71,62 @@ class Critic:
     def discrete(self) -> bool:
         return isinstance(self.env.actions, Discrete)
 
+    @cached_property
+    def flat(self) -> Flat:
+        actions = [] if self.discrete else [(self.env.actions.size,)]
+        return Flat(self.network, self.env.observation_shape, *actions)
+
+    @property
+    def _normalised_widths(self) -> tuple[int, ...]:
+        return self.network.hidden if self.network.norm == "batch" else ()
+
     @property
     def _optimiser(self) -> optax.GradientTransformation:
-        return self.optimizer or optax.adam(1.0, b1=0.5 if self.network.norm == "batch" else 0.9)
+        if self.optimizer:
+            return by_layers(self.optimizer, self.flat)
+        return optax.adam(1.0, b1=0.5 if self.network.norm == "batch" else 0.9)
 
     def init(self, key: jax.Array) -> CriticState:
-        inputs = jnp.zeros((1, *self.env.observation_shape))
-        actions = None if self.discrete else jnp.zeros((1, self.env.actions.size))
-        keys = jax.random.split(key, self.count)
-        params: list[Params] = [self.network.init(own, inputs, actions) for own in keys]
-        widths = self.network.hidden if self.network.norm == "batch" else ()
-        statistics = [[Statistics(jnp.zeros(n), jnp.ones(n)) for n in widths] for _ in keys]
+        params = jax.lax.map(self.flat.init, jax.random.split(key, self.count))
+        first = flattened([(np.zeros(n), np.ones(n)) for n in self._normalised_widths])
+        statistics = jnp.tile(first, (self.count, 1))
         targets = None if self.network.norm == "batch" else params
         return CriticState(params, targets, self._optimiser.init(params), statistics)
 
+    def _each(self, function: Callable, params: jax.Array, *more: jax.Array) -> Any:
+        """An accelerator runs twins as one batched product. A CPU would take half as long again."""
+        if self.count > 1 and not hardware.on_cpu():
+            return jax.vmap(function)(jax.vmap(self.flat.nested)(params), *more)
+        results = map(function, self.flat.nested(params), *more)
+        return jax.tree.map(lambda *each: jnp.stack(each), *results)
+
     def _outputs(
         self,
-        params: Params,
         inputs: jax.Array,
         actions: jax.Array | None,
-        statistics: list[Statistics] | None = None,
-    ) -> tuple[jax.Array, list[Statistics]]:
-        """One critic's Q(s, ·) [n, actions], or Q(s, a) [n] for continuous actions."""
+        params: Params,
+        statistics: jax.Array | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """One critic's Q(s, ·) [n, actions], or Q(s, a) [n] for continuous actions, and the
+        statistics that it used: those given, or the batch's."""
         if self.input_bound:
             inputs = jnp.clip(inputs, -self.input_bound, self.input_bound)
-        found: Any = self.network.apply(
-            params, inputs, None if self.discrete else actions, statistics
+        known = None
+        if statistics is not None and self._normalised_widths:
+            layers = jnp.split(statistics, 2 * np.cumsum(self._normalised_widths[:-1]))
+            known = [Statistics(*jnp.split(layer, 2)) for layer in layers]
+        outputs, used = self.network.apply(
+            params, inputs, None if self.discrete else actions, known
         )
-        outputs, used = found
         if not isinstance(space := self.env.actions, Discrete):
-            return outputs[:, 0], used
+            return outputs[:, 0], flattened(used)
         # Dueling: one value that all actions share is learnt from every step, whichever was taken.
         # An action with several branches is worth the sum of its choices.
         value = outputs[:, :1] / max(len(space.branches), 1)
         dueling = space.within_branches(
             lambda x: value + x - x.mean(axis=1, keepdims=True), outputs[:, 1:]
         )
-        return dueling, used
+        return dueling, flattened(used)
 
     def _taken(self, outputs: jax.Array, actions: jax.Array) -> jax.Array:
         if not isinstance(space := self.env.actions, Discrete):
@@ -106,8 +138,8 @@ class Critic:
     ) -> jax.Array:
         """Each critic's, stacked. `slow` asks for those of the target networks, if there are
         any."""
-        pairs = zip((slow and state.targets) or state.params, state.statistics, strict=True)
-        return jnp.stack([self._outputs(p, inputs, actions, s)[0] for p, s in pairs])
+        params = state.targets if slow and state.targets is not None else state.params
+        return self._each(partial(self._outputs, inputs, actions), params, state.statistics)[0]
 
     def value(self, state: CriticState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
         """The first critic's mean Q(s, π(s)) for any policy π whose network gave `outputs`."""
@@ -116,8 +148,8 @@ class Critic:
         return self._taken(self.outputs(state, inputs, actions, slow=True), actions)[0].mean()
 
     def _both_sides(
-        self, params: list[Params], state: CriticState, batch: Batch, next_actions: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array, list[list[Statistics]]]:
+        self, params: jax.Array, state: CriticState, batch: Batch, next_actions: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The outputs at s and at s′, and the batch's statistics."""
         inputs, actions = batch.observations, batch.actions
         if state.targets is not None:
@@ -127,9 +159,9 @@ class Critic:
         # CrossQ: both pass through as one batch, so that they are normalised alike.
         inputs = jnp.concatenate([inputs, batch.next_observations])
         both = None if next_actions is None else jnp.concatenate([actions, next_actions])
-        outputs, used = zip(*(self._outputs(p, inputs, both) for p in params), strict=True)
-        now, after = jnp.split(jnp.stack(outputs), 2, axis=1)
-        return now, after, list(used)
+        outputs, used = self._each(partial(self._outputs, inputs, both), params)
+        now, after = jnp.split(outputs, 2, axis=1)
+        return now, after, used
 
     def update(
         self,
@@ -141,7 +173,7 @@ class Critic:
     ) -> tuple[CriticState, jax.Array]:
         """One step, and the loss before it. Continuous actions need the `next_actions`."""
 
-        def loss(params: list[Params]) -> tuple[jax.Array, list[list[Statistics]]]:
+        def loss(params: jax.Array) -> tuple[jax.Array, jax.Array]:
             now, after, used = self._both_sides(params, state, batch, next_actions)
             lowest = after.min(axis=0)
             if isinstance(space := self.env.actions, Discrete):
@@ -154,24 +186,25 @@ class Critic:
 
         (value, used), gradient = jax.value_and_grad(loss, has_aux=True)(state.params)
         changes, optimiser = self._optimiser.update(gradient, state.optimiser, state.params)
-        params = jax.tree.map(lambda x, change: x + rate * change, state.params, changes)
-        targets = state.targets and optax.incremental_update(
-            params, state.targets, self.target_rate
-        )
+        params, targets = state.params + rate * changes, state.targets
+        if targets is not None:
+            targets = optax.incremental_update(params, targets, self.target_rate)
         statistics = optax.incremental_update(used, state.statistics, _STATISTICS_RATE)
         return CriticState(params, targets, optimiser, statistics), value
 
     def with_unit_weights(self, state: CriticState) -> CriticState:
         """Batch normalisation ignores the size of the weights before it, so as they grow the
         critic would learn ever more slowly. This scales each unit's back to a length of 1 (XQC)."""
-        first, hidden = len(self.network.convolutions), len(self.network.hidden)
+        if not self._normalised_widths:
+            return state
+        first = len(self.network.convolutions)
 
-        def scaled(layers: Params) -> Params:
-            names = [f"Dense_{first + i}" for i in range(hidden * (self.network.norm == "batch"))]
-            kernels = {name: layers[name]["kernel"] for name in names}
-            lengths = {n: jnp.linalg.norm(k, axis=0, keepdims=True) for n, k in kernels.items()}
-            return dict(layers) | {
-                name: {"kernel": kernels[name] / lengths[name]} for name in names
-            }
+        def scaled(params: Params) -> jax.Array:
+            layers = dict(params["params"])
+            for index in range(first, first + len(self._normalised_widths)):
+                kernel = layers[f"Dense_{index}"]["kernel"]
+                lengths = jnp.linalg.norm(kernel, axis=0, keepdims=True)
+                layers[f"Dense_{index}"] = {"kernel": kernel / lengths}
+            return flattened(layers)
 
-        return state._replace(params=[{"params": scaled(p["params"])} for p in state.params])
+        return state._replace(params=self._each(scaled, state.params))

@@ -13,7 +13,7 @@ import optax
 from jaxsaerl.envs.base import Box, Environment, masked
 from jaxsaerl.learner import losses
 from jaxsaerl.learner.critic import Critic, CriticState
-from jaxsaerl.learner.networks import Params
+from jaxsaerl.learner.networks import Flat, Params, by_layers, flattened
 from jaxsaerl.learner.replay import Batch
 from jaxsaerl.settings.learner import ActorCriticSettings, QLearnerSettings
 
@@ -29,16 +29,21 @@ class Learner(Protocol[State]):
 
     def init(self, key: jax.Array) -> State: ...
 
-    def actor(self, state: State) -> Params:
+    def actor(self, state: State) -> jax.Array:
         """The weights that act in training."""
 
     def policy(self, state: State) -> Params:
         """Those that are tested and saved. `networks.to_vector` makes a policy of them."""
 
-    def with_actor(self, state: State, actor: Params) -> State: ...
+    def with_policy(self, state: State, params: Params) -> State: ...
 
     def act(
-        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+        self,
+        key: jax.Array,
+        actor: jax.Array,
+        inputs: jax.Array,
+        progress: Any,
+        allowed: Any = None,
     ) -> jax.Array:
         """Actions that explore, among those that any masks have `allowed`."""
 
@@ -84,11 +89,11 @@ _WARM_UP, _IMITATION = 2000, 20_000
 
 class ActorCriticState(NamedTuple):
     critic: CriticState
-    actor: Params
+    actor: jax.Array
     log_temperature: jax.Array
     optimiser: optax.OptState
     """Of the actor and the temperature."""
-    average: Params
+    average: jax.Array
     """A running mean of the actor, whose last weights alone can be much worse than the recent
     ones."""
     updates: jax.Array
@@ -112,7 +117,7 @@ def squashed_gaussian(outputs: jax.Array, noise: jax.Array) -> tuple[jax.Array, 
 class ActorCritic:
     """A `Learner`."""
 
-    network: Any
+    network: Flat
     critic: Critic
     space: Box
     settings: ActorCriticSettings
@@ -127,32 +132,38 @@ class ActorCritic:
     def _optimiser(self) -> optax.GradientTransformation:
         if self.critic.optimizer is None:
             return optax.adam(1.0)
-        parts = {"actor": self.critic.optimizer, "temperature": optax.adam(1.0)}
+        own = by_layers(self.critic.optimizer, self.network)
+        parts = {"actor": own, "temperature": optax.adam(1.0)}
         return optax.partition(parts, tuple(parts))
 
     def init(self, key: jax.Array) -> ActorCriticState:
         actor_key, critic_key = jax.random.split(key)
-        actor = self.network.init(actor_key, jnp.zeros((1, *self.critic.env.observation_shape)))
+        actor = self.network.init(actor_key)
         own = actor, jnp.array(math.log(_FIRST_TEMPERATURE), float)
         critic, optimiser = self.critic.init(critic_key), self._optimiser.init(own)
         return ActorCriticState(critic, *own, optimiser, actor, jnp.int32(0))
 
-    def actor(self, state: ActorCriticState) -> Params:
+    def actor(self, state: ActorCriticState) -> jax.Array:
         return state.actor
 
     def policy(self, state: ActorCriticState) -> Params:
-        return state.average
+        return self.network.nested(state.average)
 
-    def with_actor(self, state: ActorCriticState, actor: Params) -> ActorCriticState:
-        return state._replace(actor=actor, average=actor)
+    def with_policy(self, state: ActorCriticState, params: Params) -> ActorCriticState:
+        return state._replace(actor=flattened(params), average=flattened(params))
 
     def _draw(
-        self, noise: jax.Array, actor: Params, inputs: jax.Array
+        self, noise: jax.Array, actor: jax.Array, inputs: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         return squashed_gaussian(self.network.apply(actor, inputs)[0], noise)
 
     def act(
-        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+        self,
+        key: jax.Array,
+        actor: jax.Array,
+        inputs: jax.Array,
+        progress: Any,
+        allowed: Any = None,
     ) -> jax.Array:
         noise = jax.random.normal(key, (len(inputs), self.space.size))
         return self.space.from_unit(self._draw(noise, actor, inputs)[0])
@@ -170,11 +181,9 @@ class ActorCritic:
 
         def update_both(state: ActorCriticState, group: tuple[Batch, jax.Array]) -> tuple:
             batches, noise = group
-            state, loss = jax.lax.scan(
-                partial(self._update_critic, rate), state, (batches, noise[1:])
-            )
+            critic, loss = self._update_critic(rate, state, batches, noise[1:])
             last = jax.tree.map(lambda x: x[-1], batches)
-            state, metrics = self._update_actor(rate, state, last, noise[0])
+            state, metrics = self._update_actor(rate, state._replace(critic=critic), last, noise[0])
             return state, metrics | {"critic_loss": loss.mean()}
 
         metrics: dict[str, jax.Array]
@@ -186,13 +195,17 @@ class ActorCritic:
         ), metrics
 
     def _update_critic(
-        self, rate: jax.Array, state: ActorCriticState, drawn: tuple[Batch, jax.Array]
-    ) -> tuple[ActorCriticState, jax.Array]:
-        batch, noise = drawn
-        actions, log_probs = self._draw(noise, state.actor, batch.next_observations)
-        bonus = -jnp.exp(state.log_temperature) * log_probs
-        critic, loss = self.critic.update(state.critic, batch, rate, actions, bonus)
-        return state._replace(critic=critic), loss
+        self, rate: jax.Array, state: ActorCriticState, batches: Batch, noise: jax.Array
+    ) -> tuple[CriticState, jax.Array]:
+        """The actor stands still meanwhile, so it acts for all the `batches` at once."""
+        draw = jax.vmap(self._draw, (0, None, 0))
+        actions, log_probs = draw(noise, state.actor, batches.next_observations)
+        bonuses = -jnp.exp(state.log_temperature) * log_probs
+
+        def update(critic: CriticState, drawn: tuple) -> tuple[CriticState, jax.Array]:
+            return self.critic.update(critic, drawn[0], rate, *drawn[1:])
+
+        return jax.lax.scan(update, state.critic, (batches, actions, bonuses))
 
     def _update_actor(
         self, rate: jax.Array, state: ActorCriticState, batch: Batch, noise: jax.Array
@@ -201,7 +214,7 @@ class ActorCritic:
         temperature, inputs = jnp.exp(state.log_temperature), batch.observations
         updates = (state.updates + 1) * self.critic_steps
 
-        def loss(own: tuple[Params, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def loss(own: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             actions, log_probs = self._draw(noise, own[0], inputs)
             values = self.critic.outputs(state.critic, inputs, actions)
             entropy = -jax.lax.stop_gradient(log_probs.mean())
@@ -217,7 +230,7 @@ class ActorCritic:
         gradient, entropy = jax.grad(loss, has_aux=True)(own)
         (changes, change), optimiser = self._optimiser.update(gradient, state.optimiser, own)
         rate *= (updates > _WARM_UP) | (not self.trained)
-        actor = jax.tree.map(lambda x, change: x + rate * change, state.actor, changes)
+        actor = state.actor + rate * changes
         log_temperature = state.log_temperature + _TEMPERATURE_RATE * change
         after = state._replace(actor=actor, log_temperature=log_temperature, optimiser=optimiser)
         after = after._replace(updates=state.updates + 1)
@@ -235,13 +248,14 @@ class QLearner:
     def init(self, key: jax.Array) -> CriticState:
         return self.critic.init(key)
 
-    def actor(self, state: CriticState) -> Params:
+    def actor(self, state: CriticState) -> jax.Array:
         return state.params[0]
 
-    policy = actor
+    def policy(self, state: CriticState) -> Params:
+        return self.critic.flat.nested(state.params[0])
 
-    def with_actor(self, state: CriticState, actor: Params) -> CriticState:
-        return state._replace(params=[actor], targets=[actor])
+    def with_policy(self, state: CriticState, params: Params) -> CriticState:
+        return state._replace(params=flattened(params)[None], targets=flattened(params)[None])
 
     def epsilon(self, progress: Any) -> jax.Array:
         """From 1 down to its final value, linearly."""
@@ -249,11 +263,16 @@ class QLearner:
         return self.settings.final_epsilon + (1 - self.settings.final_epsilon) * left
 
     def act(
-        self, key: jax.Array, actor: Params, inputs: jax.Array, progress: Any, allowed: Any = None
+        self,
+        key: jax.Array,
+        actor: jax.Array,
+        inputs: jax.Array,
+        progress: Any,
+        allowed: Any = None,
     ) -> jax.Array:
         """Each branch explores by itself."""
         space: Any = self.critic.env.actions
-        advantages = self.critic.network.apply(actor, inputs)[0][:, 1:]
+        advantages = self.critic.flat.apply(actor, inputs)[0][:, 1:]
         best = space.argmax(masked(advantages, allowed))
         luck = jax.random.uniform(key, (len(inputs), space.size + best[0].size))
         drawn = space.argmax(masked(luck[:, : space.size], allowed))

@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from flax import traverse_util
 from jax.lax import bitcast_convert_type, optimization_barrier
 
+from jaxsaerl.base.arrays import split
 from jaxsaerl.policies.folded import patches
 from jaxsaerl.policies.network import ARCHITECTURES, SCREEN_SCALE, Convolution
 from jaxsaerl.policies.policy import Policy
@@ -149,6 +151,46 @@ class _Custom:
     def apply(self, params: Params, inputs: jax.Array, *_: Any) -> tuple[jax.Array, list]:
         outputs = self.policy.network.apply(params["custom"], self.policy.inputs(inputs))
         return jnp.hstack([self.extra.apply(params["extra"], inputs)[0], outputs]), []
+
+
+class Flat:
+    """A network whose weights are one vector, so that an optimiser's step is one kernel."""
+
+    def __init__(self, network: Any, *inputs: tuple[int, ...]) -> None:
+        """The `inputs` are the shapes of one observation, and of any action."""
+        self.network, self._inputs = network, inputs
+        self._params = jax.eval_shape(self._nested_init, jax.random.key(0))
+
+    def _nested_init(self, key: jax.Array) -> Params:
+        return self.network.init(key, *(jnp.zeros((1, *shape)) for shape in self._inputs))
+
+    def init(self, key: jax.Array) -> jax.Array:
+        return flattened(self._nested_init(key))
+
+    def nested(self, weights: Any) -> Any:
+        """Flax's `Params`, or a list of them for rows of weights. NumPy or JAX."""
+        params = self._params if weights.ndim == 1 else [self._params] * len(weights)
+        leaves, structure = jax.tree.flatten(params)
+        shapes = {index: leaf.shape for index, leaf in enumerate(leaves)}
+        return jax.tree.unflatten(structure, split(weights.ravel(), shapes).values())
+
+    def apply(self, weights: jax.Array, *inputs: Any) -> tuple[jax.Array, list[Statistics]]:
+        return self.network.apply(self.nested(weights), *inputs)
+
+
+def flattened(tree: Any) -> jax.Array:
+    return jnp.concatenate([jnp.zeros(0), *(leaf.ravel() for leaf in jax.tree.leaves(tree))])
+
+
+def by_layers(optimizer: Any, network: Flat) -> optax.GradientTransformation:
+    """The user's `optimizer` on flat weights. It sees them nested, as its masks need."""
+    nested = network.nested
+
+    def update(gradient: jax.Array, state: Any, weights: jax.Array) -> tuple[jax.Array, Any]:
+        changes, state = optimizer.update(nested(gradient), state, nested(weights))
+        return flattened(changes).reshape(weights.shape), state
+
+    return optax.GradientTransformation(lambda weights: optimizer.init(nested(weights)), update)
 
 
 def around(policy: Policy, extra: int, output_scale: float = 0.0) -> Layers | _Custom:

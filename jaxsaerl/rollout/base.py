@@ -190,9 +190,10 @@ class Collector(Protocol):
         """Go on for `length` steps. The first truncates the episodes that are `cut` [envs]."""
 
     def repeat(
-        self, body: Callable[[Carry], tuple[Carry, Any]], carry: Carry, times: int
+        self, body: Callable[..., tuple[Carry, Any]], times: int, carry: Carry, *fixed: Any
     ) -> tuple[Carry, Any]:
-        """`jax.lax.scan` for a `body` that plays. It may donate the arrays of its carry."""
+        """`jax.lax.scan` for a `body(collector, carry, *fixed)` that plays. It may donate the
+        arrays of its carry. Give a method, since each `body` is compiled once."""
 
     def for_seed(self, seed: Any) -> Self:
         """The collector of another seed, which compiles nothing again."""

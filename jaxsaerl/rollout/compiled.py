@@ -18,6 +18,7 @@ from jaxsaerl.rollout.base import (
     Episodes,
     Request,
     Steps,
+    Stream,
     Team,
     Transition,
     blank_memory,
@@ -34,14 +35,16 @@ class CompiledCollector:
 
     env: CompiledEnvironment
     seed: Any
-    _programs: dict[Request | int, Callable] = field(default_factory=dict)
+    _programs: dict[Any, Callable] = field(default_factory=dict)
     compiled = True
 
     def episodes(
         self, request: Request, members: Any, context: Any, round_: Any, playing: Any = None
     ) -> Episodes:
         if request not in self._programs:
-            self._programs[request] = compilation.staged(partial(_episodes, self.env, request))
+            options = compilation.BRIEF if request.stream == Stream.TEST else None
+            play = partial(_episodes, self.env, request)
+            self._programs[request] = compilation.staged(play, options)
         played = self._programs[request](jnp.uint32(self.seed), members, context, round_, playing)
         return refuse_endless(self.env, played)
 
@@ -50,7 +53,7 @@ class CompiledCollector:
             observations, states = _reset(self.env, jax.random.split(key, count))
             return Envs(observations, states, jnp.zeros(count, int), jnp.zeros(count))
 
-        return self._programs.setdefault(count, compilation.staged(start))(key)
+        return self._programs.setdefault(count, compilation.staged(start, compilation.BRIEF))(key)
 
     def steps(
         self, envs: Envs, act: Act, length: int, key: Any, cut: Any = False
@@ -90,8 +93,13 @@ class CompiledCollector:
 
         return jax.lax.scan(advance, envs, jnp.arange(length))
 
-    def repeat(self, body: Callable, carry: Any, times: int) -> tuple[Any, Any]:
-        return jax.lax.scan(lambda carry, _: body(carry), carry, length=times)
+    def repeat(self, body: Callable, times: int, carry: Any, *fixed: Any) -> tuple[Any, Any]:
+        def scan(seed: Any, carry: Any, *fixed: Any) -> tuple[Any, Any]:
+            collector = self.for_seed(seed)
+            return jax.lax.scan(lambda x, _: body(collector, x, *fixed), carry, length=times)
+
+        program = compilation.staged(scan, compilation.ONE_CORE)
+        return self._programs.setdefault((body, times), program)(self.seed, carry, *fixed)
 
     def for_seed(self, seed: Any) -> Self:
         return replace(self, seed=seed)

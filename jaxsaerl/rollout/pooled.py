@@ -83,12 +83,12 @@ class PooledCollector:
         self._note_training(envs.states.resets.any())
         return self._restarting.steps(envs, act, length, np.asarray(cut))
 
-    def repeat(self, body: Callable, carry: Any, times: int) -> tuple[Any, Any]:
+    def repeat(self, body: Callable, times: int, carry: Any, *fixed: Any) -> tuple[Any, Any]:
         # The caller's arrays are what a signal saves, so `body` gets copies to donate.
         carry = jax.tree.map(lambda x: jnp.copy(x) if isinstance(x, jax.Array) else x, carry)
         outputs = []
         for _ in range(times):
-            carry, output = body(carry)
+            carry, output = body(self, carry, *fixed)
             outputs.append(output)
         return carry, jax.tree.map(lambda *leaves: np.stack(leaves), *outputs)
 

@@ -112,6 +112,7 @@ def checkpoint(
         moved = {key: x for key, x in blank.items() if key.startswith("inner/envs/")} | moved
     if "inner/population/parents" in moved:
         _saerl_without_turns(moved, blank)
+    _flatten_networks(moved, blank)
     _keep_pictures_as_given(moved, blank)
     _add_reward_statistics(moved, blank)
     for key in blank.keys() - moved.keys():
@@ -189,6 +190,14 @@ def policy(version: int, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarr
         if key.endswith(("observations/variance", "moments/variance")) and arrays[key].ndim:
             arrays[key] = np.where(arrays[key] > 1e-10, arrays[key], np.float32(1))  # As it read.
     return arrays
+
+
+def _flatten_networks(arrays: dict[str, Any], blank: Mapping[str, Any]) -> None:
+    """The learners' layers, and their optimisers' moments, are joined in their stored order."""
+    for key in blank.keys() - arrays.keys():
+        layers = [x.ravel() for name, x in arrays.items() if name.startswith(f"{key}/")]
+        if sum(map(len, layers)) == np.size(blank[key]):
+            arrays[key] = np.concatenate([np.zeros(0, "f"), *layers]).reshape(blank[key].shape)
 
 
 def _keep_pictures_as_given(arrays: dict[str, Any], blank: Mapping[str, Any]) -> None:

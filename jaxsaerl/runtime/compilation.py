@@ -24,6 +24,9 @@ ONE_CORE = {
 ONE_CORE_WITH_BARRIERS = ONE_CORE | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"
 }
+# For a program that runs briefly. It compiles in under half the time, and takes up to 1.6 times as
+# long to run.
+BRIEF = ONE_CORE | {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 # For a program that runs once and on few numbers: it compiles in a third of the time.
 ONCE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _CACHE_BYTES = 2**31
@@ -43,14 +46,16 @@ def _is_known(option: str, value: Any) -> bool:
 def jit(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
     """`jax.jit` for a function that is called from the host, never from inside another `jit`.
 
-    `cpu_options` only tune speed, so those that this XLA does not know are left out.
+    `cpu_options` only tune speed, so those that this XLA does not know are left out, as are those
+    that the user has set in XLA_FLAGS.
     """
     if not hardware.on_cpu():
         return jax.jit(function, **kwargs)
     if cpu_options is None:
         # JAX 0.10's library fusions make batched Brax physics 40 times slower.
         cpu_options = {CPU_FUSIONS: ""} if jax.__version_info__ < (0, 11) else {}
-    options = {name: value for name, value in cpu_options.items() if _is_known(name, value)}
+    flags = os.environ.get("XLA_FLAGS", "")
+    options = {k: v for k, v in cpu_options.items() if k not in flags and _is_known(k, v)}
     return jax.jit(function, compiler_options=options, **kwargs)
 
 
