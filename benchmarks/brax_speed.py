@@ -19,7 +19,7 @@ from common import save
 
 from jaxsaerl.envs.locomotion import BODIES, HORIZON, built_in_family
 from jaxsaerl.envs.physics import brax_environment, physics
-from jaxsaerl.policies.gaussian import GaussianPolicy
+from jaxsaerl.policies.network import GaussianPolicy
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runtime.compilation import jit
 from jaxsaerl.settings.meta import TaskSettings

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxsaerl.evolution.allocation import LEARNER, NOBODY, Owners, Standing, population_share
 from jaxsaerl.rollout.base import Steps, Transition
+from jaxsaerl.search.allocation import LEARNER, NOBODY, Owners, Standing, population_share
 
 
 def standing_after(curve):

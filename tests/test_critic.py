@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from toys import compiled_walk, spaces
 
+from jaxsaerl.algorithms.assembly import kept_steps
 from jaxsaerl.envs.base import Box, Discrete
-from jaxsaerl.evolution.footprint import kept_steps
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.experience import Experience, RewardStatistics
 from jaxsaerl.learner.replay import Replay

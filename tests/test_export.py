@@ -16,10 +16,10 @@ from gymnasium.envs.registration import EnvSpec
 from puzzles import Doors, Mixed
 
 import jaxsaerl
+from jaxsaerl.base.files import write_policy
 from jaxsaerl.cli.main import main
 from jaxsaerl.envs.load import load
 from jaxsaerl.policies.module import make_policy
-from jaxsaerl.policies.saved import write_policy
 from jaxsaerl.settings import own
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 

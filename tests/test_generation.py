@@ -11,7 +11,7 @@ from searches import build as build_any
 
 from jaxsaerl import embedding
 from jaxsaerl.algorithms.generation import Outcome
-from jaxsaerl.evolution.elite import MOST_DEFENCES, Candidate, Elite, break_tie, challenge, validate
+from jaxsaerl.search.elite import MOST_DEFENCES, Candidate, Elite, break_tie, challenge, validate
 
 pytestmark = pytest.mark.usefixtures("strict_ranks")
 KEY, SIZE, CODE = jax.random.key(0), 203, 8

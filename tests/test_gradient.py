@@ -14,8 +14,7 @@ import jaxsaerl
 from jaxsaerl.algorithms.on_policy import A3c, clipped_objective
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.learner.agent import Agent, RewardScale, clipped, generalised_advantages
-from jaxsaerl.policies.policy import Policy
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Policy, Turn
 from jaxsaerl.rollout.base import Steps, Transition
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.learner import GradientSettings

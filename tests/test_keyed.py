@@ -9,9 +9,9 @@ from toys import spaces
 
 import jaxsaerl
 from jaxsaerl import es
+from jaxsaerl.algorithms.assembly import fit_in_memory
 from jaxsaerl.envs.base import Discrete
 from jaxsaerl.es import log_weights
-from jaxsaerl.evolution.footprint import fit_in_memory
 from jaxsaerl.learner.experience import standardised
 from jaxsaerl.policies.normaliser import Moments
 from jaxsaerl.policies.perturbed import LowRank

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from searches import build, nearness, search
 
-from jaxsaerl.evolution.rl_actor import RlActor, burden_of_proof, sampled_gradient
+from jaxsaerl.search.rl_actor import RlActor, burden_of_proof, sampled_gradient
 
 SIZE = 20
 PROCESS = {"surrogate": "gaussian-process", "embedding": "none", "archive_size": 48}

@@ -16,7 +16,7 @@ import pytest
 from jaxsaerl import InputError
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import RunError
-from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.base.files import SavedPolicy
 from jaxsaerl.runs import loop
 from jaxsaerl.runs.folder import RunFolder
 

@@ -11,9 +11,9 @@ from folders import metrics
 from toys import compiled_walk
 
 import jaxsaerl
-from jaxsaerl.evolution import validation
-from jaxsaerl.evolution.validation import Validated
 from jaxsaerl.rollout.base import Stream, stream_key
+from jaxsaerl.search import validation
+from jaxsaerl.search.validation import Validated
 
 ELITE, CHALLENGER = 0.0, 1.0
 

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings import meta as meta_settings
-from jaxsaerl.settings import own, unread
+from jaxsaerl.settings import own
 from jaxsaerl.settings.algorithms import entry_of
 from jaxsaerl.settings.fields import flag
+from jaxsaerl.settings.parts import refuse_unread
 from jaxsaerl.settings.search import asks_for_a_model
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def _made(name: str, task: Any, settings: dict[str, Any]) -> "Algorithm":
         task = own.adopt({"env": task})["env"]
     given = own.adopt(settings)
     algorithm = class_of(name, given)(task, **given)
-    unread.refuse(algorithm.settings, settings)
+    refuse_unread(algorithm.settings, settings)
     return algorithm
 
 

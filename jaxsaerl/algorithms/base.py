@@ -15,19 +15,19 @@ import numpy as np
 
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
+from jaxsaerl.base.files import SavedPolicy
 from jaxsaerl.envs.base import CompiledEnvironment, Environment
 from jaxsaerl.envs.load import load
-from jaxsaerl.evolution import validation
-from jaxsaerl.evolution.elite import Candidate
-from jaxsaerl.evolution.validation import Validation
 from jaxsaerl.policies import trained
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy
-from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.rollout import make_collector
 from jaxsaerl.rollout.base import Collector, Episodes, Request, Stream, stream_key
 from jaxsaerl.runtime import compilation, hardware, hosts, loops, memory
 from jaxsaerl.runtime.loops import Blocks, Limit
+from jaxsaerl.search import validation
+from jaxsaerl.search.elite import Candidate
+from jaxsaerl.search.validation import Validation
 from jaxsaerl.settings.algorithms import Config
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import check, flatten
@@ -410,3 +410,10 @@ class Algorithm(ABC, Generic[Inner]):
             return kept.validated(result), result.frames
 
         return loops.when(kept.wait <= 0, validate, (kept, np.uint32(0)))
+
+
+@jax.jit
+def step_metrics(learnt: dict[str, Any], returns: jax.Array) -> Metrics:
+    """From its rounds' metrics, which are NaN where a round has not learnt, and `Steps.returns`."""
+    means = {name: jnp.nanmean(values) for name, values in learnt.items()}
+    return means | {"episodes": jnp.sum(~jnp.isnan(returns)), "return_mean": jnp.nanmean(returns)}

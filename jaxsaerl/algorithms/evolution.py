@@ -8,14 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.algorithms.assembly import actor_for, assemble, try_own_parts
+from jaxsaerl.algorithms.assembly import (
+    actor_for,
+    assemble,
+    fit_in_memory,
+    kept_steps,
+    try_own_parts,
+)
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
 from jaxsaerl.algorithms.generation import Outcome, PeSaerlState, Proposal
 from jaxsaerl.embedding import Basis
 from jaxsaerl.envs.base import Environment
-from jaxsaerl.evolution import elite
-from jaxsaerl.evolution.elite import Candidate, Elite
-from jaxsaerl.evolution.footprint import fit_in_memory, kept_steps
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies import normaliser
 from jaxsaerl.policies.module import make_policy
@@ -23,6 +26,8 @@ from jaxsaerl.policies.policy import REFERENCE_STATES, Context
 from jaxsaerl.rollout import reference_batch
 from jaxsaerl.rollout.base import Episodes, Request, Stream
 from jaxsaerl.runtime import compilation, loops
+from jaxsaerl.search import elite
+from jaxsaerl.search.elite import Candidate, Elite
 from jaxsaerl.search.surrogates import PreselectionState
 from jaxsaerl.settings.algorithms import CesConfig, EvolutionConfig, NcsConfig, PeFcpsNcsConfig
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings

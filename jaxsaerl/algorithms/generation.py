@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxsaerl.embedding import Basis
-from jaxsaerl.evolution.rl_actor import RlActor
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Episodes
 from jaxsaerl.runtime.compilation import staged
 from jaxsaerl.search.embeddings import Decoding, DecodingState, Space
+from jaxsaerl.search.rl_actor import RlActor
 from jaxsaerl.search.strategies import Draw, Search, SearchState, preselect, sample, select
 from jaxsaerl.search.surrogates import Played, Preselection, PreselectionState
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 
 from jaxsaerl.algorithms.generation import Known, Metrics, Outcome, PeSaerl, PeSaerlState, Proposal
 from jaxsaerl.embedding import Basis
-from jaxsaerl.evolution.rl_actor import ActorTraining, RlActor, burden_of_proof, plays
 from jaxsaerl.learner.critic import CriticState
 from jaxsaerl.search.critic import CriticSurrogate
 from jaxsaerl.search.embeddings import Space
+from jaxsaerl.search.rl_actor import ActorTraining, RlActor, burden_of_proof, plays
 from jaxsaerl.search.strategies import Draw
 
 # A critic that is refuted goes on learning at this share of its rate, to earn trust back.

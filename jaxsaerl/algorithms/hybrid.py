@@ -10,18 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for, step_metrics
 from jaxsaerl.algorithms.off_policy import Dqn, Explorer, OffPolicy, OffPolicyState, Sac
-from jaxsaerl.algorithms.stepwise import step_metrics
 from jaxsaerl.base.arrays import where
 from jaxsaerl.envs.base import Box, Environment
-from jaxsaerl.evolution import allocation
-from jaxsaerl.evolution.allocation import LEARNER, Owners, Standing
-from jaxsaerl.evolution.elite import Candidate
-from jaxsaerl.evolution.population import Population, PopulationState
 from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Collector, Steps, Stream
 from jaxsaerl.runtime import compilation, loops
+from jaxsaerl.search import allocation
+from jaxsaerl.search.allocation import LEARNER, Owners, Standing
+from jaxsaerl.search.elite import Candidate
+from jaxsaerl.search.population import Population, PopulationState
 from jaxsaerl.settings.algorithms import SaerlConfig
 from jaxsaerl.settings.learner import standard_population
 
@@ -182,7 +181,7 @@ class Saerl(Algorithm[SaerlState]):
     @classmethod
     def resolve(cls, config: SaerlConfig, env: Environment) -> SaerlConfig:
         pictures = len(env.observation_shape) == 3
-        config = replace(config, **standard_population(config, pictures, env.screen))
+        config = config.filled(standard_population(config, pictures, env.screen))
         if not isinstance(env.actions, Box):
             config = replace(config, critic_hidden=None)  # Which says that `dqn` learns.
         return _learning_for(env).resolve(config, env)

@@ -18,6 +18,7 @@ from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, State, 
 from jaxsaerl.algorithms.off_policy import Sac
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
+from jaxsaerl.base.files import SavedPolicy
 from jaxsaerl.envs.base import Box
 from jaxsaerl.envs.families import (
     GoalSpace,
@@ -45,8 +46,7 @@ from jaxsaerl.meta.sampler import (
     subkeys,
     take,
 )
-from jaxsaerl.policies.gaussian import GaussianPolicy
-from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.policies.network import GaussianPolicy
 from jaxsaerl.rollout.tasks import Summary
 from jaxsaerl.runtime import compilation, hardware
 from jaxsaerl.runtime.loops import Limit

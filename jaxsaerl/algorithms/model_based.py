@@ -13,14 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.algorithms.assembly import assemble
+from jaxsaerl.algorithms.assembly import assemble, fit_in_memory, kept_steps
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source
 from jaxsaerl.algorithms.evolution import Evolution
 from jaxsaerl.algorithms.generation import Outcome, PeSaerlState, Proposal
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Environment
-from jaxsaerl.evolution.elite import Candidate
-from jaxsaerl.evolution.footprint import fit_in_memory, kept_steps
 from jaxsaerl.learner.experience import Experience
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.baselines import RandomActor
@@ -29,6 +27,7 @@ from jaxsaerl.policies.policy import Context
 from jaxsaerl.rollout.base import Episodes, Request
 from jaxsaerl.rollout.compiled import CompiledCollector
 from jaxsaerl.runtime import compilation, loops
+from jaxsaerl.search.elite import Candidate
 from jaxsaerl.search.model import Ensemble
 from jaxsaerl.settings.algorithms import EvolutionConfig
 

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
-from jaxsaerl.algorithms.stepwise import step_metrics
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for, step_metrics
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Box, Discrete, Environment
 from jaxsaerl.learner import networks
@@ -235,10 +234,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         if kind == "image":
             enough = min(_FEWEST_UPDATES / schedule, STANDARD[cls.name]["vector"]["critic_updates"])
             standard["critic_updates"] = max(standard["critic_updates"], enough)
-        given = {name for name, value in vars(config).items() if value is not None}
-        given |= {"hidden", "activation", "layer_norm"} if is_own(network) else set()
-        given |= {"final_n_step"} if config.n_step else set()
-        config = replace(config, **{k: v for k, v in standard.items() if k not in given})
+        moot = {"hidden", "activation", "layer_norm"} if is_own(network) else set()
+        moot |= {"final_n_step"} if config.n_step else set()
+        config = config.filled({name: standard[name] for name in standard.keys() - moot})
         if config.final_n_step and config.final_n_step > (config.n_step or 0):
             raise InputError("--final-n-step needs an --n-step that is at least as large.")
         return super().resolve(config, env)

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
-from jaxsaerl.algorithms.stepwise import step_metrics
+from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for, step_metrics
 from jaxsaerl.envs.base import Discrete, Environment
 from jaxsaerl.learner.agent import (
     Agent,

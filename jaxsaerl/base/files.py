@@ -1,4 +1,4 @@
-"""Strict JSON and array archives, each written whole or not at all."""
+"""Strict JSON, array archives and saved policies, each written whole or not at all."""
 
 import json
 import math
@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -123,3 +123,23 @@ def read_arrays(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     except Exception as error:  # Damage surfaces as whichever error its place gives rise to.
         raise DamagedFileError(f"{path} is damaged ({error})") from error
     return header, arrays
+
+
+class SavedPolicy(NamedTuple):
+    description: Mapping[str, Any]
+    """JSON that says which network the arrays fill."""
+    arrays: Mapping[str, np.ndarray]
+
+
+def write_policy(path: Path, policy: SavedPolicy) -> None:
+    write_arrays(path, {"policy": policy.description}, policy.arrays)
+
+
+def policy_file(path: Any) -> Path:
+    """A place for one policy outside any run, whose own files it must never replace."""
+    file = Path(os.path.expanduser(path)) if isinstance(path, str | os.PathLike) else Path()  # noqa: PTH111
+    if file.suffix != ".npz" or file.is_dir():
+        raise InputError(f"a policy is saved as a .npz file, not as {path!r}.")
+    if file.name == "policy.npz" and file.with_name("config.json").exists():
+        raise InputError(f"{file} is a run's own policy. Choose another name.")
+    return file

@@ -9,10 +9,9 @@ from typing import Any
 
 import jaxsaerl
 from jaxsaerl.base.errors import InputError, RunError
-from jaxsaerl.cli.options import CommandParser
-from jaxsaerl.cli.overview import META, overview
+from jaxsaerl.base.files import policy_file
+from jaxsaerl.cli.options import META, CommandParser, overview
 from jaxsaerl.deploy.film import FilmSettings
-from jaxsaerl.policies.saved import policy_file
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import FREE
 from jaxsaerl.runs.meta_testing import parse_goal

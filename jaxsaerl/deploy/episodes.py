@@ -27,8 +27,7 @@ from jaxsaerl.envs.locomotion import BODIES
 from jaxsaerl.maml import Params
 from jaxsaerl.meta.models import AdaptedPolicy
 from jaxsaerl.meta.sampler import MetaStream, subkey, take
-from jaxsaerl.policies.policy import Policy
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Policy, Turn
 from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, episode_seeds
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runs.folder import RunFolder

@@ -11,12 +11,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from jaxsaerl import __version__
+from jaxsaerl.base.files import SavedPolicy
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import FORBIDDEN, Box, Discrete, Environment
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.module import make_policy
 from jaxsaerl.policies.policy import Context, Policy
-from jaxsaerl.policies.saved import SavedPolicy
 from jaxsaerl.policies.trained import box_order, one_hot_columns
 from jaxsaerl.settings.environment import PolicySettings
 

@@ -122,7 +122,7 @@ class Replay:
         return jax.tree.map(lambda a, b: a.at[places].set(b, mode="drop"), rows, new)
 
     def add_episodes(self, store: Store, transitions: Transition, kept: jax.Array) -> Store:
-        """Append the whole episodes of the members that are `kept` [members], to the last lane."""
+        """Append the whole episodes of the members that are `kept` [members] to a single lane."""
         steps = (transitions.live.sum(axis=2) * kept[:, None]).ravel()
         episodes = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), transitions)
         lengths = jnp.where(steps > 0, steps + 1, 0)
@@ -136,11 +136,11 @@ class Replay:
             new = Rows._make(
                 [*(part[episode, t] for part in episodes[:4]), t < steps[episode], t, None]
             )
-            places = self._place(self.lanes - 1, store.end[-1] + numbers)
+            places = self._place(0, store.end[0] + numbers)
             return self._written(rows, jnp.where(numbers < ends[-1], places, self.capacity), new)
 
         rows = jax.lax.fori_loop(0, shared_max(-((first - ends[-1]) // size)), copy, store.rows)
-        return self._grown(store, rows, jnp.zeros_like(store.end).at[-1].set(ends[-1]))
+        return self._grown(store, rows, ends[-1:])
 
     def add_steps(self, store: Store, played: Steps) -> Store:
         """Append each environment's steps to its lane, in one scatter."""
@@ -148,7 +148,7 @@ class Replay:
         # A step takes over the row of its observation, unless it begins an episode.
         grown = jnp.cumsum(1 + (ages == 0), axis=0)
         count = ages.shape[1]
-        own, lanes = store.end[None, :count] + grown - 2, jnp.arange(count)[None]
+        own, lanes = store.end[None] + grown - 2, jnp.arange(count)[None]
         last = jnp.concatenate([ages[1:] == 0, jnp.ones((1, count), bool)])
         after = jnp.where(last, self._place(lanes, own + 1), self.capacity)
         places = jnp.concatenate([self._place(lanes, own), after])
@@ -164,8 +164,7 @@ class Replay:
             observations=jnp.where(live, following, seen), acted=jnp.zeros_like(last), ages=ages + 1
         )
         new = jax.tree.map(lambda *pair: jnp.concatenate(pair), acted, reached)
-        added = jnp.pad(grown[-1], (0, self.lanes - count))
-        return self._grown(store, self._written(store.rows, places, new), added)
+        return self._grown(store, self._written(store.rows, places, new), grown[-1])
 
     def _grown(self, store: Store, rows: Rows, count: jax.Array) -> Store:
         filled = jnp.minimum(store.filled + count, self._length)

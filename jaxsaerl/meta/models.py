@@ -11,13 +11,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from numpy.typing import ArrayLike
 
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.files import SavedPolicy, policy_file, write_policy
 from jaxsaerl.envs.base import Box, Environment
 from jaxsaerl.envs.families import GoalSpace, GymnasiumTasks, TaskFamily
 from jaxsaerl.maml import Gaussian, Params
 from jaxsaerl.policies import folded
-from jaxsaerl.policies.gaussian import GaussianPolicy
+from jaxsaerl.policies.network import GaussianPolicy
 from jaxsaerl.policies.policy import Policy
-from jaxsaerl.policies.saved import SavedPolicy, policy_file, write_policy
 from jaxsaerl.rollout.tasks import Summary, play_tasks
 from jaxsaerl.runtime.compilation import jit
 from jaxsaerl.settings.environment import PolicySettings

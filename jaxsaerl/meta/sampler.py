@@ -15,7 +15,7 @@ from jaxsaerl import maml
 from jaxsaerl.envs.families import TaskFamily
 from jaxsaerl.maml import Params, Samples
 from jaxsaerl.meta.models import Scaling
-from jaxsaerl.policies.gaussian import GaussianPolicy, Policy
+from jaxsaerl.policies.network import Distribution, GaussianPolicy
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.rollout.tasks import Summary, TaskCollector
 from jaxsaerl.runtime import hardware, memory
@@ -89,7 +89,7 @@ class Sampler:
     def __init__(
         self,
         family: TaskFamily,
-        policy: Policy,
+        policy: Distribution,
         scaling: Scaling,
         settings: MamlSettings,
         chunk: int,

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Discrete, Environment, masked
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Turn
 
 
 class Weightless:

@@ -1,5 +1,6 @@
-"""The policy networks, as one Flax module: convolutions, then dense layers."""
+"""The policy networks: convolutions and dense layers, and the stochastic one of meta-RL."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Discrete, Environment
+from jaxsaerl.maml import Gaussian, Params
 from jaxsaerl.settings.environment import NetworkName, PolicySettings
 from jaxsaerl.settings.own import is_own
 
@@ -148,3 +150,42 @@ def resolve(settings: PolicySettings, env: Environment) -> PolicySettings:
         compress_observations=flat and settings.compress_observations,
         sample_actions=bool(settings.sample_actions),
     )
+
+
+_LEAST_LOG_STD = math.log(1e-6)
+
+Distribution = Callable[[Params, jax.Array], Gaussian]
+"""Weights and observations [..., O] to the distribution of actions."""
+
+
+class GaussianPolicy(nn.Module):
+    """Observations [..., O] to a `Gaussian`, with Xavier weights."""
+
+    action_size: int
+    hidden: tuple[int, ...] = (100, 100)
+    initial_std: float = 1.0
+    squashed: bool = False
+    """Whether the mean passes through a tanh."""
+
+    @nn.compact
+    def __call__(self, observations: jax.Array) -> Gaussian:
+        xavier = nn.initializers.xavier_uniform()
+        x = observations
+        for i, width in enumerate(self.hidden):
+            x = nn.relu(nn.Dense(width, kernel_init=xavier, name=f"hidden_{i}")(x))
+        mean = nn.Dense(self.action_size, kernel_init=xavier, name="mean")(x)
+        first = nn.initializers.constant(math.log(self.initial_std))
+        log_std = self.param("log_std", first, (self.action_size,))
+        return Gaussian(
+            jnp.tanh(mean) if self.squashed else mean, jnp.maximum(log_std, _LEAST_LOG_STD)
+        )
+
+    @nn.nowrap
+    def initial(self, key: jax.Array, observation_size: int) -> Params:
+        """Fresh weights."""
+        return self.init(key, jnp.zeros(observation_size))["params"]
+
+    @nn.nowrap
+    def distribution(self, params: Params, observations: jax.Array) -> Gaussian:
+        """The distribution of actions under `params`."""
+        return Gaussian(*self.apply({"params": params}, observations))

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.network import NORM_EPSILON, SCREEN_SCALE
 from jaxsaerl.policies.normaliser import Moments
-from jaxsaerl.policies.policy import Context, Policy
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Context, Policy, Turn
 
 Around = tuple[Context, jax.Array]
 

@@ -11,16 +11,24 @@ from flax import traverse_util
 
 from jaxsaerl.base.arrays import split, where
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.files import SavedPolicy
 from jaxsaerl.envs.base import Discrete, Environment, masked
 from jaxsaerl.policies import cpu, folded
 from jaxsaerl.policies.network import ACTIVATIONS, Network, resolve
 from jaxsaerl.policies.normaliser import Moments
-from jaxsaerl.policies.saved import SavedPolicy
-from jaxsaerl.policies.turn import Turn
 from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.environment import PolicySettings
 from jaxsaerl.settings.fields import flatten
 from jaxsaerl.settings.own import is_own
+
+
+class Turn(NamedTuple):
+    """What fixes the luck of an actor that draws its actions. It is the same for every member."""
+
+    step: Any
+    episodes: Any
+    """[n]: a seed of each observation's episode."""
+
 
 REFERENCE_STATES = 128
 

@@ -11,12 +11,11 @@ import numpy as np
 
 from jaxsaerl.base.arrays import where
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.files import SavedPolicy
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import Discrete, Environment, is_valid, pushed
 from jaxsaerl.policies.module import make_policy
-from jaxsaerl.policies.policy import Policy
-from jaxsaerl.policies.saved import SavedPolicy
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Policy, Turn
 from jaxsaerl.settings.environment import PolicySettings
 
 

@@ -81,8 +81,9 @@ def parse_log(text: bytes) -> RunLog:
         return Trace(*(column[whole & present] for column in (frames, seconds, values)))
 
     correlation = trace(b"surrogate_correlation")
-    # saerl's `return_mean` leaves out its population, which may be what the run saves.
-    training = trace(b"validation_return" if b'"turn"' in text else b"return_mean")
+    # Beside a learner, `return_mean` leaves out the population, which may be what the run saves.
+    has_two_sides = len(trace(b"population_frames").values) > 0
+    training = trace(b"validation_return" if has_two_sides else b"return_mean")
     return RunLog(
         tests=trace(b"test_return"),
         training=training.thinned(_RETURN_POINTS),

@@ -12,7 +12,7 @@ import numpy as np
 from jaxsaerl.base.errors import RunError
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.envs.base import LONGEST_EPISODE, Environment
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Turn
 from jaxsaerl.runtime import hardware
 
 Array = Any

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsaerl.base.arrays import where
 from jaxsaerl.envs.base import OUTCOME, TRUNCATED, CompiledEnvironment, is_valid, like
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Turn
 from jaxsaerl.rollout.base import (
     Act,
     Envs,

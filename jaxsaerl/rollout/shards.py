@@ -24,7 +24,7 @@ from jaxsaerl.envs.base import (
     TracedStep,
     is_valid,
 )
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Turn
 from jaxsaerl.rollout.base import (
     Actor,
     Episodes,

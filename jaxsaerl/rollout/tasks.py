@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsaerl.envs.families import PooledSimulator, Simulator, StatePool, StepOutcome, TaskFamily
 from jaxsaerl.maml import Params
-from jaxsaerl.policies.gaussian import Policy
+from jaxsaerl.policies.network import Distribution
 from jaxsaerl.rollout.base import Transition
 from jaxsaerl.runtime import hardware, hosts
 from jaxsaerl.runtime.compilation import jit, staged
@@ -83,7 +83,12 @@ def _step_live(simulator: Simulator, last: Any, actions: jax.Array, live: jax.Ar
 
 
 def play_tasks(
-    family: TaskFamily, policy: Policy, rollouts: int, params: Params, goals: Any, keys: jax.Array
+    family: TaskFamily,
+    policy: Distribution,
+    rollouts: int,
+    params: Params,
+    goals: Any,
+    keys: jax.Array,
 ) -> tuple[Transition, Summary]:
     """The rollouts of T tasks on a compiled simulator. Pure, with a leading [T] throughout."""
     simulator, shape = family.simulator, (len(keys), rollouts)
@@ -120,7 +125,7 @@ def play_tasks(
 class _PooledPlayer:
     """`play_tasks` on a simulator that is stepped from the host."""
 
-    def __init__(self, family: TaskFamily, policy: Policy, rollouts: int) -> None:
+    def __init__(self, family: TaskFamily, policy: Distribution, rollouts: int) -> None:
         simulator = family.simulator
         assert isinstance(simulator, PooledSimulator)
         self._simulator, self._rollouts = simulator, rollouts
@@ -167,7 +172,7 @@ class _PooledPlayer:
 class TaskCollector:
     """Plays tasks in equal groups, at most `chunk` on a device, so one compilation serves all."""
 
-    def __init__(self, family: TaskFamily, policy: Policy, rollouts: int, chunk: int) -> None:
+    def __init__(self, family: TaskFamily, policy: Distribution, rollouts: int, chunk: int) -> None:
         def play(*tasks: Any) -> Any:
             return hardware.spread(lambda own: play_tasks(family, policy, rollouts, *own), tasks)
 

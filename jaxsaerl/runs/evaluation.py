@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.base.estimates import mean_of_known
-from jaxsaerl.base.files import plain
-from jaxsaerl.policies.saved import SavedPolicy
+from jaxsaerl.base.files import SavedPolicy, plain
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.settings import own
 from jaxsaerl.settings.catalogue import parse_env

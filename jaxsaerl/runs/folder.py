@@ -13,7 +13,7 @@ import filelock
 
 from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.policies.saved import SavedPolicy, write_policy
+from jaxsaerl.base.files import SavedPolicy, write_policy
 from jaxsaerl.runs import migrate
 
 _CONFIG_KEYS = {"kind": str, "algorithm": str, "settings": dict, "versions": dict}

@@ -13,8 +13,9 @@ from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.runs import job
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.settings import own, unread
+from jaxsaerl.settings import own
 from jaxsaerl.settings.fields import Frames, check, flag, names, refuse_unknown
+from jaxsaerl.settings.parts import refuse_unread
 from jaxsaerl.settings.run import LaunchSettings, parse_seeds
 
 if TYPE_CHECKING:
@@ -164,7 +165,7 @@ def train_seeds(
         if not all(saved.values()):
             source()  # To find a fault in it before any writing.
         if not own.is_own(algorithm):
-            unread.refuse(made.settings, launch.given)
+            refuse_unread(made.settings, launch.given)
         seeds = []
         for seed, folder in folders.items():
             values, old = made.settings | {"seed": seed}, saved[seed]

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 from jaxsaerl.base.errors import InputError
+from jaxsaerl.runtime import hardware
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
@@ -48,8 +49,6 @@ def host_bytes() -> int:
 
 def device_bytes() -> int:
     """Memory of one device."""
-    from jaxsaerl.runtime import hardware
-
     return (hardware.devices()[0].memory_stats() or {}).get("bytes_limit") or host_bytes()
 
 

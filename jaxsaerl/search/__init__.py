@@ -1,1 +1,1 @@
-"""PE-SAERL's parts, with their states: searches, embeddings and surrogates."""
+"""The parts of evolution, with their states: searches, embeddings, surrogates and the elite."""

@@ -109,19 +109,17 @@ class Config(EnvSettings, BudgetSettings, RunSettings, EliteSettings, PolicySett
 class LearnerConfig(OffPolicySettings, CriticSettings, Config):
     """What `sac`, `dqn` and `saerl` have in common."""
 
+    preset: ClassVar = {"n_step": None}
+
 
 @dataclass(frozen=True, kw_only=True)
 class SacConfig(ActorCriticSettings, CriticNetworkSettings, LearnerConfig):
     """the learner alone, for continuous actions: a soft actor-critic with CrossQ's critics"""
 
-    preset: ClassVar = dict.fromkeys(["n_step", "target_rate", "critic_norm", "twin_critics"])
-
 
 @dataclass(frozen=True, kw_only=True)
 class DqnConfig(QLearnerSettings, LearnerConfig):
     """the learner alone, for discrete actions: a dueling Q-network"""
-
-    preset: ClassVar = dict.fromkeys(["n_step", "target_rate"])
 
 
 @dataclass(frozen=True, kw_only=True)

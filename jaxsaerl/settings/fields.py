@@ -8,7 +8,7 @@ import math
 import numbers
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from decimal import Decimal
 from functools import cache
 from types import NoneType, UnionType
@@ -144,9 +144,12 @@ class Settings:
         rules = _rules(type(self))  # type: ignore[arg-type]
         for field in fields(self):
             value = getattr(self, field.name)
-            left_open = value is None and getattr(self, "preset", {}).get(field.name, 0) is None
-            if value is not field.default and not left_open:
+            if value is not field.default:
                 object.__setattr__(self, field.name, check(field.name, rules[field.name], value))
+
+    def filled(self, standard: Mapping[str, Any]) -> Self:
+        """With the `standard` values of the settings that it leaves open."""
+        return replace(self, **{k: v for k, v in standard.items() if getattr(self, k, 0) is None})
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:

@@ -1,6 +1,6 @@
 """Settings of the learners, `saerl`'s population, PPO and A3C, and their standard values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from jaxsaerl.base.errors import InputError
@@ -8,26 +8,13 @@ from jaxsaerl.settings.fields import AUTO, Count, Range, Settings
 
 # Longer returns bias the values, but carry the news of a fall back sooner.
 N_STEP_WITH_TERMINATIONS = 3
-ENVS_A_BATCH, REPLAY_SIZE = 32, 100_000
-_SAC = {
-    "hidden": [128, 128],
-    "critic_hidden": [128, 128],
-    "activation": "relu",
-    "layer_norm": False,
-}
-_SAC |= {"critic_updates": 3.0, "actor_delay": 3, "critic_norm": "batch", "twin_critics": True}
-_SAC |= {"target_rate": 0.02, "batch_size": 64, "num_envs": 2, "random_frames": 5000}
-_SAC |= {"learning_rate": 1e-3, "envs_a_batch": ENVS_A_BATCH, "replay_size": 250_000}
-_DQN = {"activation": "relu", "layer_norm": True, "batch_size": 64, "learning_rate": 1e-3}
-_DQN |= {
-    "num_envs": 16,
-    "critic_updates": 1 / 16,
-    "random_frames": 5000,
-    "envs_a_batch": ENVS_A_BATCH,
-    "replay_size": REPLAY_SIZE,
-    "n_step": 3,
-    "target_rate": 0.02,
-}
+_ANY_CRITIC = {"target_rate": 0.02, "envs_a_batch": 32, "replay_size": 100_000, "batch_size": 64}
+_LEARNER = _ANY_CRITIC | {"activation": "relu", "learning_rate": 1e-3, "random_frames": 5000}
+_SAC = _LEARNER | {"hidden": [128, 128], "layer_norm": False, "num_envs": 2, "replay_size": 250_000}
+_SAC |= {"critic_hidden": [128, 128], "critic_norm": "batch", "twin_critics": True}
+_SAC |= {"critic_updates": 3.0, "actor_delay": 3}
+_DQN = _LEARNER | {"layer_norm": True, "num_envs": 16, "critic_updates": 1 / 16, "n_step": 3}
+_SURROGATE = _ANY_CRITIC | {"critic_norm": "layer", "twin_critics": False}
 STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     "sac": {
         "vector": _SAC,
@@ -50,9 +37,9 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
     },
     # The critic as a surrogate.
     "pe-saerl": {
-        "vector": {"critic_hidden": [64, 64], "batch_size": 64},
-        "image": {"critic_hidden": [64], "batch_size": 32},
-        "atari": {"critic_hidden": [256], "batch_size": 32},
+        "vector": _SURROGATE | {"critic_hidden": [64, 64]},
+        "image": _SURROGATE | {"critic_hidden": [64], "batch_size": 32},
+        "atari": _SURROGATE | {"critic_hidden": [256], "batch_size": 32},
     },
 }
 
@@ -73,8 +60,8 @@ class CriticSettings(Settings):
     n_step: Annotated[int, Range(1, 100)] | None = 5
     """Real rewards in a target before the critic's own estimate. By default sac
     takes 1, and 3 while its replay buffer holds a termination. dqn takes 3, and 20 on Atari."""
-    target_rate: Annotated[float, Range(1e-6, 1)] = 0.02
-    """The share of its gap that a target network closes at each update."""
+    target_rate: Annotated[float, Range(1e-6, 1)] = AUTO
+    """The share of its gap that a target network closes at each update. Usually 0.02."""
     replay_size: Annotated[int, Range(1024, 2**30)] = AUTO
     """Steps that the replay buffer holds. By default 100,000, and 250,000 for sac's learner."""
 
@@ -85,9 +72,9 @@ class CriticNetworkSettings(Settings):
 
     critic_hidden: tuple[int, ...] | None = None
     """Widths of its dense layers."""
-    critic_norm: Literal["layer", "batch"] = "layer"
+    critic_norm: Literal["layer", "batch"] = AUTO
     """Their normalisation. With batch there is no target network, as in CrossQ."""
-    twin_critics: bool = False
+    twin_critics: bool = AUTO
     """Take the lesser of two critics' targets."""
 
 
@@ -171,9 +158,8 @@ class PopulationSettings(Settings):
 
 
 def standard_population(given: Any, pictures: bool, atari: bool) -> dict[str, Any]:
-    """The values of the settings that `given` leaves open."""
     population = given.population or max(6, (given.num_envs or 0) // _MEMBERS_AN_ENV)
-    standard = {
+    return {
         "population": population,
         "num_envs": population // _MEMBERS_AN_ENV if population > _LARGE else None,
         "candidates": 4,
@@ -181,7 +167,6 @@ def standard_population(given: Any, pictures: bool, atari: bool) -> dict[str, An
         "inject_actor": pictures,
         "stall_frames": ATARI_STALL_FRAMES * atari,
     }
-    return {name: value for name, value in standard.items() if getattr(given, name) is None}
 
 
 Weight = Annotated[float, Range(0, 1e6)]
@@ -233,8 +218,7 @@ class GradientSettings(Settings):
     """A longer gradient is shortened to this."""
 
     def resolved(self, algorithm: str, kind: str) -> Self:
-        standard = _STANDARD[algorithm][kind]
-        return replace(self, **{k: v for k, v in standard.items() if getattr(self, k) is None})
+        return self.filled(_STANDARD[algorithm][kind])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,21 @@
-"""The settings of an assembly: which parts go together, and the defaults that depend on others."""
+"""The settings of an assembly: which parts go together, their defaults, and what none reads."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.settings.environment import PolicySettings, RolloutSettings
+from jaxsaerl.settings.fields import flag, names
 from jaxsaerl.settings.learner import (
     ATARI_STALL_FRAMES,
-    ENVS_A_BATCH,
-    REPLAY_SIZE,
     STANDARD,
+    ActorCriticSettings,
     CriticNetworkSettings,
     CriticSettings,
+    QLearnerSettings,
     RlActorSettings,
 )
 from jaxsaerl.settings.own import is_own
@@ -234,33 +235,20 @@ class Parts(NamedTuple):
     def rollouts(self, given: RolloutSettings, atari: bool) -> RolloutSettings:
         """`given` with its defaults. A search that compares across generations must average over
         the starts, but Atari's episodes are too long for that: only the elite gets more."""
-        centred = is_centred(self.search.search)
-        return replace(
-            given,
-            episodes=given.episodes or (1 if centred or atari else 3),
-            stall_frames=_first(given.stall_frames, ATARI_STALL_FRAMES * atari),
-        )
+        episodes = 1 if is_centred(self.search.search) or atari else 3
+        return given.filled({"episodes": episodes, "stall_frames": ATARI_STALL_FRAMES * atari})
 
     def resolved(self, policy: PolicySettings, size: int, kind: str = "vector") -> "Parts":
         """These settings with every open choice made, for policies of `size` weights."""
         parts = self._replace(
             embedding=self._resolve_embedding(size), surrogate=self._resolve_use()
         )
-        rates = _rates(policy)
-        standard = STANDARD["pe-saerl"][kind]
-        critic = replace(
-            self.critic,
-            critic_updates=self.critic.critic_updates or rates.critic_updates,
-            batch_size=self.critic.batch_size or standard["batch_size"],
-            replay_size=self.critic.replay_size or REPLAY_SIZE,
-            envs_a_batch=self.critic.envs_a_batch or ENVS_A_BATCH,
-        )
-        hidden = _first(self.critic_network.critic_hidden, standard["critic_hidden"])
+        standard = STANDARD["pe-saerl"][kind] | _rates(policy)._asdict()
         return parts._replace(
             search=parts._resolve_search(policy),
-            critic=critic,
-            critic_network=replace(self.critic_network, critic_hidden=hidden),
-            actor=replace(self.actor, actor_rate=_first(self.actor.actor_rate, rates.actor_rate)),
+            critic=self.critic.filled(standard),
+            critic_network=self.critic_network.filled(standard),
+            actor=self.actor.filled(standard),
         )
 
     def _resolve_embedding(self, size: int) -> EmbeddingSettings:
@@ -320,3 +308,57 @@ class Parts(NamedTuple):
             step_size=step_size,
             learning_rate=_first(given.learning_rate, rate),
         )
+
+
+def _unread_by_parts(parts: Parts) -> Iterable[str]:
+    search, surrogate = parts.search.search, parts.surrogate.surrogate
+    embedding, subspace = parts.embedding.embedding, parts.embedding.decoding == "subspace"
+    ncs, critic = search == "ncs", surrogate == "critic"
+    refreshed = parts.reads_codes and embedding not in ("random", "none")
+    learned = embedding if parts.reads_codes or critic else None
+    model = surrogate == "model"
+    of_the_critic = {*names(CriticSettings, CriticNetworkSettings)} - {"replay_size"}
+    read = {
+        ("acceptance", "epoch", "diversity_weight", "step_size_rate"): ncs,
+        ("learning_rate",): search not in ("ncs", "ces"),
+        ("step_size_range",): search != "ces",
+        ("embedding",): learned or embedding in ("random", "none"),
+        ("code_size",): parts.uses_matrix or learned == "autoencoder",
+        ("code_bound",): ncs and subspace,
+        ("phase",): subspace and not model,
+        ("probes",): critic or learned == "behaviour",
+        ("refresh",): refreshed,
+        ("candidates",): surrogate != "none" and not model,
+        ("trust", "spoil"): not model,
+        ("archive_size",): refreshed or (parts.reads_codes and not is_own(surrogate)),
+        ("neighbours", "fuzziness"): surrogate == "fuzzy",
+        ("optimism",): surrogate == "gaussian-process",
+        (*of_the_critic, "target_noise"): critic,
+        ("replay_size",): critic or model,
+        ("actor_rate",): parts.has_actor,
+    }
+    return (name for group, used in read.items() if not used for name in group)
+
+
+def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
+    """Those of `given` that a run with these resolved `settings` ignores."""
+    ignored = {*_unread_by_parts(Parts.pick(settings))} if "search" in settings else set()
+    if "population_share" in settings:  # Only one of the two learners runs.
+        discrete = settings["critic_hidden"] is None
+        other = (ActorCriticSettings, CriticNetworkSettings) if discrete else (QLearnerSettings,)
+        ignored |= {*names(*other), "chunk"}
+    if str(settings.get("env")).startswith(("gymnax:", "brax:")):
+        ignored.add("threads")
+    if settings.get("critic_norm") == "batch" and settings["critic_hidden"] is not None:
+        ignored.add("target_rate")
+    if settings.get("optimizer"):
+        ignored.add("learning_rate")
+    # These two resolve to nothing where they do not apply.
+    ignored |= {name for name in ("physics", "compress_observations") if not settings.get(name)}
+    return [name for name in given if name in ignored]
+
+
+def refuse_unread(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    asked = (name for name, value in given.items() if value is not None and value is not False)
+    if found := unread(settings, asked):
+        raise InputError(f"nothing in this run reads {', '.join(map(flag, found))}. Leave it out.")

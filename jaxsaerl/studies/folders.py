@@ -27,7 +27,7 @@ from jaxsaerl.runs.training import with_source
 from jaxsaerl.settings import meta, own
 from jaxsaerl.settings.environment import EnvSettings
 from jaxsaerl.settings.fields import flag, flatten
-from jaxsaerl.settings.unread import unread
+from jaxsaerl.settings.parts import unread
 from jaxsaerl.studies.grid import Cell, StudyFile
 
 # Runs that differ only in these are the same but for their luck and their rounding.

@@ -21,7 +21,7 @@ from jaxsaerl.deploy.film import Clip, Film, FilmSettings, Pace, write_film
 from jaxsaerl.deploy.scenes import BLUE, GREEN, ORANGE, View, each
 from jaxsaerl.meta.models import AdaptedPolicy, MamlModels, Scaling
 from jaxsaerl.meta.tester import Tester
-from jaxsaerl.policies.gaussian import GaussianPolicy
+from jaxsaerl.policies.network import GaussianPolicy
 from jaxsaerl.runs.folder import RunFolder
 
 META = Path(__file__).parents[1] / "saved_runs" / "1-meta"

@@ -13,15 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsaerl.envs.base import Box, masked
-from jaxsaerl.evolution.allocation import LEARNER, Owners, margin
-from jaxsaerl.evolution.elite import Candidate
 from jaxsaerl.learner.experience import Experience, standardised
 from jaxsaerl.learner.learners import Learner
 from jaxsaerl.learner.replay import Replay
 from jaxsaerl.policies.normaliser import Moments, pooled
-from jaxsaerl.policies.policy import Context, Policy
-from jaxsaerl.policies.turn import Turn
+from jaxsaerl.policies.policy import Context, Policy, Turn
 from jaxsaerl.runtime import loops, memory
+from jaxsaerl.search.allocation import LEARNER, Owners, margin
+from jaxsaerl.search.elite import Candidate
 from jaxsaerl.search.head import HeadEmbedding, HeadSpace
 from jaxsaerl.search.surrogates import TrackRecord
 from jaxsaerl.settings.algorithms import SaerlConfig

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.evolution.elite import Candidate
 from jaxsaerl.runtime import loops
+from jaxsaerl.search.elite import Candidate
 
 _MOST_ROUNDS, _EPISODES_A_LEVEL = 4, 8
 # Training's frames between two validations, for each frame of the first.
@@ -44,13 +44,6 @@ class Validated(NamedTuple):
         return jnp.nanstd(self.returns)
 
 
-@jax.jit
-def moving_level(level: Any, episodes: Any, mean_return: Any) -> jax.Array:
-    """A running mean of training returns, after so many more `episodes` have ended."""
-    gain = jnp.nan_to_num((mean_return - level) * episodes / (episodes + _EPISODES_A_LEVEL / 2))
-    return jnp.where(jnp.isnan(level), mean_return, level + gain)
-
-
 class Trend(NamedTuple):
     """What the policy in training would score in validation now. A run can end at any time, and
     that policy is the one to save unless the elite is known to be better."""
@@ -60,8 +53,11 @@ class Trend(NamedTuple):
     estimate: Any = _UNKNOWN
     """Its last validation, and what `level` has gained since. Before the first, `level`."""
 
+    @jax.jit
     def after(self, episodes: Any, mean_return: Any) -> "Trend":
-        level = moving_level(self.level, episodes, mean_return)
+        share = episodes / (episodes + _EPISODES_A_LEVEL / 2)
+        gain = jnp.nan_to_num(share * (mean_return - self.level))
+        level = jnp.where(jnp.isnan(self.level), mean_return, self.level + gain)
         estimate = self.estimate + jnp.nan_to_num(level - self.level)
         return Trend(level, jnp.where(jnp.isnan(estimate), level, estimate))
 
