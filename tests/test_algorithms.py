@@ -201,6 +201,23 @@ def test_your_own_optimiser_takes_every_step(name):
     assert moved == [False, True]
 
 
+@pytest.mark.parametrize("name", SETTINGS)
+def test_init_and_step_trace_as_one_function(name):
+    algorithm = made(name)[0]
+    state, metrics = jax.eval_shape(lambda key: algorithm.step(algorithm.init(key)), KEYS[0])
+    assert state.frames.shape == metrics["frames"].shape == ()
+
+
+def test_one_seed_of_a_sweep_gives_its_flax_weights_and_a_file(tmp_path):
+    algorithm = js.algorithms.dqn("CartPole-v1", frames=100, network=Linen(2))
+    state = jax.tree.map(lambda x: x[1], jax.jit(jax.vmap(algorithm.init))(KEYS))
+    algorithm.save(state, tmp_path / "new" / "one.npz")
+    seen = np.random.default_rng(0).normal(size=(20, 4))
+    wanted = Linen(2).apply(algorithm.params(state), seen).argmax(axis=1)
+    policy = js.load_policy(tmp_path / "new" / "one.npz", network=Linen(2))
+    assert policy.batch(seen).tolist() == wanted.tolist() and len(set(wanted.tolist())) == 2
+
+
 def test_act_takes_a_mask_and_carries_a_memory():
     algorithm = js.algorithms.ncs(partial(Doors, 3), frames=1, history=2, workers=1)
     state = algorithm.init(KEYS[0])

@@ -91,8 +91,7 @@ def test_a_target_sums_each_branchs_best_allowed_value():
     critic = Critic(env, Layers((), (), 5, False, None), 1, 0.0, huber_delta=100)
     state = critic.init(jax.random.key(0))
     # A value of 4, and advantages whose means are 0: the choices are worth 3, 1 and 0, 4.
-    layer = {"kernel": jnp.zeros((1, 5)), "bias": jnp.array([4.0, 1, -1, -2, 2])}
-    params = [{"params": {"Dense_0": layer}}]
+    params = jnp.array([[4.0, 1, -1, -2, 2, *[0] * 5]])  # The biases, and then the kernel.
     state, seen, one = state._replace(params=params, targets=params), jnp.zeros((1, 1)), jnp.ones(1)
     batch = Batch(seen, jnp.array([[1, 0]]), 0 * one, one, seen, one > 0)
     assert critic.update(state, batch, 0.0)[1] == (7 - 1) ** 2 / 2

@@ -184,8 +184,8 @@ def one_step_episodes(actions, rewards, terminal):
 def fitted(space, settings, updates, twins=False):
     policy = Policy(LINEAR, spaces((1,), space))
     settings, shape = (
-        replace(settings, batch_size=64, envs_a_batch=32),
-        CriticNetworkSettings(critic_hidden=(64, 64), twin_critics=twins),
+        replace(settings, batch_size=64, envs_a_batch=32, target_rate=0.02),
+        CriticNetworkSettings(critic_hidden=(64, 64), critic_norm="layer", twin_critics=twins),
     )
     critic = CriticSurrogate(policy, Critic.beside(policy, settings, shape), settings, 4, 0.2)
 

@@ -72,7 +72,7 @@ def test_it_resumes_exactly_and_works_when_the_buffer_has_wrapped_round(tmp_path
     js.resume(tmp_path / "parts", frames=4000)
     assert results(tmp_path / "parts")[1] == results(tmp_path / "whole")[1]
     wrapped = [line for line in metrics(tmp_path / "whole") if line["frames"] > 2000]
-    assert whole["test_return"] > 45 and any(line["reward_model"] for line in wrapped)
+    assert whole["test_return"] > 45 and all(line["reward_model"] for line in wrapped)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What all algorithms share: pure `init`, `step`, `run`, `act` and `evaluate` over one state."""
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsaerl.base import files
 from jaxsaerl.base.errors import InputError, RunError
 from jaxsaerl.base.estimates import mean_of_known
 from jaxsaerl.base.files import SavedPolicy
@@ -188,6 +190,8 @@ class Algorithm(ABC, Generic[Inner]):
         """One generation, or some thousand actions and their updates, and its metrics."""
         if self._blocks and not compilation.tracing():
             return self._blocks.one_step(state)  # The very program that `train` runs.
+        if compilation.tracing():  # Parts of it may be NumPy's, which no tracer can index.
+            state = jax.tree.map(jnp.asarray, state)
         inputs = Inputs(self.collector(state.seed), state.steps)
         inner, metrics = self.update(state.inner, inputs)
         if "frames" not in metrics or any(isinstance(x, Mapping | str) for x in metrics.values()):
@@ -243,6 +247,14 @@ class Algorithm(ABC, Generic[Inner]):
         vector, context = self.current_policy(state)
         with closing(self._new_collector(seed_of(key))) as collector:
             return jnp.asarray(collector.episodes(request, vector[None], context, 0).returns[0])
+
+    def params(self, state: State[Inner]) -> Any:
+        """The policy's Flax variables, for observations that have been normalised."""
+        return self.policy.variables(*self.current_policy(state))
+
+    def save(self, state: State[Inner], path: str | os.PathLike[str]) -> None:
+        """Write the policy as a .npz file, for `load_policy` and `export`."""
+        files.save_policy(path, self.saved(state))
 
     def close(self) -> None:
         """Free the simulators, and make a step under way on another thread end soon."""

@@ -235,6 +235,10 @@ class Maml(Algorithm[MetaState]):
     def policy_of(self, inner: MetaState) -> tuple[Params, Any]:
         return take(inner.models, np.zeros(1, int)), None
 
+    def params(self, state: State[MetaState]) -> Any:
+        """The base model's."""
+        return {"params": take(state.inner.models, 0)}
+
     def act(self, state: State[MetaState], observation: Any, **options: Any) -> jax.Array:
         """The base model's mean action, before it has adapted."""
         mean = self.sampler.policy(take(state.inner.models, 0), jnp.asarray(observation)).mean

@@ -143,3 +143,12 @@ def policy_file(path: Any) -> Path:
     if file.name == "policy.npz" and file.with_name("config.json").exists():
         raise InputError(f"{file} is a run's own policy. Choose another name.")
     return file
+
+
+def save_policy(path: Any, policy: SavedPolicy) -> None:
+    file = policy_file(path)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_policy(file, policy)
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}. Choose another.") from None

@@ -206,7 +206,8 @@ class WorkerPool(Pool):
 
 def find_spec(name: str) -> Any:
     if name not in gymnasium.registry:
-        raise unknown("Gymnasium environment", name, gymnasium.registry)
+        error = unknown("Gymnasium environment", name, gymnasium.registry)
+        raise InputError(f"{error} One that a package registers is gymnasium:MODULE:{name}.")
     return gymnasium.registry[name]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -184,11 +185,11 @@ def flattened(tree: Any) -> jax.Array:
 
 def by_layers(optimizer: Any, network: Flat) -> optax.GradientTransformation:
     """The user's `optimizer` on flat weights. It sees them nested, as its masks need."""
-    nested = network.nested
+    nested = partial(jax.tree.map, network.nested)
 
-    def update(gradient: jax.Array, state: Any, weights: jax.Array) -> tuple[jax.Array, Any]:
+    def update(gradient: Any, state: Any, weights: Any) -> tuple[Any, Any]:
         changes, state = optimizer.update(nested(gradient), state, nested(weights))
-        return flattened(changes).reshape(weights.shape), state
+        return jax.tree.map(lambda x, own: flattened(own).reshape(x.shape), weights, changes), state
 
     return optax.GradientTransformation(lambda weights: optimizer.init(nested(weights)), update)
 

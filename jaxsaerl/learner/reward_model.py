@@ -28,6 +28,8 @@ _PENALTIES = np.logspace(-4, 3, 15, dtype=np.float32)
 _CLEARLY = 0.5
 # Of the returns' own variance. Below this, both accounts are as good as exact.
 _NEGLIGIBLE = 0.005
+# Of their squares. Where all are equal, both errors are only rounding.
+_ROUNDING = 1e-6
 
 
 class Fitted(NamedTuple):
@@ -94,7 +96,9 @@ class RewardModel:
         at_a_limit = (last & ~rows.terminated & (rows.rewards != 0)).any()
         mean = returns.sum() / jnp.sum(weight > 0)
         negligible = _NEGLIGIBLE * jnp.sum(((returns - mean) / size * weight) ** 2)
-        used = errors[0] + negligible < jnp.where(at_a_limit, 1 / _CLEARLY, _CLEARLY) * errors[1]
+        rounding = _ROUNDING * jnp.sum((returns / size * weight) ** 2)
+        most = jnp.where(at_a_limit, errors[1] / _CLEARLY + rounding, errors[1] * _CLEARLY)
+        used = errors[0] + negligible < most
         return Fitted(used, weights[0], moments, self._unit(experience, moments, weights[0]))
 
     def unused(self, experience: Experience) -> Fitted:

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from numpy.typing import ArrayLike
 
 from jaxsaerl.base.errors import InputError
-from jaxsaerl.base.files import SavedPolicy, policy_file, write_policy
+from jaxsaerl.base.files import SavedPolicy, save_policy
 from jaxsaerl.envs.base import Box, Environment
 from jaxsaerl.envs.families import GoalSpace, GymnasiumTasks, TaskFamily
 from jaxsaerl.maml import Gaussian, Params
@@ -248,9 +248,4 @@ class AdaptedPolicy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write its mean action as a .npz file, for `load_policy` and `export`."""
-        file = policy_file(path)
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_policy(file, as_plain_policy(self.network, self.params, self.spaces))
-        except OSError as error:
-            raise InputError(f"cannot write {file}: {error.strerror}. Choose another.") from None
+        save_policy(path, as_plain_policy(self.network, self.params, self.spaces))

@@ -23,7 +23,7 @@ _BAR_SECONDS, _LOG_SECONDS = 0.2, 5.0
 _SHOWN = {
     "return_mean": "mean",
     "best_return": "best",
-    "validation_return": "elite",
+    "validation_return": "policy",
     "test_return": "test",
 }
 notices = logging.getLogger("jaxsaerl.progress")

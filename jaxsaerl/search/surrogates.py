@@ -30,7 +30,7 @@ class Played(NamedTuple):
 
     codes: jax.Array
     returns: jax.Array
-    """Not finite for one that failed, which must be left out."""
+    """Not finite for one that failed, and for padding. Those must be left out."""
     generations: jax.Array
     """When each played. Those of one generation had the same starts."""
     transitions: Any = None

@@ -9,6 +9,7 @@ import inspect
 import logging
 import os
 import re
+import shlex
 import sys
 import zlib
 from collections.abc import Callable, Mapping
@@ -196,9 +197,11 @@ def part(setting: str, name: Any, *members: str) -> Any:
     """The object that `name` stands for, which must have these `members`."""
     shown = repr(name.removeprefix(CUSTOM))
     if not isinstance(name, Own):
+        typed = name.removeprefix(CUSTOM)
+        option = shlex.quote(typed) if ":" in typed else "module:function"
         raise InputError(
             f"this run's {setting}, {shown}, is your own code, which a run never loads. Give it "
-            f"again: `{setting}=...` in Python, or --{setting} module:function."
+            f"again: `{setting}=...` in Python, or --{setting} {option}."
         )
     try:
         made = name.make()

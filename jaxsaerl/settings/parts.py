@@ -361,4 +361,6 @@ def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
 def refuse_unread(settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     asked = (name for name, value in given.items() if value is not None and value is not False)
     if found := unread(settings, asked):
-        raise InputError(f"nothing in this run reads {', '.join(map(flag, found))}. Leave it out.")
+        replaced = "learning_rate" in found and settings.get("optimizer")
+        fix = "Your optimizer has its own rate" if replaced else "Leave it out"
+        raise InputError(f"nothing in this run reads {', '.join(map(flag, found))}. {fix}.")
