@@ -210,12 +210,26 @@ def test_init_and_step_trace_as_one_function(name):
 
 def test_one_seed_of_a_sweep_gives_its_flax_weights_and_a_file(tmp_path):
     algorithm = js.algorithms.dqn("CartPole-v1", frames=100, network=Linen(2))
-    state = jax.tree.map(lambda x: x[1], jax.jit(jax.vmap(algorithm.init))(KEYS))
+    states = jax.jit(jax.vmap(algorithm.init))(KEYS)
+    with pytest.raises(js.InputError, match="several seeds"):
+        algorithm.params(states)
+    state = jax.tree.map(lambda x: x[1], states)
     algorithm.save(state, tmp_path / "new" / "one.npz")
     seen = np.random.default_rng(0).normal(size=(20, 4))
     wanted = Linen(2).apply(algorithm.params(state), seen).argmax(axis=1)
     policy = js.load_policy(tmp_path / "new" / "one.npz", network=Linen(2))
     assert policy.batch(seen).tolist() == wanted.tolist() and len(set(wanted.tolist())) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "seen"),
+    [("maml", META, [0.1, 0.2]), ("goal_search", {"frames": 99, **CRITIC}, [0.1, 0.2, 1, -1])],
+)
+def test_a_meta_algorithms_file_acts_as_it_does(name, settings, seen, tmp_path):
+    algorithm = getattr(js.algorithms, name)("navigation", **settings)
+    algorithm.save(state := algorithm.init(KEYS[0]), tmp_path / "one.npz")
+    action = js.load_policy(tmp_path / "one.npz")(np.array(seen))
+    assert action.any() and np.allclose(action, algorithm.act(state, np.array(seen)), atol=1e-6)
 
 
 def test_act_takes_a_mask_and_carries_a_memory():

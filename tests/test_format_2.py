@@ -135,3 +135,10 @@ def test_saerl_goes_on_with_its_learner_replay_population_and_elite(name, tmp_pa
     before = steps(old, "learning/experience/store/")
     after = steps(new, "inner/learning/experience/store/")
     assert after <= before and len(after) >= len(before) - 8 > 100
+
+
+def test_an_open_n_step_does_not_take_a_newer_default():
+    saved = RunFolder(SAVED / "2-sac").read_config()["settings"]
+    control = saved | {"env": "envpool:PendulumSwingup-v1", "n_step": None}
+    assert prepare("sac", control).config.n_step is None
+    assert prepare("sac", control | {"env_format": None}).config.n_step == 2

@@ -254,7 +254,11 @@ class Algorithm(ABC, Generic[Inner]):
 
     def save(self, state: State[Inner], path: str | os.PathLike[str]) -> None:
         """Write the policy as a .npz file, for `load_policy` and `export`."""
-        files.save_policy(path, self.saved(state))
+        files.save_policy(path, self.acting(state))
+
+    def acting(self, state: State[Inner]) -> SavedPolicy:
+        """What `act` does, as plain data. A run saves more, if its models must adapt."""
+        return Algorithm.saved(self, state)
 
     def close(self) -> None:
         """Free the simulators, and make a step under way on another thread end soon."""
@@ -287,7 +291,7 @@ class Algorithm(ABC, Generic[Inner]):
         def alone(state: State, limit: Limit) -> tuple[State, list[Metrics]]:
             if not limit.steps:
                 return state, []
-            state, metrics = self.step(state)
+            state, metrics = self.step(hardware.replicate(state) if self.compiled else state)
             return state, [{name: np.asarray(value).tolist() for name, value in metrics.items()}]
 
         if self._blocks:
@@ -331,6 +335,11 @@ class Algorithm(ABC, Generic[Inner]):
 
     def current_policy(self, state: State[Inner]) -> tuple[Any, Context]:
         """The latest policy, unless validation has shown an earlier one to be better."""
+        if np.ndim(state.seed):
+            raise InputError(
+                "this state holds several seeds. Use `vmap`, or take one with "
+                "`jax.tree.map(lambda x: x[0], states)`."
+            )
         vector, context = self.policy_of(state.inner)
         if kept := state.validation:
             latest = Candidate(vector, context.moments)
@@ -385,7 +394,8 @@ class Algorithm(ABC, Generic[Inner]):
     @property
     def cpu_options(self) -> Mapping[str, Any] | None:
         """For XLA, when it compiles `step` as one program."""
-        work = self.config.schedule_frames * (self.policy.size + self.env.env_bytes)
+        frames = self.config.schedule_frames or self.config.frames
+        work = frames * (self.policy.size + self.env.env_bytes)
         return compilation.BRIEF if work <= _BRIEF_RUN else None
 
     @cached_property

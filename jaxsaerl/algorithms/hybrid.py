@@ -128,6 +128,7 @@ class Saerl(Algorithm[SaerlState]):
         owners = loops.choose(restarts, owners.without_members(), owners)
 
         news = restarts | (told.returns.count != state.population.returns.count).any()
+        news |= jnp.isinf(returns).any()
         known = learning.learner, learning.experience, owners.current, standing.recent.variance
         ask = partial(search.ask, key(_ASK), population, *known)
         population, correlation = loops.when(news, ask, (population, jnp.float32(jnp.nan)))

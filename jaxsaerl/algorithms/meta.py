@@ -35,7 +35,7 @@ from jaxsaerl.envs.locomotion import built_in_family
 from jaxsaerl.esnps import partition
 from jaxsaerl.maml import LineSearch, Params, Task, outer_step
 from jaxsaerl.meta.goal_search import GoalSearcher
-from jaxsaerl.meta.models import GoalPolicy, MamlModels, Scaling
+from jaxsaerl.meta.models import GoalPolicy, MamlModels, Scaling, as_plain_policy
 from jaxsaerl.meta.sampler import (
     MetaStream,
     Sampler,
@@ -258,6 +258,10 @@ class Maml(Algorithm[MetaState]):
         size, models = self.family.observation_size, self.scaling.folded(state.inner.models)
         about = state.inner.iterations, self.regions, self.scaling
         return MamlModels(self.network, size, models, *about).pack()
+
+    def acting(self, state: State[MetaState]) -> SavedPolicy:
+        models = MamlModels.unpack(self.saved(state))
+        return as_plain_policy(models.network, models.base, models.spaces)
 
     @property
     def settings(self) -> dict[str, Any]:

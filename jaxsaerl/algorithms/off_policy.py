@@ -152,7 +152,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         first, last = self.config.n_step, self.config.final_n_step
         if not (first and last):
             return None
-        return jnp.round(first * (last / first) ** jnp.minimum(2 * self._progress(rounds), 1))
+        return jnp.round(first * (last / first) ** self._progress(rounds))
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def explore(self, seed: Any, explorer: Explorer, *now: Any) -> tuple[jax.Array, None]:
@@ -236,6 +236,8 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             standard["critic_updates"] = max(standard["critic_updates"], enough)
         moot = {"hidden", "activation", "layer_norm"} if is_own(network) else set()
         moot |= {"final_n_step"} if config.n_step else set()
+        if config.env_format and cls.name == "sac":  # An older run's open one stays open.
+            moot.add("n_step")
         config = config.filled({name: standard[name] for name in standard.keys() - moot})
         if config.final_n_step and config.final_n_step > (config.n_step or 0):
             raise InputError("--final-n-step needs an --n-step that is at least as large.")
@@ -289,7 +291,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def _first_weights(self, seed: Any) -> Weights:
         return self.learner.init(key_for(seed, Stream.TRAIN, _INIT, 0))
 
-    @compilation.method(compilation.ONCE)
+    @compilation.method(compilation.BRIEF)
     def _no_experience(self) -> Experience:
         return Experience.none_yet(self.replay, self.policy)
 

@@ -26,7 +26,11 @@ ONE_CORE_WITH_BARRIERS = ONE_CORE | {
 }
 # For a program that runs briefly. It compiles in under half the time, and takes up to 1.6 times as
 # long to run.
-BRIEF = ONE_CORE | {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
+BRIEF = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+    CPU_FUSIONS: ONE_CORE[CPU_FUSIONS],
+}
 # For a program that runs once and on few numbers: it compiles in a third of the time.
 ONCE = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 _CACHE_BYTES = 2**31

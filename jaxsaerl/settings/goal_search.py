@@ -31,7 +31,7 @@ GROUPS: tuple[type[Settings], ...] = (
     *(learner.ActorCriticSettings, learner.CriticSettings, learner.CriticNetworkSettings),
 )
 # The bodies' steps are short, so neighbouring ones are alike and need fewer updates than sac's.
-PRESET = {"critic_norm": "batch", "twin_critics": True, "replay_size": 500_000}
+PRESET: dict[str, Any] = {"replay_size": 500_000}
 PRESET |= {"num_envs": 8, "critic_updates": 0.5, "batch_size": 128, "actor_delay": 2}
 
 

@@ -33,7 +33,7 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
         # ones then tell the actions apart.
         "atari": _DQN
         | {"batch_size": 32, "random_frames": 8000, "learning_rate": 3e-4}
-        | {"n_step": 20, "final_n_step": 3},
+        | {"critic_updates": 1 / 8, "n_step": 20, "final_n_step": 3},
     },
     # The critic as a surrogate.
     "pe-saerl": {
@@ -73,9 +73,11 @@ class CriticNetworkSettings(Settings):
     critic_hidden: tuple[int, ...] | None = None
     """Widths of its dense layers."""
     critic_norm: Literal["layer", "batch"] = AUTO
-    """Their normalisation. With batch there is no target network, as in CrossQ."""
+    """Their normalisation. With batch there is no target network, as in CrossQ. By default
+    layer, but batch for sac's learner outside DeepMind Control."""
     twin_critics: bool = AUTO
-    """Take the lesser of two critics' targets."""
+    """Take the lesser of two critics' targets. On by default for sac's learner
+    outside DeepMind Control."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +100,8 @@ class OffPolicySettings(Settings):
     learning_rate: float = AUTO
     """Adam's, at first. It falls along a cosine over the schedule, to a tenth."""
     final_n_step: Annotated[int, Range(1, 100)] | None = None
-    """What --n-step falls to over the first half of the schedule. By default it stays, but
-    Atari's own 20 falls to 3."""
+    """What --n-step falls to over the schedule. By default it stays, but Atari's own 20
+    falls to 3."""
     optimizer: str | None = None
     """An Optax transformation with a rate of its own, such as 'optax:adamw(3e-4)'."""
     random_frames: Count = AUTO
