@@ -303,7 +303,7 @@ def test_a_learner_has_the_same_defaults_alone_and_in_saerl(learner, env, n_step
 
 
 @pytest.mark.parametrize(("final", "reaches"), [(None, {8}), (2, {8, 7, 6, 5, 4, 3, 2})])
-def test_returns_shorten_over_the_schedule(final, reaches, monkeypatch):
+def test_returns_shorten_over_three_quarters_of_the_schedule(final, reaches, monkeypatch):
     seen, sample = [], Replay.sample
 
     def spied(self, *arguments):
@@ -315,5 +315,5 @@ def test_returns_shorten_over_the_schedule(final, reaches, monkeypatch):
     monkeypatch.setattr(Replay, "sample", spied)
     settings = TINY | {"batch_size": 64, "random_frames": 16, "n_step": 8, "final_n_step": final}
     jaxsaerl.algorithms.dqn("MountainCar-v0", frames=1600, **settings).run(KEY)
-    assert set(seen[2:]) == reaches and set(seen[-10:]) == {min(reaches)}
-    assert seen[len(seen) // 2] == (4 if final else 8)  # Halfway from 8 to 2, geometrically.
+    assert set(seen[2:]) == reaches and set(seen[len(seen) * 3 // 4 :]) == {min(reaches)}
+    assert seen[len(seen) * 3 // 8] == (4 if final else 8)  # Halfway from 8 to 2, geometrically.

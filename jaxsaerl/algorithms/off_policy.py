@@ -49,6 +49,8 @@ _SHORT_RUN = 10
 # Pictures get few updates a frame, which would leave a short run next to none.
 _FEWEST_UPDATES = 2000
 _LAST_RATE = 0.1
+# The part of the schedule over which n-step returns shorten.
+_SHORTENING = 0.75
 # Half of the draws are from the newest quarter of the replay buffer, where the policy now plays.
 _RECENCY = 2
 # A lane of the replay buffer must hold a round's steps, and some before them to learn from.
@@ -152,7 +154,8 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         first, last = self.config.n_step, self.config.final_n_step
         if not (first and last):
             return None
-        return jnp.round(first * (last / first) ** self._progress(rounds))
+        gone = jnp.minimum(self._progress(rounds) / _SHORTENING, 1)
+        return jnp.round(first * (last / first) ** gone)
 
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def explore(self, seed: Any, explorer: Explorer, *now: Any) -> tuple[jax.Array, None]:

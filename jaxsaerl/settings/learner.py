@@ -100,8 +100,8 @@ class OffPolicySettings(Settings):
     learning_rate: float = AUTO
     """Adam's, at first. It falls along a cosine over the schedule, to a tenth."""
     final_n_step: Annotated[int, Range(1, 100)] | None = None
-    """What --n-step falls to over the schedule. By default it stays, but Atari's own 20
-    falls to 3."""
+    """What --n-step falls to over three quarters of the schedule. By default it stays, but
+    Atari's own 20 falls to 3."""
     optimizer: str | None = None
     """An Optax transformation with a rate of its own, such as 'optax:adamw(3e-4)'."""
     random_frames: Count = AUTO
