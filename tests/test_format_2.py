@@ -117,6 +117,10 @@ def test_saerl_goes_on_with_its_learner_replay_population_and_elite(name, tmp_pa
             return learner.critic.flat.nested(array)
         return learner.network.nested(array) if array.ndim else array
 
+    if name == "saerl-pixels":  # dqn's state was its critic's.
+        np.testing.assert_array_equal(weights.average, weights.critic.params[0])
+        assert weights.updates == old["learning/learner/optimiser/0/count"] > 0
+        weights = weights.critic
     layered = {"learning": {"learner": jax.tree.map_with_path(by_layers, weights)}}
     found = checkpoint.to_arrays(layered | {"population": state.inner.population})
     for key in [key for key in old if key.startswith(("learning/learner/", "population/space/"))]:

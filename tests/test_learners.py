@@ -19,7 +19,7 @@ from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.learner import losses, networks
 from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.experience import standardised
-from jaxsaerl.learner.learners import QLearner, random_actions, squashed_gaussian
+from jaxsaerl.learner.learners import QLearner, averaged, random_actions, squashed_gaussian
 from jaxsaerl.learner.networks import Layers, batch_norm
 from jaxsaerl.learner.replay import Batch, Replay
 from jaxsaerl.policies.normaliser import Moments
@@ -130,7 +130,7 @@ def test_epsilon_falls_and_random_actions_are_uniform():
     critic = Critic(spaces((1,), Discrete(4)), Layers((), (4,), 5, False, None), 1, 1)
     learner = QLearner(critic, QLearnerSettings(final_epsilon=0.2, exploration_fraction=0.5))
     assert [learner.epsilon(x) for x in (0, 0.25, 0.5, 1)] == pytest.approx([1, 0.6, 0.2, 0.2])
-    actor = learner.actor(constant(critic, [9, 0, 0, 1, 0]))
+    actor = constant(critic, [9, 0, 0, 1, 0]).params[0]
     shares = np.bincount(learner.act(KEY, actor, jnp.zeros((20_000, 1)), 1)) / 20_000
     np.testing.assert_allclose(shares, [0.05, 0.05, 0.85, 0.05], atol=0.01)
 
@@ -317,3 +317,9 @@ def test_returns_shorten_over_three_quarters_of_the_schedule(final, reaches, mon
     jaxsaerl.algorithms.dqn("MountainCar-v0", frames=1600, **settings).run(KEY)
     assert set(seen[2:]) == reaches and set(seen[len(seen) * 3 // 4 :]) == {min(reaches)}
     assert seen[len(seen) * 3 // 8] == (4 if final else 8)  # Halfway from 8 to 2, geometrically.
+
+
+def test_the_running_mean_spans_a_fiftieth_of_the_updates():
+    zero, one = jnp.zeros(1), jnp.ones(1)
+    assert averaged(zero, one, 4, jnp.int32(100)) == 1
+    assert averaged(zero, one, 4, jnp.int32(2000)) == pytest.approx(0.1)

@@ -16,13 +16,14 @@ from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source, key_for
 from jaxsaerl.base.errors import InputError
 from jaxsaerl.envs.base import Box, Discrete, Environment
 from jaxsaerl.learner import networks
-from jaxsaerl.learner.critic import Critic, CriticState
+from jaxsaerl.learner.critic import Critic
 from jaxsaerl.learner.experience import Experience, batch_multiple, standardised, update_share
 from jaxsaerl.learner.learners import (
     ActorCritic,
     ActorCriticState,
     Learner,
     QLearner,
+    QLearnerState,
     random_actions,
 )
 from jaxsaerl.learner.replay import Replay
@@ -346,7 +347,7 @@ class Sac(OffPolicy[ActorCriticState]):
         )
 
 
-class Dqn(OffPolicy[CriticState]):
+class Dqn(OffPolicy[QLearnerState]):
     name, Config = "dqn", DqnConfig
     config: DqnConfig
 

@@ -56,6 +56,16 @@ class Learner(Protocol[State]):
         """Learn from each of `batches` [updates, n, ...] in turn. Returns metrics too."""
 
 
+# Of the updates so far, the share that a policy's running mean spans.
+_AVERAGED_SHARE = 0.02
+
+
+def averaged(average: jax.Array, actor: jax.Array, new: int, updates: jax.Array) -> jax.Array:
+    """After `new` ones of its `updates`. The last weights alone can be much worse than the mean."""
+    share = jnp.minimum(new / (_AVERAGED_SHARE * updates), 1)
+    return average + share * (actor - average)
+
+
 _OCTAVES = 7
 
 
@@ -80,8 +90,6 @@ def random_actions(
 
 _LEAST_LOG_STD, _MOST_LOG_STD = -5.0, 2.0
 _FIRST_TEMPERATURE, _TEMPERATURE_RATE = 0.01, 1e-3
-# Of the actor's updates so far, the share that its running mean spans.
-_AVERAGED_SHARE = 0.02
 # In updates of the critics: a trained actor stands still for the first number, and is held near its
 # stored actions (Fujimoto and Gu 2021) by a weight that falls to 0 over the second.
 _WARM_UP, _IMITATION = 2000, 20_000
@@ -94,8 +102,7 @@ class ActorCriticState(NamedTuple):
     optimiser: optax.OptState
     """Of the actor and the temperature."""
     average: jax.Array
-    """A running mean of the actor, whose last weights alone can be much worse than the recent
-    ones."""
+    """A running mean of the actor."""
     updates: jax.Array
     """Of the actor."""
 
@@ -188,11 +195,9 @@ class ActorCritic:
 
         metrics: dict[str, jax.Array]
         state, metrics = jax.lax.scan(update_both, state, (groups, noise))
-        share = jnp.minimum(count / (_AVERAGED_SHARE * state.updates), 1)
-        average = optax.incremental_update(state.actor, state.average, share)
-        return state._replace(
-            critic=self.critic.with_unit_weights(state.critic), average=average
-        ), metrics
+        average = averaged(state.average, state.actor, count, state.updates)
+        critic = self.critic.with_unit_weights(state.critic)
+        return state._replace(critic=critic, average=average), metrics
 
     def _update_critic(
         self, rate: jax.Array, state: ActorCriticState, batches: Batch, noise: jax.Array
@@ -237,6 +242,13 @@ class ActorCritic:
         return after, {"entropy": entropy, "temperature": temperature}
 
 
+class QLearnerState(NamedTuple):
+    critic: CriticState
+    average: jax.Array
+    """A running mean of its weights."""
+    updates: jax.Array
+
+
 @dataclass(frozen=True, eq=False)
 class QLearner:
     """A `Learner` whose critic is its policy: the best action has the highest advantage."""
@@ -245,17 +257,20 @@ class QLearner:
     settings: QLearnerSettings
     critic_steps = 1
 
-    def init(self, key: jax.Array) -> CriticState:
-        return self.critic.init(key)
+    def init(self, key: jax.Array) -> QLearnerState:
+        critic = self.critic.init(key)
+        return QLearnerState(critic, critic.params[0], jnp.int32(0))
 
-    def actor(self, state: CriticState) -> jax.Array:
-        return state.params[0]
+    def actor(self, state: QLearnerState) -> jax.Array:
+        return state.critic.params[0]
 
-    def policy(self, state: CriticState) -> Params:
-        return self.critic.flat.nested(state.params[0])
+    def policy(self, state: QLearnerState) -> Params:
+        return self.critic.flat.nested(state.average)
 
-    def with_policy(self, state: CriticState, params: Params) -> CriticState:
-        return state._replace(params=flattened(params)[None], targets=flattened(params)[None])
+    def with_policy(self, state: QLearnerState, params: Params) -> QLearnerState:
+        weights = flattened(params)
+        critic = state.critic._replace(params=weights[None], targets=weights[None])
+        return state._replace(critic=critic, average=weights)
 
     def epsilon(self, progress: Any) -> jax.Array:
         """From 1 down to its final value, linearly."""
@@ -279,11 +294,13 @@ class QLearner:
         explores = luck[:, space.size :].reshape(best.shape) < self.epsilon(progress)
         return jnp.where(explores, drawn, best)
 
-    def value(self, state: CriticState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
-        return self.critic.value(state, inputs, outputs)
+    def value(self, state: QLearnerState, inputs: jax.Array, outputs: jax.Array) -> jax.Array:
+        return self.critic.value(state.critic, inputs, outputs)
 
     def update(
-        self, key: jax.Array, state: CriticState, batches: Batch, rate: jax.Array
-    ) -> tuple[CriticState, dict[str, jax.Array]]:
-        state, loss = jax.lax.scan(partial(self.critic.update, rate=rate), state, batches)
-        return state, {"critic_loss": loss}
+        self, key: jax.Array, state: QLearnerState, batches: Batch, rate: jax.Array
+    ) -> tuple[QLearnerState, dict[str, jax.Array]]:
+        critic, loss = jax.lax.scan(partial(self.critic.update, rate=rate), state.critic, batches)
+        updates = state.updates + len(loss)
+        average = averaged(state.average, critic.params[0], len(loss), updates)
+        return QLearnerState(critic, average, updates), {"critic_loss": loss}

@@ -112,6 +112,7 @@ def checkpoint(
         moved = {key: x for key, x in blank.items() if key.startswith("inner/envs/")} | moved
     if "inner/population/parents" in moved:
         _saerl_without_turns(moved, blank)
+    _add_average(moved)
     _flatten_networks(moved, blank)
     _keep_pictures_as_given(moved, blank)
     _add_reward_statistics(moved, blank)
@@ -190,6 +191,17 @@ def policy(version: int, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarr
         if key.endswith(("observations/variance", "moments/variance")) and arrays[key].ndim:
             arrays[key] = np.where(arrays[key] > 1e-10, arrays[key], np.float32(1))  # As it read.
     return arrays
+
+
+def _add_average(arrays: dict[str, Any]) -> None:
+    """dqn's state was its critic's. The running mean of its weights begins where they are."""
+    for key in [*arrays]:
+        if match := re.fullmatch(r"(.*/learner)/(params|targets|optimiser)/(.*)", key):
+            place, part, name = match.groups()
+            if any(other.startswith(f"{place}/targets/") for other in arrays):
+                arrays[f"{place}/critic/{part}/{name}"] = arrays[key]
+                if part == "params":
+                    arrays[f"{place}/average/{name}"] = arrays[key]
 
 
 def _flatten_networks(arrays: dict[str, Any], blank: Mapping[str, Any]) -> None:
