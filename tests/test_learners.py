@@ -302,23 +302,6 @@ def test_a_learner_has_the_same_defaults_alone_and_in_saerl(learner, env, n_step
     assert alone.items() <= inside.items()
 
 
-@pytest.mark.parametrize(("final", "reaches"), [(None, {8}), (2, {8, 7, 6, 5, 4, 3, 2})])
-def test_returns_shorten_over_three_quarters_of_the_schedule(final, reaches, monkeypatch):
-    seen, sample = [], Replay.sample
-
-    def spied(self, *arguments):
-        batch = sample(self, *arguments)
-        steps = jnp.log(batch.discounts.min(where=batch.discounts > 0, initial=1)) / np.log(0.99)
-        jax.debug.callback(lambda x: seen.append(round(float(x))), steps)
-        return batch
-
-    monkeypatch.setattr(Replay, "sample", spied)
-    settings = TINY | {"batch_size": 64, "random_frames": 16, "n_step": 8, "final_n_step": final}
-    jaxsaerl.algorithms.dqn("MountainCar-v0", frames=1600, **settings).run(KEY)
-    assert set(seen[2:]) == reaches and set(seen[len(seen) * 3 // 4 :]) == {min(reaches)}
-    assert seen[len(seen) * 3 // 8] == (4 if final else 8)  # Halfway from 8 to 2, geometrically.
-
-
 def test_the_running_mean_spans_a_fiftieth_of_the_updates():
     zero, one = jnp.zeros(1), jnp.ones(1)
     assert averaged(zero, one, 4, jnp.int32(100)) == 1

@@ -50,8 +50,6 @@ _SHORT_RUN = 10
 # Pictures get few updates a frame, which would leave a short run next to none.
 _FEWEST_UPDATES = 2000
 _LAST_RATE = 0.1
-# The part of the schedule over which n-step returns shorten.
-_SHORTENING = 0.75
 # Half of the draws are from the newest quarter of the replay buffer, where the policy now plays.
 _RECENCY = 2
 # A lane of the replay buffer must hold a round's steps, and some before them to learn from.
@@ -150,14 +148,6 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
     def _progress(self, rounds: jax.Array) -> jax.Array:
         return jnp.minimum(rounds * (self._round_frames / self.config.schedule_frames), 1)
 
-    def _n_step(self, rounds: jax.Array) -> jax.Array | None:
-        """It falls geometrically, as in BBF (Schwarzer et al. 2023)."""
-        first, last = self.config.n_step, self.config.final_n_step
-        if not (first and last):
-            return None
-        gone = jnp.minimum(self._progress(rounds) / _SHORTENING, 1)
-        return jnp.round(first * (last / first) ** gone)
-
     @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def explore(self, seed: Any, explorer: Explorer, *now: Any) -> tuple[jax.Array, None]:
         """An `Act`, once it has the first two."""
@@ -195,8 +185,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         # condition below, or XLA fuses the draw with a convolution and takes three times as long.
         keys = jax.random.split(key_for(seed, Stream.TRAIN, _UPDATE, rounds))
         size = self._updates * self._batch_size
-        reach = self._n_step(rounds)
-        sample = partial(experience.sample, keys[0], self.replay, size, self.config, reach)
+        sample = partial(experience.sample, keys[0], self.replay, size, self.config)
         if fitted and self._reward_model:
             sample = partial(sample, partial(self._reward_model.replaced, fitted, experience.store))
         drawn = sample()
@@ -239,12 +228,9 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
             enough = min(_FEWEST_UPDATES / schedule, STANDARD[cls.name]["vector"]["critic_updates"])
             standard["critic_updates"] = max(standard["critic_updates"], enough)
         moot = {"hidden", "activation", "layer_norm"} if is_own(network) else set()
-        moot |= {"final_n_step"} if config.n_step else set()
         if config.env_format and cls.name == "sac":  # An older run's open one stays open.
             moot.add("n_step")
         config = config.filled({name: standard[name] for name in standard.keys() - moot})
-        if config.final_n_step and config.final_n_step > (config.n_step or 0):
-            raise InputError("--final-n-step needs an --n-step that is at least as large.")
         return super().resolve(config, env)
 
     def setup(self) -> None:

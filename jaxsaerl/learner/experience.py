@@ -142,14 +142,12 @@ class Experience(NamedTuple):
         replay: Replay,
         size: int,
         settings: CriticSettings,
-        reach: Any = None,
         replaced: Callable[[jax.Array, jax.Array], jax.Array] = lambda places, rewards: rewards,
     ) -> Batch:
-        """A batch with scaled rewards, and with continuous actions in [−1, 1]. A traced
-        `reach` may shorten its returns, and a model may give other standardised rewards."""
+        """A batch with scaled rewards, and with continuous actions in [−1, 1]. A model may give
+        other standardised rewards for the steps at some places."""
         n_step = settings.n_step or N_STEP_WITH_TERMINATIONS
-        if not settings.n_step:
-            reach = jnp.where(self.store.rows.terminated.any(), n_step, 1)
+        reach = settings.n_step or jnp.where(self.store.rows.terminated.any(), n_step, 1)
         # A constant cost keeps untried actions the most valued, which is how some goals are found.
         unit = self.rewards.standard(keep_constant=True)
 

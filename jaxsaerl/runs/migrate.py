@@ -61,7 +61,7 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format_version"] < 3 and settings.keys() & {"num_envs", "search"}:
         settings = settings | {"optimizer": None}
     if saved["format_version"] < 3 and "random_frames" in settings:
-        settings = settings | {"reward_model": True, "final_n_step": None}
+        settings = settings | {"reward_model": True}
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
 
 

@@ -29,11 +29,9 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
         "vector": _DQN
         | {"hidden": [128, 128], "num_envs": 4, "critic_updates": 0.5, "random_frames": 1000},
         "image": _DQN | {"hidden": [64]},
-        # With so few updates, long returns are what carries a reward back to its cause. Short
-        # ones then tell the actions apart.
+        # With so few updates, long returns are what carries a reward back to its cause.
         "atari": _DQN
-        | {"batch_size": 32, "random_frames": 8000, "learning_rate": 3e-4}
-        | {"critic_updates": 1 / 8, "n_step": 20, "final_n_step": 3},
+        | {"batch_size": 32, "random_frames": 8000, "learning_rate": 3e-4, "n_step": 20},
     },
     # The critic as a surrogate.
     "pe-saerl": {
@@ -99,9 +97,6 @@ class OffPolicySettings(Settings):
     """Environments in play at once."""
     learning_rate: float = AUTO
     """Adam's, at first. It falls along a cosine over the schedule, to a tenth."""
-    final_n_step: Annotated[int, Range(1, 100)] | None = None
-    """What --n-step falls to over three quarters of the schedule. By default it stays, but
-    Atari's own 20 falls to 3."""
     optimizer: str | None = None
     """An Optax transformation with a rate of its own, such as 'optax:adamw(3e-4)'."""
     random_frames: Count = AUTO
