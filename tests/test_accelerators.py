@@ -80,14 +80,16 @@ def test_on_an_accelerator_ncs_compares_many_members_a_trip(monkeypatch):
     assert found.tolist() == [2, 2, 0.5, 0.5, 2, 2, 32]
 
 
-@pytest.mark.parametrize(("algorithm", "env"), [("sac", "Pendulum-v1"), ("dqn", "CartPole-v1")])
-def test_thousands_of_environments_get_larger_batches_and_no_more_updates(algorithm, env):
+@pytest.mark.parametrize(
+    ("algorithm", "env", "most"), [("sac", "Pendulum-v1", 16), ("dqn", "CartPole-v1", 32)]
+)
+def test_thousands_of_environments_get_larger_batches_and_no_more_updates(algorithm, env, most):
     def updates_and_batch(envs):
         settings = {"env": env, "frames": 1, "num_envs": envs, "critic_updates": 1, "batch_size": 8}
         own = prepare(algorithm, settings | ({"actor_delay": 2} if algorithm == "sac" else {}))
         return own._updates / own._segment, own._batch_size
 
-    assert list(map(updates_and_batch, (2, 32, 4096))) == [(2, 8), (32, 8), (32, 8 * 128)]
+    assert list(map(updates_and_batch, (2, most, 4096))) == [(2, 8), (most, 8), (most, 1024)]
 
 
 def test_a_generation_of_4096_episodes_has_few_updates_in_sequence():

@@ -124,10 +124,8 @@ def test_lanes_hold_each_environments_latest_steps_with_their_n_step_returns(rou
     assert set(map(tuple, np.column_stack(batch[:5])[batch.usable])) == expected
 
 
-@pytest.mark.parametrize(
-    ("n_step", "falls", "reach"), [(None, False, 1), (None, True, 3), (2, False, 2)]
-)
-def test_an_open_n_step_is_one_until_an_episode_terminates(n_step, falls, reach):
+@pytest.mark.parametrize(("n_step", "falls", "reach"), [(0, False, 1), (0, True, 3), (2, False, 2)])
+def test_an_n_step_of_0_is_one_until_an_episode_terminates(n_step, falls, reach):
     store = add(RING.init(), counting([6], [falls]), np.ones(1, bool))
     experience = Experience(store, 6.0, RewardStatistics.empty(), None)
     batch = experience.sample(KEY, RING, 99, CriticSettings(n_step=n_step))

@@ -16,7 +16,7 @@ from folders import contents, metrics
 
 import jaxsaerl
 from jaxsaerl.learner.networks import Statistics
-from jaxsaerl.runs import checkpoint
+from jaxsaerl.runs import checkpoint, migrate
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.job import prepare
 
@@ -142,7 +142,6 @@ def test_saerl_goes_on_with_its_learner_replay_population_and_elite(name, tmp_pa
 
 
 def test_an_open_n_step_does_not_take_a_newer_default():
-    saved = RunFolder(SAVED / "2-sac").read_config()["settings"]
-    control = saved | {"env": "envpool:PendulumSwingup-v1", "n_step": None}
-    assert prepare("sac", control).config.n_step is None
-    assert prepare("sac", control | {"env_format": None}).config.n_step == 2
+    saved = json.loads((SAVED / "2-sac/config.json").read_bytes())
+    saved["settings"] |= {"env": "envpool:PendulumSwingup-v1", "n_step": None}
+    assert prepare("sac", migrate.config(saved)["settings"]).config.n_step == 0

@@ -288,9 +288,9 @@ def test_resolved_settings_are_what_a_config_gives_back(algorithm):
 @pytest.mark.parametrize(
     ("learner", "env", "n_step"),
     [
-        ("sac", "Pendulum-v1", None),
+        ("sac", "Pendulum-v1", 0),
         ("sac", "envpool:CheetahRun-v1", 2),
-        ("sac", "envpool:HalfCheetah-v4", None),
+        ("sac", "envpool:HalfCheetah-v4", 0),
         ("dqn", "CartPole-v1", 3),
         ("dqn", "Breakout-MinAtar", 3),
         ("dqn", "atari:Pong", 20),
@@ -300,6 +300,21 @@ def test_a_learner_has_the_same_defaults_alone_and_in_saerl(learner, env, n_step
     alone, inside = (prepare(x, {"env": env, "frames": "1M"}).settings for x in (learner, "saerl"))
     assert alone["n_step"] == n_step
     assert alone.items() <= inside.items()
+
+
+@pytest.mark.parametrize(
+    ("settings", "episodes"),
+    [
+        ({"frames": "900k"}, 0),
+        ({"frames": "4M"}, 4),
+        ({"frames": "100M"}, 10),
+        ({"frames": "4M", "stop_at": 20}, 12),
+        ({"frames": "4M", "validation_episodes": 0}, 0),
+    ],
+)
+def test_atari_plays_a_greedy_policy_before_it_is_saved(settings, episodes):
+    made = prepare("dqn", {"env": "atari:Pong", "replay_size": 1024} | settings)
+    assert made.config.validation_episodes == episodes
 
 
 def test_the_running_mean_spans_a_fiftieth_of_the_updates():

@@ -257,8 +257,10 @@ class Algorithm(ABC, Generic[Inner]):
         files.save_policy(path, self.acting(state))
 
     def acting(self, state: State[Inner]) -> SavedPolicy:
-        """What `act` does, as plain data. A run saves more, if its models must adapt."""
-        return Algorithm.saved(self, state)
+        """What `act` does, as plain data. It runs nothing on the device, which a dropped step may
+        still hold."""
+        small = state._replace(inner=self.without_bulk(state.inner))
+        return self.policy.save(*self.current_policy(jax.device_get(small)))
 
     def close(self) -> None:
         """Free the simulators, and make a step under way on another thread end soon."""
@@ -323,9 +325,8 @@ class Algorithm(ABC, Generic[Inner]):
         }
 
     def saved(self, state: State[Inner]) -> SavedPolicy:
-        """Runs nothing on the device, which a dropped step may still hold."""
-        small = state._replace(inner=self.without_bulk(state.inner))
-        return self.policy.save(*self.current_policy(jax.device_get(small)))
+        """For policy.npz, which holds more than `acting` if its models must adapt."""
+        return self.acting(state)
 
     def without_bulk(self, inner: Inner) -> Inner:
         """`inner` without the large parts that `policy_of` does not read."""

@@ -321,7 +321,7 @@ class GoalSearch(Sac):
         }
 
     def saved(self, state: State) -> SavedPolicy:
-        return GoalPolicy.pack(super().saved(state), self._goals)
+        return GoalPolicy.pack(self.acting(state), self._goals)
 
 
 def _protocol(family: TaskFamily, observations: int, actions: int, goals: Any) -> dict[str, Any]:

@@ -49,6 +49,8 @@ _SCREEN_STEP_ACTIONS = 10_000
 _SHORT_RUN = 10
 # Pictures get few updates a frame, which would leave a short run next to none.
 _FEWEST_UPDATES = 2000
+# A game can last 10,000 frames, so validation gets one episode for so many of the schedule.
+_FRAMES_A_VALIDATION_EPISODE = 1_000_000
 _LAST_RATE = 0.1
 # Half of the draws are from the newest quarter of the replay buffer, where the policy now plays.
 _RECENCY = 2
@@ -227,9 +229,11 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         if kind == "image":
             enough = min(_FEWEST_UPDATES / schedule, STANDARD[cls.name]["vector"]["critic_updates"])
             standard["critic_updates"] = max(standard["critic_updates"], enough)
+        if most := standard.get("validation_episodes"):
+            affordable = min(schedule // _FRAMES_A_VALIDATION_EPISODE, most)
+            needed = config.resolved_episodes(started=bool(config.start_from))
+            standard["validation_episodes"] = max(affordable, needed)
         moot = {"hidden", "activation", "layer_norm"} if is_own(network) else set()
-        if config.env_format and cls.name == "sac":  # An older run's open one stays open.
-            moot.add("n_step")
         config = config.filled({name: standard[name] for name in standard.keys() - moot})
         return super().resolve(config, env)
 

@@ -63,7 +63,7 @@ _AVERAGED_SHARE = 0.02
 def averaged(average: jax.Array, actor: jax.Array, new: int, updates: jax.Array) -> jax.Array:
     """After `new` ones of its `updates`. The last weights alone can be much worse than the mean."""
     share = jnp.minimum(new / (_AVERAGED_SHARE * updates), 1)
-    return average + share * (actor - average)
+    return jnp.asarray(optax.incremental_update(actor, average, share))
 
 
 _OCTAVES = 7

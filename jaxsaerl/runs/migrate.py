@@ -61,7 +61,7 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format_version"] < 3 and settings.keys() & {"num_envs", "search"}:
         settings = settings | {"optimizer": None}
     if saved["format_version"] < 3 and "random_frames" in settings:
-        settings = settings | {"reward_model": True}
+        settings = settings | {"reward_model": True, "n_step": settings.get("n_step") or 0}
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
 
 
@@ -195,13 +195,14 @@ def policy(version: int, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarr
 
 def _add_average(arrays: dict[str, Any]) -> None:
     """dqn's state was its critic's. The running mean of its weights begins where they are."""
+    if not any("/learner/targets/" in key for key in arrays):
+        return
     for key in [*arrays]:
         if match := re.fullmatch(r"(.*/learner)/(params|targets|optimiser)/(.*)", key):
             place, part, name = match.groups()
-            if any(other.startswith(f"{place}/targets/") for other in arrays):
-                arrays[f"{place}/critic/{part}/{name}"] = arrays[key]
-                if part == "params":
-                    arrays[f"{place}/average/{name}"] = arrays[key]
+            arrays[f"{place}/critic/{part}/{name}"] = arrays[key]
+            if part == "params":
+                arrays[f"{place}/average/{name}"] = arrays[key]
 
 
 def _flatten_networks(arrays: dict[str, Any], blank: Mapping[str, Any]) -> None:

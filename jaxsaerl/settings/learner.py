@@ -12,7 +12,7 @@ _ANY_CRITIC = {"target_rate": 0.02, "envs_a_batch": 32, "replay_size": 100_000, 
 _LEARNER = _ANY_CRITIC | {"activation": "relu", "learning_rate": 1e-3, "random_frames": 5000}
 _SAC = _LEARNER | {"hidden": [128, 128], "layer_norm": False, "num_envs": 2, "replay_size": 250_000}
 _SAC |= {"critic_hidden": [128, 128], "critic_norm": "batch", "twin_critics": True}
-_SAC |= {"critic_updates": 3.0, "actor_delay": 3}
+_SAC |= {"critic_updates": 3.0, "actor_delay": 3, "n_step": 0, "envs_a_batch": 16}
 _DQN = _LEARNER | {"layer_norm": True, "num_envs": 16, "critic_updates": 1 / 16, "n_step": 3}
 _SURROGATE = _ANY_CRITIC | {"critic_norm": "layer", "twin_critics": False}
 STANDARD: dict[str, dict[str, dict[str, Any]]] = {
@@ -30,8 +30,10 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
         | {"hidden": [128, 128], "num_envs": 4, "critic_updates": 0.5, "random_frames": 1000},
         "image": _DQN | {"hidden": [64]},
         # With so few updates, long returns are what carries a reward back to its cause.
+        # A game repeats itself, so a greedy policy can be stuck where one that explores is not.
         "atari": _DQN
-        | {"batch_size": 32, "random_frames": 8000, "learning_rate": 3e-4, "n_step": 20},
+        | {"batch_size": 32, "random_frames": 8000, "learning_rate": 3e-4, "n_step": 20}
+        | {"validation_episodes": 10},
     },
     # The critic as a surrogate.
     "pe-saerl": {
@@ -52,12 +54,12 @@ class CriticSettings(Settings):
     """Transitions in an update. It grows by as many again for every --envs-a-batch in play."""
     envs_a_batch: int = AUTO
     """Beyond this many environments or episodes at once, more data makes the batches larger and not
-    the updates more. By default 32."""
+    the updates more. By default 32, and 16 for sac's learner."""
     discount: Annotated[float, Range(0, 0.9999)] = 0.99
     """Of future rewards."""
-    n_step: Annotated[int, Range(1, 100)] | None = 5
-    """Real rewards in a target before the critic's own estimate. By default sac
-    takes 1, and 3 while its replay buffer holds a termination. dqn takes 3, and 20 on Atari."""
+    n_step: Annotated[int, Range(0, 100)] | None = 5
+    """Real rewards in a target before the critic's own estimate. 0 takes 1, and 3 while the replay
+    buffer holds a termination. The learners' defaults are in docs/sac-and-dqn.md."""
     target_rate: Annotated[float, Range(1e-6, 1)] = AUTO
     """The share of its gap that a target network closes at each update. Usually 0.02."""
     replay_size: Annotated[int, Range(1024, 2**30)] = AUTO

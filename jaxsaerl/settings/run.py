@@ -53,7 +53,7 @@ class EliteSettings(Settings):
 
     validation_episodes: Count = AUTO
     """Keep the policy that scores highest over this many more episodes, which are counted, and
-    report it if the latest is worse. By default 10 for NCS on Atari, 12 with
+    report it if the latest is worse. By default up to 10 for NCS, dqn and saerl on Atari, 12 with
     --stop-at and 4 with --start-from. Otherwise 0: the last policy is reported, or in a kept
     population the fittest."""
     stop_at: Annotated[float, Range(-1e30, 1e30)] | None = None
