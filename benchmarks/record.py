@@ -17,6 +17,7 @@ from typing import Any
 
 import adapting
 import numpy as np
+import paper
 import reported
 import shares
 import timings
@@ -28,6 +29,7 @@ _LENGTH, _SHARE, _META = "episode_frames", "population_share", (*adapting.COLUMN
 # Each file's columns beyond the score.
 FILES = {
     "pe-saerl-atari": ("first", _LENGTH),
+    "pe-saerl-table3-overnight": (_LENGTH, "curve"),
     "other-atari": (_LENGTH,),
     "saerl-peers": (_SHARE,),
     "saerl-peers-paper": (_LENGTH, _SHARE),
@@ -69,6 +71,7 @@ def rows_of(run: Run) -> Iterator[dict[str, Any]]:
             "test_return": last["test_return"],
             "first": log[0].get("validation_return"),
             "episode_frames": last["test_episode_frames"],
+            "curve": paper.curve(log),
             "population_share": last.get("population_frames", np.nan) / last["frames"],
         }
 
@@ -114,6 +117,8 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
     "atari": lambda: _atari("saerl-peers-paper"),
     "pe-saerl-atari": lambda: _atari("pe-saerl-atari"),
+    "table3": lambda: paper.table3(read("pe-saerl-table3-overnight")),
+    "figure3": lambda: paper.figure3(read("pe-saerl-table3-overnight")),
     "pe-saerl-table3": reported.final_scores,
     "savings": lambda: shares.savings(read("savings")),
     "goal-search": lambda: adapting.goal_search(read("goal-search")),

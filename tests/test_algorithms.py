@@ -275,6 +275,20 @@ def test_train_runs_and_resumes_your_own_subclass(env, tmp_path):
     assert results(tmp_path / "parts") == results(tmp_path / "whole")
 
 
+def test_a_policy_is_tested_again_only_once_it_has_changed(tmp_path):
+    settings = {"env": "CartPole-v1", "frames": 20_000, "max_episode_frames": 100, "hidden": []}
+    algorithm, expected = Climber(**settings), []
+    state = algorithm.init(jax.random.key(0))
+    while state.frames < 20_000:
+        state = algorithm.step(state)[0]
+        returns = algorithm.evaluate(state, jax.random.key(0))
+        expected.append((state.inner.tobytes(), float(returns.mean())))
+    with mock.patch.object(Climber, "_tested", autospec=True, side_effect=Climber._tested) as play:
+        js.train(Climber, **settings, test_every=1, out=tmp_path)
+    assert [x["test_return"] for x in metrics(tmp_path)] == pytest.approx([x for _, x in expected])
+    assert 1 < play.call_count == len(dict(expected)) < len(expected)
+
+
 def tallies(first, frames=3, metric=0):
     class Tally(Climber):
         def start(self, inputs):

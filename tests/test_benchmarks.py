@@ -231,3 +231,23 @@ def test_a_variants_gain_is_over_the_maml_of_the_variant_named():
         ["ESNPS", "20", "**10.0 ± 2.48**", ""],
         ["PSNE", "20", "", "0 ± 2.48"],
     ]
+
+
+def test_the_papers_table_marks_stalling_and_its_figure_times_a_lasting_arrival():
+    paper = import_module("paper")
+
+    def run(method, length, *returns):
+        log = [
+            {"frames": 1e6 * i + 900, "seconds": 120 * i, "test_return": x}
+            for i, x in enumerate(returns, 1)
+        ]
+        row = {"env": "atari:Bowling", "algorithm": method, "episode_frames": length}
+        return row | {"test_return": returns[-1], "curve": paper.curve([{"frames": 1}, *log])}
+
+    rows = [run("Random play", 8000, 20), run("NCS", 24_000, 10, 50, 50, 50)]
+    rows.append(run("PE-FCPS-NCS", 24_001, 60, 40, 70, 99))
+    column = [line[3] for line in paper.table3(rows)]
+    assert column[:2] + column[-3:] == [
+        *("Bowling", "20.0", "Not run (25.0)", "50.0 (64.5)", "99.0† (92.9)")
+    ]
+    assert paper.figure3(rows)[1:] == [["Bowling", "50.0", "2M, 4 min", "3M, 6 min"]]

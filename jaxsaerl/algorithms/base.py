@@ -1,5 +1,6 @@
 """What all algorithms share: pure `init`, `step`, `run`, `act` and `evaluate` over one state."""
 
+import hashlib
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -119,6 +120,7 @@ class Algorithm(ABC, Generic[Inner]):
         self.config, self.env = config, env
         self.policy: Policy = make_policy(PolicySettings.pick(vars(config)), env)
         self._requests: dict[tuple, Request] = {}
+        self._tests: dict[bytes, dict[str, float]] = {}
         self.setup()
         if self._keeps_an_elite:
             size = config.validation_episodes * self.policy.episode_bytes
@@ -307,13 +309,20 @@ class Algorithm(ABC, Generic[Inner]):
         return [(state, [self.logged(row) for row in rows]) for state, rows in results]
 
     def test(self, state: State[Inner]) -> dict[str, float]:
-        """The policy's metrics on the run's test episodes."""
+        """The policy's metrics on the run's test episodes. An elite can last for many tests, and
+        plays only the first."""
         vector, context = self.current_policy(state)
         if not np.isfinite(vector).all():
             raise RunError("the policy's weights are NaN. Train again with a lower rate or step.")
+        leaves = jax.tree.leaves((state.seed, vector, context))
+        digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in leaves)).digest()
+        if digest not in self._tests:
+            self._tests[digest] = self._tested(state.seed, vector, context)
+        return self._tests[digest]
+
+    def _tested(self, seed: Any, vector: Any, context: Context) -> dict[str, float]:
         request = self._request(Stream.TEST, 1, self.config.test_episodes, info=True)
-        played = self.collector(state.seed).episodes(request, vector[None], context, 0)
-        played = jax.device_get(played)
+        played = jax.device_get(self.collector(seed).episodes(request, vector[None], context, 0))
         return {
             "test_return": float(mean_of_known(played.returns)),
             "test_failed": int(np.isnan(played.returns).sum()),

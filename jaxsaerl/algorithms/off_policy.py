@@ -52,8 +52,6 @@ _FEWEST_UPDATES = 2000
 # A game can last 10,000 frames, so validation gets one episode for so many of the schedule.
 _FRAMES_A_VALIDATION_EPISODE = 1_000_000
 _LAST_RATE = 0.1
-# Half of the draws are from the newest quarter of the replay buffer, where the policy now plays.
-_RECENCY = 2
 # A lane of the replay buffer must hold a round's steps, and some before them to learn from.
 _SPARE_ROWS = 7
 # So wide that the loss is the squared error: the large errors at a fall are the ones that matter.
@@ -257,7 +255,7 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         # The last step ends within a hundredth of the schedule, or a round.
         self.rounds = next(n for n in range(most, 0, -1) if -total % n <= total // 100)
         self._random_rounds = min(-(-config.random_frames // self._round_frames), 2**31 - 1)
-        self.replay = Replay(env, config.replay_size, count, _RECENCY)
+        self.replay = Replay(env, config.replay_size, count, config.recency)
         if (least := self.replay.lanes * 2 * (self._segment + _SPARE_ROWS)) > self.replay.capacity:
             raise InputError(f"--num-envs {count} needs a --replay-size of {least:,} or more.")
         planned = config.planned_frames // env.frames_per_step // count

@@ -61,7 +61,8 @@ def config(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format_version"] < 3 and settings.keys() & {"num_envs", "search"}:
         settings = settings | {"optimizer": None}
     if saved["format_version"] < 3 and "random_frames" in settings:
-        settings = settings | {"reward_model": True, "n_step": settings.get("n_step") or 0}
+        settings = settings | {"reward_model": True, "recency": 1.0}
+        settings["n_step"] = settings.get("n_step") or 0
     return saved | {"format_version": FORMAT_VERSION, "settings": settings}
 
 

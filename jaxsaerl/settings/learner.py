@@ -10,6 +10,7 @@ from jaxsaerl.settings.fields import AUTO, Count, Range, Settings
 N_STEP_WITH_TERMINATIONS = 3
 _ANY_CRITIC = {"target_rate": 0.02, "envs_a_batch": 32, "replay_size": 100_000, "batch_size": 64}
 _LEARNER = _ANY_CRITIC | {"activation": "relu", "learning_rate": 1e-3, "random_frames": 5000}
+_LEARNER |= {"recency": 2.0}
 _SAC = _LEARNER | {"hidden": [128, 128], "layer_norm": False, "num_envs": 2, "replay_size": 250_000}
 _SAC |= {"critic_hidden": [128, 128], "critic_norm": "batch", "twin_critics": True}
 _SAC |= {"critic_updates": 3.0, "actor_delay": 3, "n_step": 0, "envs_a_batch": 16}
@@ -33,7 +34,7 @@ STANDARD: dict[str, dict[str, dict[str, Any]]] = {
         # A game repeats itself, so a greedy policy can be stuck where one that explores is not.
         "atari": _DQN
         | {"batch_size": 32, "random_frames": 8000, "learning_rate": 3e-4, "n_step": 20}
-        | {"validation_episodes": 10},
+        | {"recency": 1.0, "validation_episodes": 10},
     },
     # The critic as a surrogate.
     "pe-saerl": {
@@ -104,6 +105,9 @@ class OffPolicySettings(Settings):
     random_frames: Count = AUTO
     """Frames of random play before the first update. By default at most a tenth of the schedule.
     Random play also goes on until the first reward."""
+    recency: Annotated[float, Range(1, 10)] = AUTO
+    """1 replays all stored steps alike, which is the default on Atari. Elsewhere it is 2, and half
+    of a batch is from the newest quarter."""
     reward_model: bool = True
     """Where episodes are paid only at their ends, learn from rewards that are fitted to them."""
 

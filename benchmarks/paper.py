@@ -1,0 +1,68 @@
+"""PE-SAERL's Table 3 and Figure 3 on the real games. `record.py` writes them."""
+
+from typing import Any
+
+import numpy as np
+from cells import CONSTANT, RANDOM, number, short_count
+
+Rows = list[dict[str, Any]]
+GAMES = ("Alien", "BeamRider", "Bowling", "DoubleDunk", "Freeway")
+# The paper's Table 3: means of three runs, of 40M frames for A3C and PPO and 100M for the others.
+PUBLISHED = {
+    "A3C": (766.0, 633.8, 0.0, -2.0, 0.0),
+    "PPO": (638.2, 600.8, 23.4, -3.1, 14.8),
+    "CES": (561.8, 433.1, 25.0, -3.7, 14.2),
+    "NCS": (1043.4, 703.8, 64.53, -1.3, 16.7),
+    "PE-FCPS-NCS": (825.68, 724.8, 92.87, -0.6, 22.69),
+}
+# A policy stalls if its games last so many times as long as those of random play.
+_STALLING = 3
+
+
+def curve(log: Rows) -> str:
+    """A run's tests, each as frames:seconds:return."""
+    tests = (line for line in log if "test_return" in line)
+    return " ".join(f"{x['frames']}:{x['seconds']:.0f}:{x['test_return']:.2f}" for x in tests)
+
+
+def _by_cell(rows: Rows) -> dict[tuple[str, str], dict[str, Any]]:
+    return {(row["algorithm"], row["env"].removeprefix("atari:")): row for row in rows}
+
+
+def table3(rows: Rows) -> list[list[str]]:
+    """Each score, with † if it stalls, and then the paper's in brackets."""
+    cells = _by_cell(rows)
+
+    def ours(method: str, game: str) -> str:
+        if (row := cells.get((method, game))) is None:
+            return "Not run"
+        usual = float(cells[RANDOM, game]["episode_frames"])
+        stalls = float(row["episode_frames"]) > _STALLING * usual
+        return number(float(row["test_return"])) + "†" * stalls
+
+    lines = [[method, *(ours(method, game) for game in GAMES)] for method in (RANDOM, CONSTANT)]
+    for method, theirs in PUBLISHED.items():
+        pairs = zip(GAMES, theirs, strict=True)
+        lines.append([method, *(f"{ours(method, game)} ({number(x)})" for game, x in pairs)])
+    return [["", *GAMES], *lines]
+
+
+def _arrival(row: dict[str, Any], target: float) -> str:
+    """At the first test from which the run stays at the target."""
+    frames, seconds, returns = np.array([x.split(":") for x in row["curve"].split()], float).T
+    first = max(np.flatnonzero(returns < target), default=-1) + 1
+    if first == len(returns):
+        return "Never"
+    return f"{short_count(round(frames[first], -5))}, {seconds[first] / 60:.0f} min"
+
+
+def figure3(rows: Rows) -> list[list[str]]:
+    """The frames and time to NCS's final score, on the games where both methods have a curve."""
+    cells, methods = _by_cell(rows), ("NCS", "PE-FCPS-NCS")
+    lines = [["", "NCS's final score", *methods]]
+    for game in GAMES:
+        runs = [cells.get((method, game), {"curve": ""}) for method in methods]
+        if all(" " in run["curve"] for run in runs):
+            target = float(runs[0]["curve"].rpartition(":")[2])
+            lines.append([game, number(target), *(_arrival(run, target) for run in runs)])
+    return lines
