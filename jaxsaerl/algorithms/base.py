@@ -61,6 +61,11 @@ def seed_of(key: jax.Array) -> jax.Array:
         raise InputError(
             "give one random key, such as `jax.random.key(0)`. For several, use `vmap`."
         )
+    return _mixed(key)
+
+
+@jax.jit
+def _mixed(key: jax.Array) -> jax.Array:
     *high, low = jax.random.key_data(key)
     return low ^ (sum(high) * np.uint32(0x9E3779B1))
 

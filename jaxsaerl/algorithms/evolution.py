@@ -112,6 +112,8 @@ class Evolution(Algorithm[EvolutionState]):
         self._tie_break = plain
         self._validation = replace(plain, stream=Stream.VALIDATION, episodes=elite.VALIDATION_ROUND)
         self._keyed, self.validates = parts.is_keyed, not self.method.search.centred
+        once = compilation.ONCE if self.cpu_options else compilation.BRIEF
+        self._first_vectors = compilation.staged(self._draw_vectors, once)
         self._rebase = compilation.staged(self.method.rebase, cpu_options={})
         self._candidates = compilation.staged(self.method.candidates, cpu_options={})
 
@@ -254,8 +256,7 @@ class Evolution(Algorithm[EvolutionState]):
     def without_bulk(self, inner: EvolutionState) -> EvolutionState:
         return inner._replace(search=None, matrix=None)  # type: ignore[arg-type]
 
-    @compilation.method(compilation.BRIEF)
-    def _first_vectors(self, seed: Any) -> jax.Array:
+    def _draw_vectors(self, seed: Any) -> jax.Array:
         """Apart from `_start`, because it is slow to compile and most runs can share it."""
         search, bound = self.method.search, self.config.initial_range or 0
         unit_gains = self.config.search != "ncs"  # Line 1 draws every weight uniformly.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from jaxsaerl.envs.base import (
     Stepped,
     pushed,
 )
+from jaxsaerl.runtime import compilation
 from jaxsaerl.settings import own
 from jaxsaerl.settings.catalogue import parse_env
 from jaxsaerl.settings.environment import EnvSettings
@@ -31,7 +33,8 @@ _MODULES |= dict.fromkeys(("gymnax", "brax", "playground"), "compiled")
 
 def load(settings: EnvSettings) -> Environment:
     settings, custom = settings.canonical(), own.is_own(settings.env)
-    with jax.ensure_compile_time_eval():  # A factory may be called under `jit`.
+    # A factory may be called under `jit`. Otherwise this would compile each operation of a trace.
+    with jax.ensure_compile_time_eval() if compilation.tracing() else nullcontext():
         env = with_history(_custom(settings) if custom else _named(settings), settings.history or 1)
     env = delayed(env) if not custom and parse_env(settings.env).delayed else env
     return replace(env, settings=settings)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace
 
-from jaxsaerl.runtime import hardware
+from jaxsaerl.runtime import hardware, memory
 
 CPU_FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
 # For small networks, where sharing one step among the cores only costs.
@@ -29,6 +29,7 @@ ONE_CORE_WITH_BARRIERS = ONE_CORE | {
 BRIEF = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
     CPU_FUSIONS: ONE_CORE[CPU_FUSIONS],
 }
 # For a program that runs once and on few numbers: it compiles in a third of the time.
@@ -58,8 +59,10 @@ def jit(function: Callable, cpu_options: Mapping[str, Any] | None = None, **kwar
     if cpu_options is None:
         # JAX 0.10's library fusions make batched Brax physics 40 times slower.
         cpu_options = {CPU_FUSIONS: ""} if jax.__version_info__ < (0, 11) else {}
+    # XLA would split a program into 32 parts however few cores compile them, and each part costs.
+    wanted = {"xla_cpu_parallel_codegen_split_count": min(memory.usable_cores(), 32), **cpu_options}
     flags = os.environ.get("XLA_FLAGS", "")
-    options = {k: v for k, v in cpu_options.items() if k not in flags and _is_known(k, v)}
+    options = {k: v for k, v in wanted.items() if k not in flags and _is_known(k, v)}
     return jax.jit(function, compiler_options=options, **kwargs)
 
 
