@@ -50,7 +50,7 @@ def with_policy(body: str) -> Callable[[], int]:
     tasks = TaskSettings(tasks=f"{body}-direction").resolve()
     family = built_in_family(replace(tasks, substeps=None))  # As many as Brax's own step takes.
     network = GaussianPolicy(family.simulator.action_size)
-    params = network.initial(jax.random.key(0), family.simulator.observation_size)
+    params = network.initial(jax.random.key(0), family.observation_size)
     params["mean"] = jax.tree.map(partial(jnp.multiply, 0.01), params["mean"])
     params["log_std"] += jnp.log(ACTION_STD)
     play = TaskCollector(family, network.distribution, ROLLOUTS, TASKS).episodes

@@ -125,6 +125,8 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "esnps-gains": _esnps_gains,
     "esnps-bodies": lambda: adapting.table(read("esnps-bodies")),
     "plain-loop": timings.plain_loop,
+    "time-to-return": timings.time_to_return,
+    "launches": timings.launches,
     "atari-speed": timings.atari_speed,
 }
 

@@ -1,5 +1,6 @@
 """Every algorithm as `init`, `step`, `run`, `act` and `evaluate`, under a user's own transforms."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -287,6 +288,16 @@ def test_a_policy_is_tested_again_only_once_it_has_changed(tmp_path):
         js.train(Climber, **settings, test_every=1, out=tmp_path)
     assert [x["test_return"] for x in metrics(tmp_path)] == pytest.approx([x for _, x in expected])
     assert 1 < play.call_count == len(dict(expected)) < len(expected)
+
+
+def test_a_report_plays_its_baselines_without_the_runs_own_network(tmp_path):
+    js.train("ncs", env="CartPole-v1", frames=1, network=nn.Dense(2), out=tmp_path)
+    controllers = {"left": lambda seen: 0, "with the pole": lambda seen: int(seen[3] > 0)}
+    js.report(tmp_path, floors=True, controllers=controllers)
+    (table,) = tmp_path.glob("report/tables/scores-*.csv")
+    means = {x["Method"]: float(x["Mean"]) for x in csv.DictReader(table.read_text().splitlines())}
+    assert means["left"] <= means["Best constant action"] < means["Random play"] < 100
+    assert means["with the pole"] > 100
 
 
 def tallies(first, frames=3, metric=0):

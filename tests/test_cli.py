@@ -121,6 +121,11 @@ def test_an_algorithms_help_starts_with_its_common_options(algorithm, capsys):
     assert not re.search(r"\bformat \d|\bolde?r? runs?", " ".join(text.split()))
 
 
+def test_a_folder_may_have_an_algorithms_name(capsys):
+    assert main(["meta-train", "maml", "--start-from", "goal-search", "--help"]) == 0
+    assert "--meta-batch" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("algorithm", ["goal-search", "maml", "esnps"])
 def test_meta_trainings_help_starts_with_its_common_options(algorithm, capsys):
     assert main(["meta-train", algorithm, "--help"]) == 0

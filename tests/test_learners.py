@@ -317,6 +317,15 @@ def test_atari_plays_a_greedy_policy_before_it_is_saved(settings, episodes):
     assert made.config.validation_episodes == episodes
 
 
+@slow
+def test_a_validation_on_atari_ends_once_the_policy_stalls():
+    settings = {"validation_episodes": 1, "replay_size": 1024, "critic_updates": 0.01}
+    made = jaxsaerl.algorithms.dqn("atari:Bowling", frames=6400, num_envs=2, **settings)
+    _, first = made.step(made.init(KEY))  # Its untrained policy never bowls.
+    made.close()
+    assert first["validation_return"] == 0 and 3000 <= first["frames"] < 12_000
+
+
 def test_the_running_mean_spans_a_fiftieth_of_the_updates():
     zero, one = jnp.zeros(1), jnp.ones(1)
     assert averaged(zero, one, 4, jnp.int32(100)) == 1

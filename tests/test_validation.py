@@ -48,7 +48,7 @@ def test_a_failure_loses_only_where_the_elite_did_not_fail():
 
 def test_validation_takes_a_tenth_of_the_frames_and_the_last_ends_with_the_schedule():
     wait = partial(validation.frames_until_next, challenged(Validated.none_yet(ELITE, 4), abs))
-    assert (wait(left=50_000), wait(left=15_000), wait(left=7000)) == (36_000, 11_000, 36_000)
+    assert (wait(left=50_000), wait(left=15_000), wait(left=7000)) == (40_000, 11_000, 40_000)
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "ces"])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxsaerl.algorithms.generation import PeSaerl
 from jaxsaerl.algorithms.guided import Guided
-from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.errors import InputError, blaming
 from jaxsaerl.envs.base import Environment, PooledEnvironment
 from jaxsaerl.es import FullNoise, LowRankNoise
 from jaxsaerl.learner.critic import Critic
@@ -221,10 +221,8 @@ def _surrogate(parts: Parts, size: int, policy: Policy | None, episodes: int) ->
         return RandomScores()
     if settings.surrogate == "critic":
         assert policy
-        critic, envs = (
-            Critic.beside(policy, parts.critic, parts.critic_network),
-            parts.members * episodes,
-        )
+        critic = Critic.beside(policy, parts.critic, parts.critic_network)
+        envs = parts.members * episodes
         return CriticSurrogate(
             policy, critic, parts.critic, embedding.probes, parts.actor.target_noise, envs
         )
@@ -326,10 +324,5 @@ def try_own_parts(
         return
     if not parts.reads_codes:
         raise InputError(f"{own} needs a surrogate that reads codes, such as gaussian-process.")
-    try:
+    with blaming(f"{own} fails when JAX traces it"):
         jax.eval_shape(_trial(parts, use, size, policy, episodes))
-    except Exception as error:
-        cause = " ".join(str(error).split())[:400]
-        raise InputError(
-            f"{own} fails when JAX traces it: {type(error).__name__}: {cause}"
-        ) from error

@@ -34,6 +34,7 @@ from jaxsaerl.search.validation import Validation
 from jaxsaerl.settings.algorithms import Config
 from jaxsaerl.settings.environment import EnvSettings, PolicySettings
 from jaxsaerl.settings.fields import check, flatten
+from jaxsaerl.settings.learner import ATARI_STALL_FRAMES
 
 Inner = TypeVar("Inner")
 Metrics = dict[str, Any]
@@ -367,8 +368,9 @@ class Algorithm(ABC, Generic[Inner]):
 
     @property
     def stall_steps(self) -> int:
-        """Without a reward, after which a training episode is cut. 0 cuts none."""
-        return -(-getattr(self.config, "stall_frames", 0) // self.env.frames_per_step)
+        """Without a reward, after which a member's or a validation's episode is cut, unless 0."""
+        frames = getattr(self.config, "stall_frames", ATARI_STALL_FRAMES * self.env.screen)
+        return -(-frames // self.env.frames_per_step)
 
     @property
     def compiled(self) -> bool:

@@ -214,7 +214,7 @@ class Maml(Algorithm[MetaState]):
         """The base model of another run, or a goal-search policy at the middle of each region.
         Its tanh then becomes a clip."""
         draws_weights = self._parts and self._parts.warm_start is None
-        usual = meta.original_settings(self.tasks.tasks)["initial_std"]
+        usual = meta.FamilyDefaults().initial_std
         chosen = self.config.initial_std not in (usual, self.tasks.defaults.initial_std)
         if isinstance(given, MamlModels) and chosen and not draws_weights:
             raise InputError(

@@ -43,8 +43,9 @@ Weights = TypeVar("Weights")
 """A `Learner`'s state."""
 # Actions between two series of updates, at least, and in a logged step, at most.
 _ROUND_ACTIONS, _STEP_ACTIONS = 16, 2000
-# A logged step on a pool copies the replay buffer, which takes long when that holds screens.
-_SCREEN_STEP_ACTIONS = 10_000
+# On Atari: a step's most actions, since each step copies the replay buffer, and a run's fewest
+# steps, since validation can shift the last one past the budget.
+_SCREEN_STEPS = 10_000, 50
 # Neither a logged step nor the random start takes more than this part of a short run.
 _SHORT_RUN = 10
 # Pictures get few updates a frame, which would leave a short run next to none.
@@ -250,8 +251,8 @@ class OffPolicy(Algorithm[OffPolicyState[Weights]]):
         self._batch_size = config.batch_size * batch_multiple(count, self.config)
         self._round_frames = count * self._segment * env.frames_per_step
         total = -(-config.schedule_frames // self._round_frames)
-        actions = _SCREEN_STEP_ACTIONS if env.screen else _STEP_ACTIONS
-        most = max(min(actions // (count * self._segment), total // _SHORT_RUN), 1)
+        actions, fewest = _SCREEN_STEPS if env.screen else (_STEP_ACTIONS, _SHORT_RUN)
+        most = max(min(actions // (count * self._segment), total // fewest), 1)
         # The last step ends within a hundredth of the schedule, or a round.
         self.rounds = next(n for n in range(most, 0, -1) if -total % n <= total // 100)
         self._random_rounds = min(-(-config.random_frames // self._round_frames), 2**31 - 1)

@@ -101,10 +101,8 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
         self, seed: Any, state: OnPolicyState[Weights], played: Steps
     ) -> tuple[OnPolicyState[Weights], Metrics]:
         own, context, scale, steps = self.config, state.context, state.scale, played.transitions
-        value, ended = (
-            partial(self.value, state.weights, context),
-            steps.terminated | steps.truncated,
-        )
+        value = partial(self.value, state.weights, context)
+        ended = steps.terminated | steps.truncated
 
         def tail(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
             """The value of the state in which a time limit cut an episode."""

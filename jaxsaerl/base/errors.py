@@ -1,6 +1,7 @@
 """Errors whose message is all that the user needs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 _MOST_CHOICES_SHOWN = 8
@@ -12,6 +13,18 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on, and keeps its last whole step. The command line exits 1."""
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """An exception from a user's code, as an InputError that says `what` happened."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{what}: {type(error).__name__}: {cause}") from error
 
 
 def nearest(name: object, choices: Iterable[str]) -> str | None:

@@ -89,7 +89,8 @@ def meta_train(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("algorithm", metavar="ALGORITHM", help=argparse.SUPPRESS)
     parser.add_new_folder()
-    searches = goal_search.NAME in arguments
+    # A later one may be a folder's name.
+    searches = next((name for name in arguments if name in META), None) == goal_search.NAME
     groups = (*(goal_search.GROUPS if searches else GROUPS), LaunchSettings)
     parser.add_settings(groups, preset=goal_search.PRESET if searches else None)
     # The other budget is read only to say whose it is.

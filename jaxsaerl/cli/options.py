@@ -69,10 +69,8 @@ class CommandParser(argparse.ArgumentParser):
                     only and field.name not in only
                 ):
                     continue
-                text, default = (
-                    docs.get(field.name, ""),
-                    (preset or {}).get(field.name, field.default),
-                )
+                text = docs.get(field.name, "")
+                default = (preset or {}).get(field.name, field.default)
                 if default not in (None, MISSING):
                     shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
                     text += f" Default: {shown}."

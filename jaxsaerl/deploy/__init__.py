@@ -136,10 +136,8 @@ def _film_adaptation(
     **settings: Any,
 ) -> tuple[Film, dict[str, Any]]:
     refuse_unknown(settings, AdaptSettings)
-    how, goal = (
-        AdaptSettings.pick(for_run(run.path, settings)),
-        None if goal is None else parse_goal(goal),
-    )
+    how = AdaptSettings.pick(for_run(run.path, settings))
+    goal = None if goal is None else parse_goal(goal)
 
     from jaxsaerl.deploy.episodes import film_adaptation
     from jaxsaerl.runtime import hardware

@@ -56,8 +56,13 @@ def _brax_view(name: str, task: str, env: Environment) -> View:
     return View(
         1 / env.protocol["step_duration"],
         lambda episode: bodies.body_scene(model, episode.observations),
-        read=lambda state: state.pipeline_state.q,
+        read=_joint_positions,
     )
+
+
+def _joint_positions(state: Any) -> Any:
+    """A history or a late reward puts Brax's state first in a tuple."""
+    return _joint_positions(state[0]) if type(state) is tuple else state.pipeline_state.q
 
 
 def _pool_replay(episode: Recording, task: str, **options: Any) -> Iterator[np.ndarray]:

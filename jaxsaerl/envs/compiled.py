@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, blaming, unknown
 from jaxsaerl.base.imports import import_without_plotting
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import (
@@ -173,20 +173,13 @@ def from_compiled(env: Any, params: Any, settings: EnvSettings) -> CompiledEnvir
     if settings.workers or settings.step_timeout:
         raise InputError(f"{settings.env} is compiled. Leave out --workers and --step-timeout.")
     gymnax = hasattr(env, "step_env")
-    try:
+    with blaming(f"the environment {settings.env} fails when JAX traces it"):
         if gymnax:
             loaded = _from_gymnax(env, env.default_params if params is None else params, settings)
         else:
             loaded = _from_brax(env, settings)
         if not settings.env_format:  # A step of Brax's physics would take long to compile.
             _check_sizes(loaded, settings.env, rewards=gymnax)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"the environment {settings.env} fails when JAX traces it: {type(error).__name__}: "
-            + str(error).partition("\n")[0]
-        ) from error
     attributes = attributes_of([getattr(env, "unwrapped", env), env])
     return replace(loaded, protocol=loaded.protocol | {"arguments": attributes})
 

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from envpool.registration import registry
 
-from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, blaming, unknown
 from jaxsaerl.envs import raw
 from jaxsaerl.envs.base import (
     LONGEST_EPISODE,
@@ -196,10 +196,8 @@ def load_envpool(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
         options = {"partially_observable": False, **options}  # MetaWorld would hide its goal.
     actions, form = actions_of(spec.gymnasium_action_space, str(name))
     form["observations"] = layout_of(spec.gymnasium_observation_space, settings)
-    try:
+    with blaming(f"{name} cannot run here"):
         observation, info = envpool.make_gymnasium(name.name, num_envs=1, **options).reset()
-    except Exception as error:
-        raise InputError(f"{name} cannot run here: {error}".splitlines()[0]) from error
     mask = raw.find_mask(observation, None if settings.env_format else info)
     if mask is not None and isinstance(actions, Discrete) and settings.action_masks is not False:
         if mask.size != actions.size or (actions.branches and mask.shape[1:] == actions.branches):

@@ -13,7 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
-from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.errors import InputError, blaming
 from jaxsaerl.envs.base import (
     OUTCOME,
     Box,
@@ -60,11 +60,6 @@ class Simulator:
 
     def start(self, key: jax.Array, goal: jax.Array) -> tuple[Any, jax.Array]:
         return self.reset(key, goal) if self.takes_task else self.reset(key)
-
-    @cached_property
-    def observation_size(self) -> int:
-        """O, found without running anything. With tasks, ask the family."""
-        return int(jax.eval_shape(self.reset, jax.random.key(0))[1].shape[0])
 
 
 class StatePool(Protocol):
@@ -224,13 +219,8 @@ def check_shapes(family: TaskFamily) -> None:
             raise _mistake(family, f"has a state of shape {shapes}. Keep one shape")
         return first, second, family.reward(goal, outcome, action), family.ends(goal, outcome)
 
-    try:
+    with blaming(f"the task family {family.name!r} fails when JAX traces it"):
         first, second, reward, ends = jax.eval_shape(one_step, jax.random.key(0))
-    except InputError:
-        raise
-    except Exception as error:
-        cause = f"{type(error).__name__}: " + str(error).partition("\n")[0].rstrip(".")
-        raise _mistake(family, f"fails when JAX traces it: {cause}") from error
     if first.ndim != 1 or second.shape != first.shape:
         shapes = f"{first.shape} at a reset and {second.shape} after a step"
         raise _mistake(family, f"has observations of shape {shapes}. Give vectors of one length")

@@ -26,7 +26,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.envs.registration import load_env_creator
 
-from jaxsaerl.base.errors import InputError, unknown
+from jaxsaerl.base.errors import InputError, blaming, unknown
 from jaxsaerl.envs.base import (
     LONGEST_EPISODE,
     Box,
@@ -219,10 +219,8 @@ def maker(name: EnvName, **options: Any) -> Callable[[], Any]:
 def load_gymnasium(name: EnvName, settings: EnvSettings) -> PooledEnvironment:
     limit = settings.max_episode_frames or name.arguments.get("max_episode_steps")
     make = maker(name, max_episode_steps=limit or find_spec(name.name).max_episode_steps)
-    try:
+    with blaming(f"{settings.env} could not be made"):
         env = make()
-    except Exception as error:
-        raise InputError(f"{settings.env} could not be made: {error}".splitlines()[0]) from error
     return from_gymnasium(env, make, settings)
 
 

@@ -33,8 +33,8 @@ _MODULES |= dict.fromkeys(("gymnax", "brax", "playground"), "compiled")
 
 def load(settings: EnvSettings) -> Environment:
     settings, custom = settings.canonical(), own.is_own(settings.env)
-    # A factory may be called under `jit`. Otherwise this would compile each operation of a trace.
-    with jax.ensure_compile_time_eval() if compilation.tracing() else nullcontext():
+    # Constants that it keeps must not be tracers. This compiles each operation on them, though.
+    with jax.ensure_compile_time_eval() if custom or compilation.tracing() else nullcontext():
         env = with_history(_custom(settings) if custom else _named(settings), settings.history or 1)
     env = delayed(env) if not custom and parse_env(settings.env).delayed else env
     return replace(env, settings=settings)

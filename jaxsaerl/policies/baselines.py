@@ -33,11 +33,9 @@ class RandomActor(Weightless):
     env: Environment
 
     def act(self, weights: jax.Array, observations: jax.Array, turn: Turn) -> jax.Array:
-        key, space, count = (
-            jax.random.fold_in(weights, turn.step),
-            self.env.actions,
-            len(observations),
-        )
+        key = jax.random.fold_in(weights, turn.step)
+        space = self.env.actions
+        count = len(observations)
         allowed = self.env.allowed(observations)
         if isinstance(space, Discrete) and (space.branches or allowed is not None):
             return space.sample(key, masked(jnp.zeros((count, space.size)), allowed))
@@ -54,10 +52,8 @@ class ConstantActor(Weightless):
     env: Environment
 
     def act(self, weights: jax.Array, observations: jax.Array, turn: Turn) -> jax.Array:
-        held, space = (
-            jnp.broadcast_to(weights, (len(observations), *weights.shape)),
-            self.env.actions,
-        )
+        held = jnp.broadcast_to(weights, (len(observations), *weights.shape))
+        space = self.env.actions
         if not isinstance(space, Discrete) or (allowed := self.env.allowed(observations)) is None:
             return held
 

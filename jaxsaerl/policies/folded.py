@@ -18,7 +18,7 @@ from jaxsaerl.policies.normaliser import Moments
 
 class Layer(NamedTuple):
     kernel: Any
-    """[height, width, in, out] or [in, out], unless `cpu.lone` has rearranged it."""
+    """[height, width, in, out] or [in, out], unless `cpu.arrange` has rearranged it."""
     bias: jax.Array
     layer_norm: dict[str, jax.Array] | None = None
     """It depends on the input, so it cannot be folded."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.errors import InputError, blaming
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.policies.network import ACTIVATIONS, SCREEN_SCALE
 from jaxsaerl.policies.policy import Context, Policy, Turn
@@ -106,15 +106,11 @@ class ModulePolicy(Policy):
         module = own.part("network", name)
         if not isinstance(module, nn.Module):
             module = _FromNnx(module, str(name))
-        try:
+        blank = self._blank(2)
+        with blaming(f"--network {name} fails on observations of the shape {blank.shape}"):
             outputs, variables = jax.eval_shape(
-                lambda: module.init_with_output(jax.random.key(0), self._blank(2))
+                lambda: module.init_with_output(jax.random.key(0), blank)
             )
-        except Exception as error:
-            raise InputError(
-                f"--network {name} fails on observations of the shape {self._blank(2).shape}: "
-                f"{type(error).__name__}: " + str(error).partition("\n")[0]
-            ) from error
         if (shape := getattr(outputs, "shape", type(outputs).__name__)) != wanted:
             raise InputError(
                 f"--network {name} gives {shape} for 2 observations, and the actions need "

@@ -6,6 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import matplotlib.style
@@ -195,7 +196,7 @@ def _draw_plot(axes: Axes, plot: Plot) -> None:
             marker=_MARKERS[style] if marked else "",
             markersize=3.5,
         )
-    for (_, value), dashes in zip(plot.levels, _LEVEL_DASHES, strict=False):
+    for (_, value), dashes in zip(plot.levels, cycle(_LEVEL_DASHES), strict=False):
         axes.axhline(value, color="#555555", linestyle=dashes, linewidth=0.9)
     axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
     axes.tick_params(labelleft=True)

@@ -11,7 +11,7 @@ from jaxsaerl.base import files
 from jaxsaerl.envs.base import Box, Discrete
 from jaxsaerl.policies.baselines import ConstantActor, RandomActor
 from jaxsaerl.runs.folder import RunFolder
-from jaxsaerl.runs.saved import Opened, opened
+from jaxsaerl.runs.saved import Opened, without_policy
 from jaxsaerl.settings import own
 
 # Short trials pick the actions that get a whole test. On Atari most would stall for 100,000 frames.
@@ -66,7 +66,7 @@ def measure(path: str | os.PathLike[str], parts: Mapping[str, Any] | None = None
     folder = RunFolder(path)
     settings = own.supply(folder.read_train_config()["settings"], parts or {})
     episodes = settings["test_episodes"]
-    with opened(folder, settings) as run:
+    with without_policy(settings) as run:
         env, actions = run.policy.env, _constant_actions(run)
         with run.player(RandomActor(env), episodes) as play:
             random = play(jax.random.key(settings["seed"])[None])

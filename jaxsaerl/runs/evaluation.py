@@ -69,10 +69,11 @@ def evaluate(
         raise InputError("a controller chooses its own actions. Leave out --sample-actions.")
 
     from jaxsaerl.policies.baselines import Controller
-    from jaxsaerl.runs.saved import opened
+    from jaxsaerl.runs.saved import opened, without_policy
     from jaxsaerl.runtime import hardware
 
-    with hardware.using(devices), opened(run, settings) as saved:
+    opening = without_policy(settings) if function else opened(run, settings)
+    with hardware.using(devices), opening as saved:
         actor: Any = Controller(function, saved.policy.env) if function else saved.policy
         with saved.player(actor, episodes, info=True) as play:
             played = play(saved.vector[None])

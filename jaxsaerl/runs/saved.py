@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxsaerl.envs.base import Environment
 from jaxsaerl.envs.load import load
@@ -54,3 +55,12 @@ def opened(folder: RunFolder, settings: Mapping[str, Any]) -> Iterator[Opened]:
         described = {**saved.description, **played}
         policy = make_policy(PolicySettings.pick(described), env)
         yield Opened(settings, policy, *policy.load(saved))
+
+
+@contextmanager
+def without_policy(settings: Mapping[str, Any]) -> Iterator[Opened]:
+    """For actors that have no weights, and so need no network of the user's."""
+    compilation.enable_cache()
+    with closing(load(EnvSettings.pick(settings))) as env:
+        blank = Policy(PolicySettings(network="mlp"), env)
+        yield Opened(settings, blank, jnp.zeros(0), Context(None, None))

@@ -127,10 +127,8 @@ def meta_train(
     Returns:
         As `train`.
     """
-    how, algorithm = (
-        Launch.take(settings, callback),
-        check("algorithm", meta.MetaAlgorithm, algorithm),
-    )
+    how = Launch.take(settings, callback)
+    algorithm = check("algorithm", meta.MetaAlgorithm, algorithm)
     _refuse_both(seeds, settings)
     settings |= {} if iterations is None else {"iterations": iterations}
     given = with_source(algorithm, own.adopt({"tasks": tasks, **settings}), out)

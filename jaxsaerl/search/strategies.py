@@ -15,6 +15,7 @@ import optax
 from jaxsaerl import es
 from jaxsaerl.base.arrays import where
 from jaxsaerl.ncs import NCS, NcsState
+from jaxsaerl.runtime import loops
 from jaxsaerl.settings.search import STEIN_GROUPS, STRATEGIES
 
 # Fields in which an evosax strategy's `ask` leaves something for each member.
@@ -120,10 +121,6 @@ def preselect(
     return jax.lax.fori_loop(1, count, lambda index, held: choose(held, draw(index)), first)
 
 
-def _select(condition: jax.Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
-
-
 @dataclass(frozen=True, eq=False)
 class NcsSearch:
     algorithm: NCS
@@ -215,7 +212,7 @@ class KeyedSearch:
         gradient = es.open_es_gradient(noise, returns, size, **how)
         step, optimiser = optax.scale_by_adam().update(gradient, optimiser)
         after = KeyedState(mean + self.learning_rate * step, optimiser)
-        return _select(returns.min() < returns.max(), after, state)
+        return loops.choose(returns.min() < returns.max(), after, state)
 
     def focus(self, state: KeyedState) -> jax.Array:
         return state.mean
@@ -310,7 +307,7 @@ class Bridge:
         A pair is worth the gap between its two scores, which is what a gradient learns from it.
         """
         if self._strategy.choice == "whole":
-            return _select(beats(new.scores.mean(), held.scores.mean()), new, held)
+            return loops.choose(beats(new.scores.mean(), held.scores.mean()), new, held)
         if self._strategy.choice == "pair":
             gaps = (jnp.abs(jnp.subtract(*jnp.split(draw.scores, 2))) for draw in (new, held))
             taken = jnp.tile(beats(*gaps), 2)
@@ -343,7 +340,7 @@ class Bridge:
         finite = jnp.array([jnp.isfinite(part).all() for part in moving]).all()
         if self._name == "persistent-es":  # Its unroll has ended either way.
             before = before.replace(pert_accum=after.pert_accum)
-        return state._replace(strategy=_select(informed & finite, after, before))
+        return state._replace(strategy=loops.choose(informed & finite, after, before))
 
     def _bounded(self, key: jax.Array, strategy: Any) -> Any:
         """Noisy returns make adaptive step sizes collapse or run away."""

@@ -15,8 +15,9 @@ from jaxsaerl.runtime import loops
 from jaxsaerl.search.elite import Candidate
 
 _MOST_ROUNDS, _EPISODES_A_LEVEL = 4, 8
-# Training's frames between two validations, for each frame of the first.
-_GAP = 9
+# Training's frames between two validations, for each frame of the first. With the last one,
+# which comes early, they then take at most a tenth of a long run.
+_GAP = 10
 _UNKNOWN = np.float32(np.nan)
 
 

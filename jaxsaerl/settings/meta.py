@@ -6,7 +6,16 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from jaxsaerl.base.errors import InputError, unknown
 from jaxsaerl.settings.environment import Pipeline
-from jaxsaerl.settings.fields import Range, Seed, Settings, check, flag, names, refuse_unknown
+from jaxsaerl.settings.fields import (
+    Count,
+    Range,
+    Seed,
+    Settings,
+    check,
+    flag,
+    names,
+    refuse_unknown,
+)
 from jaxsaerl.settings.own import is_own
 from jaxsaerl.settings.run import RunSettings
 
@@ -18,7 +27,6 @@ NEED_SPECIALISTS = ("esnps", "esnps-simple", "best-specialist")
 Physics = Literal["brax", "mujoco"]
 Goal = Annotated[float, Range(-1e6, 1e6)]
 Share = Annotated[float, Range(0, 1)]
-Steps = Annotated[int, Range(0, 2**31 - 1)]
 ALGORITHMS = get_args(MetaAlgorithm)
 
 
@@ -48,12 +56,6 @@ FAMILIES = {
     "ant-direction": _ANT._replace(later_share=0.01),
     WEAK_LEG: FamilyDefaults(),
 }
-
-
-def original_settings(family: str) -> dict[str, float]:
-    """Those of Finn et al. 2017 from which the ant's defaults depart."""
-    rollouts = 40 if family == "ant-direction" else 20
-    return {"meta_batch": 40, "rollouts": rollouts, "initial_std": 1.0, "max_kl": 0.01}
 
 
 def family_name(text: str) -> str:
@@ -130,7 +132,7 @@ class MamlSettings(Settings):
     direction family then has as many tasks forward as backward."""
     rollouts: int | None = None
     """Episodes in one gradient step on one task. By default 20."""
-    inner_steps: Steps = 1
+    inner_steps: Count = 1
     """Policy-gradient steps that a meta-update differentiates through. 0 is plain TRPO on the
     mix of tasks, at half the frames: a way to pretrain a model for --start-from."""
     inner_rate: float | None = None
@@ -170,7 +172,7 @@ class PartitionSettings(Settings):
     """Times that the goals are halved. 3 gives the paper's 15 models."""
     warm_start: int | None = None
     """Start each specialist as its parent and train it this many iterations, a level at a time."""
-    base_iterations: Steps | None = None
+    base_iterations: Count | None = None
     """With --warm-start, the base model's iterations. By default all that the levels leave."""
 
     def resolve(self, iterations: int, pretrained: bool) -> Self:

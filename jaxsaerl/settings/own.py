@@ -19,7 +19,7 @@ from importlib import import_module, util
 from pathlib import Path
 from typing import Any, Self
 
-from jaxsaerl.base.errors import InputError
+from jaxsaerl.base.errors import InputError, blaming
 from jaxsaerl.settings.catalogue import SIMULATORS, parse_arguments
 
 CUSTOM = "custom:"
@@ -203,14 +203,8 @@ def part(setting: str, name: Any, *members: str) -> Any:
             f"this run's {setting}, {shown}, is your own code, which a run never loads. Give it "
             f"again: `{setting}=...` in Python, or --{setting} {option}."
         )
-    try:
+    with blaming(f"--{setting} {shown} could not be made"):
         made = name.make()
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"--{setting} {shown} could not be made: {type(error).__name__}: {error}"
-        ) from error
     if missing := [member for member in members if not hasattr(made, member)]:
         raise InputError(
             f"--{setting} {shown} gives a {type(made).__name__}, which has no {missing[0]!r}. It "

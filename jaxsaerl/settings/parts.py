@@ -347,7 +347,7 @@ def unread(settings: Mapping[str, Any], given: Iterable[str]) -> list[str]:
         discrete = settings["critic_hidden"] is None
         other = (ActorCriticSettings, CriticNetworkSettings) if discrete else (QLearnerSettings,)
         ignored |= {*names(*other), "chunk"}
-    if str(settings.get("env")).startswith(("gymnax:", "brax:")):
+    if str(settings.get("env")).startswith(("gymnax:", "brax:", "playground:")):
         ignored.add("threads")
     if settings.get("critic_norm") == "batch" and settings["critic_hidden"] is not None:
         ignored.add("target_rate")

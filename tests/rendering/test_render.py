@@ -157,8 +157,9 @@ def test_a_body_that_cannot_see_its_position_is_drawn_at_it(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_brax_pole_is_drawn_until_it_falls(tmp_path, monkeypatch):
-    run = untrained(tmp_path, "brax:inverted_pendulum", 100, pipeline="positional")
+@pytest.mark.parametrize("history", [None, 2])
+def test_a_brax_pole_is_drawn_until_it_falls(history, tmp_path, monkeypatch):
+    run = untrained(tmp_path, "brax:inverted_pendulum", 100, pipeline="positional", history=history)
     drawn, scene = [], bodies.body_scene
     monkeypatch.setattr(bodies, "body_scene", lambda *a: drawn.append(a[1]) or scene(*a))
     assert jaxsaerl.render(run)["returns"] == [len(drawn[0]) - 1]  # one for each step

@@ -35,6 +35,13 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_every_baseline_is_drawn_and_named():
+    line = drawing.Line("ours", np.arange(2), np.ones((3, 2)), 0)
+    plot = drawing.Plot("x", "y", [line], [(name, i) for i, name in enumerate("abcde")])
+    (legend,) = drawing.compose(drawing.Chart("name", "title", "", [plot])).legends
+    assert [text.get_text() for text in legend.get_texts()] == ["ours", *"abcde"]
+
+
 def test_names_stay_text_in_every_output(tmp_path, monkeypatch):
     drawn, compose = set(), drawing.compose
 
