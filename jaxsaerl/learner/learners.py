@@ -15,6 +15,7 @@ from jaxsaerl.learner import losses
 from jaxsaerl.learner.critic import Critic, CriticState
 from jaxsaerl.learner.networks import Flat, Params, by_layers, flattened
 from jaxsaerl.learner.replay import Batch
+from jaxsaerl.runtime import hardware
 from jaxsaerl.settings.learner import ActorCriticSettings, QLearnerSettings
 
 State = TypeVar("State")
@@ -93,6 +94,7 @@ _FIRST_TEMPERATURE, _TEMPERATURE_RATE = 0.01, 1e-3
 # In updates of the critics: a trained actor stands still for the first number, and is held near its
 # stored actions (Fujimoto and Gu 2021) by a weight that falls to 0 over the second.
 _WARM_UP, _IMITATION = 2000, 20_000
+_MOST_UNROLLED = 4
 
 
 class ActorCriticState(NamedTuple):
@@ -210,7 +212,9 @@ class ActorCritic:
         def update(critic: CriticState, drawn: tuple) -> tuple[CriticState, jax.Array]:
             return self.critic.update(critic, drawn[0], rate, *drawn[1:])
 
-        return jax.lax.scan(update, state.critic, (batches, actions, bonuses))
+        # On an accelerator, counting and slicing for a loop take kernels of their own.
+        unroll = 1 if hardware.on_cpu() else _MOST_UNROLLED
+        return jax.lax.scan(update, state.critic, (batches, actions, bonuses), unroll=unroll)
 
     def _update_actor(
         self, rate: jax.Array, state: ActorCriticState, batch: Batch, noise: jax.Array
