@@ -33,7 +33,7 @@ commands:
 {commands}
 
 `jaxsaerl COMMAND --help` gives a command's options. For example:
-  jaxsaerl train saerl --env Pendulum-v1 --frames 15k"""
+  jaxsaerl train saerl --env Pendulum-v1 --frames 10k"""
 
 
 def _dispatch(arguments: Sequence[str]) -> None:
