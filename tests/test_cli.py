@@ -64,7 +64,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, cause, capsys, tmp_
 def test_no_setting_takes_a_number_that_makes_no_sense(value, capsys):
     may_be_zero = {"seed", "sticky_actions", "initial_range", "diversity_weight"}
     may_be_zero |= {"surrogate_generations", "optimism", "discount", "target_noise"}
-    may_be_zero |= {"validation_episodes", "stall_frames"}
+    may_be_zero |= {"validation_episodes", "stall_frames", "n_step"}
     may_be_zero |= {"population_share", "random_frames", "final_epsilon"}
     signed = {"stop_at", "target_entropy"} if value in ("0", "-1") else set()
     for algorithm in ("saerl", "pe-saerl"):

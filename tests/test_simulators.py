@@ -140,16 +140,21 @@ def check_compiled(parts, reset, step):
         assert played.returns[member, episode] == pytest.approx(total, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Asterix-MinAtar", "MountainCarContinuous-v0"])
-def test_gymnax_members_score_as_they_do_alone(name):
+# A balanced pole amplifies rounding, so that two compilations part ways after some 300 steps.
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [("CartPole-v1", 100), ("Asterix-MinAtar", 1000), ("MountainCarContinuous-v0", 999)],
+)
+def test_gymnax_members_score_as_they_do_alone(name, limit):
     env, params = gymnax.make(name)
 
     @jax.jit
     def step(key, state, action):
         observation, state, reward, ended, _ = env.step_env(key, state, action, params)
-        return observation, state, reward, ended | (state.time >= params.max_steps_in_episode)
+        return observation, state, reward, ended | (state.time >= limit)
 
-    check_compiled(population(name), lambda key: env.reset_env(key, params), step)
+    parts = population(name, max_episode_frames=limit)
+    check_compiled(parts, lambda key: env.reset_env(key, params), step)
 
 
 @slow
