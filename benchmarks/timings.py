@@ -1,7 +1,9 @@
 """The tables of what the timing scripts saved. `record.py` writes them."""
 
 import json
+import math
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from cells import number
@@ -40,10 +42,12 @@ def atari_speed() -> Lines:
 def time_to_return() -> Lines:
     lines = [["Task", "Target", "Seeds", "Cache", "Ours", "Fastest peer", "Ratio"]]
     for name, runs in saved("time-to-return")["tasks"].items():
-        task, seeds = TASKS[name], min(map(len, runs.values()))
+        task = TASKS[name]
         for cache in ("cold", "warm"):
             (ours, best), (theirs, peer) = (fastest(runs, cache, x) for x in (True, False))
-            over = "" if all(x[cache]["reached"] for x in runs[peer].values()) else "over "
+            seeds, ends = len(runs[best]), [x[cache] for x in runs[peer].values()]
+            longest = median(x["cpu"] if x["reached"] else math.inf for x in ends)
+            over = "over " * (longest > theirs)
             own = f"{ours:.1f} s, `{best.split()[1]}`"
             library, algorithm = peer.split()
             other = f"{over}{theirs:.1f} s, {_PEERS[library]} {algorithm.upper()}"

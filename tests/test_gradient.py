@@ -121,6 +121,18 @@ def test_cartpole_is_solved_and_a_stop_changes_nothing(algorithm, tmp_path):
     assert results(parts) == results(whole)
 
 
+@pytest.mark.parametrize(
+    ("env", "given", "hidden"),
+    [
+        ("Asterix-MinAtar", {}, (128,)),
+        ("Asterix-MinAtar", {"hidden": (32,)}, (32,)),
+        ("CartPole-v1", {}, (32, 32)),
+    ],
+)
+def test_ppo_widens_only_a_small_cnn_whose_width_was_left_open(env, given, hidden):
+    assert jaxsaerl.algorithms.ppo(env, frames=1000, **given).config.hidden == hidden
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",

@@ -214,6 +214,13 @@ class Ppo(OnPolicy[PpoWeights]):
     config: PpoConfig
     default_optimizer = optax.adam(1.0, eps=1e-5)
 
+    @classmethod
+    def resolve(cls, config: Any, env: Environment) -> Any:
+        made = super().resolve(config, env)
+        # small-cnn is narrow for evolution's sake. PPO learns sooner with MinAtar's usual width.
+        wider = config.hidden is None and made.network == "small-cnn"
+        return replace(made, hidden=(128,)) if wider else made
+
     def fresh(self, params: Params) -> PpoWeights:
         return PpoWeights(params, self.optimizer.init(params))
 
