@@ -17,6 +17,7 @@ PUBLISHED = {
 }
 # A policy stalls if its games last so many times as long as those of random play.
 _STALLING = 3
+_LONGER = "The same at 25M"
 
 
 def curve(log: Rows) -> str:
@@ -29,9 +30,10 @@ def _by_cell(rows: Rows) -> dict[tuple[str, str], dict[str, Any]]:
     return {(row["algorithm"], row["env"].removeprefix("atari:")): row for row in rows}
 
 
-def table3(rows: Rows) -> list[list[str]]:
-    """Each score, with † if it stalls, and then the paper's in brackets."""
-    cells = _by_cell(rows)
+def table3(rows: Rows, longer: Rows) -> list[list[str]]:
+    """Each score, with † if it stalls, and then the paper's in brackets. `longer` are the runs of
+    PE-FCPS-NCS that went on."""
+    cells = _by_cell([*rows, *(row | {"algorithm": _LONGER} for row in longer)])
 
     def ours(method: str, game: str) -> str:
         if (row := cells.get((method, game))) is None:
@@ -44,7 +46,8 @@ def table3(rows: Rows) -> list[list[str]]:
     for method, theirs in PUBLISHED.items():
         pairs = zip(GAMES, theirs, strict=True)
         lines.append([method, *(f"{ours(method, game)} ({number(x)})" for game, x in pairs)])
-    return [["", *GAMES], *lines]
+    went_on = (ours(_LONGER, game) if (_LONGER, game) in cells else "" for game in GAMES)
+    return [["", *GAMES], *lines, [_LONGER, *went_on]]
 
 
 def _arrival(row: dict[str, Any], target: float) -> str:

@@ -30,6 +30,7 @@ _LENGTH, _SHARE, _META = "episode_frames", "population_share", (*adapting.COLUMN
 FILES = {
     "pe-saerl-atari": ("first", _LENGTH),
     "pe-saerl-table3-overnight": (_LENGTH, "curve"),
+    "pe-fcps-ncs-25M": (_LENGTH,),
     "other-atari": (_LENGTH,),
     "saerl-peers": (_SHARE,),
     "saerl-peers-paper": (_LENGTH, _SHARE),
@@ -100,6 +101,12 @@ def _atari(name: str) -> list[list[str]]:
     return shares.grid(rows, {x: x.removeprefix("atari:") for x in sorted(x["env"] for x in rows)})
 
 
+def _table3() -> list[list[str]]:
+    # The trivial baselines are those of saerl's study, unless this one has played its own.
+    rows = [*read("saerl-peers-paper"), *read("pe-saerl-table3-overnight")]
+    return paper.table3(rows, read("pe-fcps-ncs-25M"))
+
+
 def _esnps_gains() -> list[list[str]]:
     navigation, cheetah = read("esnps-navigation"), read("esnps-cheetah")
     return adapting.gains(
@@ -117,7 +124,7 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
     "atari": lambda: _atari("saerl-peers-paper"),
     "pe-saerl-atari": lambda: _atari("pe-saerl-atari"),
-    "table3": lambda: paper.table3(read("pe-saerl-table3-overnight")),
+    "table3": _table3,
     "figure3": lambda: paper.figure3(read("pe-saerl-table3-overnight")),
     "pe-saerl-table3": reported.final_scores,
     "savings": lambda: shares.savings(read("savings")),

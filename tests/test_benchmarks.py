@@ -246,8 +246,8 @@ def test_the_papers_table_marks_stalling_and_its_figure_times_a_lasting_arrival(
 
     rows = [run("Random play", 8000, 20), run("NCS", 24_000, 10, 50, 50, 50)]
     rows.append(run("PE-FCPS-NCS", 24_001, 60, 40, 70, 99))
-    column = [line[3] for line in paper.table3(rows)]
-    assert column[:2] + column[-3:] == [
-        *("Bowling", "20.0", "Not run (25.0)", "50.0 (64.5)", "99.0† (92.9)")
+    column = [line[3] for line in paper.table3(rows, [run("pe-fcps-ncs", 8000, 120)])]
+    assert column[:2] + column[-4:] == [
+        *("Bowling", "20.0", "Not run (25.0)", "50.0 (64.5)", "99.0† (92.9)", "120.0")
     ]
     assert paper.figure3(rows)[1:] == [["Bowling", "50.0", "2M, 4 min", "3M, 6 min"]]
