@@ -1,5 +1,6 @@
 """Populations on the real simulators, against each policy played alone in a plain loop."""
 
+import json
 import subprocess
 import sys
 from contextlib import closing
@@ -12,10 +13,11 @@ import jax
 import numpy as np
 import pytest
 
+import jaxsaerl
 from jaxsaerl.envs.base import Discrete
 from jaxsaerl.envs.compiled import quietly
 from jaxsaerl.envs.load import load
-from jaxsaerl.policies.baselines import RandomActor
+from jaxsaerl.policies.baselines import ConstantActor, RandomActor
 from jaxsaerl.policies.policy import Context, Policy
 from jaxsaerl.rollout import make_collector, reference_batch
 from jaxsaerl.rollout.base import Request, Stream, episode_seeds, stream_key
@@ -82,12 +84,15 @@ def alone_in_envpool(task, act, seed, resets, **options):
 def test_atari_members_score_as_they_do_alone(game, steps, sticky):
     parts = population(f"atari:{game}", max_episode_frames=4 * steps, sticky_actions=sticky)
     played = play(*parts, round_=1)
-    # Round 1 is the second reset of round 0's games, or with sticky actions a new game's first.
-    seeds, resets = (seeds_of(1), 1) if sticky else (seeds_of(0), 2)
+    # Round 1 is the second reset of round 0's games. With sticky actions it has new games.
+    seeds, resets = (seeds_of(1), (2, 3)) if sticky else (seeds_of(0), (2, 2))
     options = {"max_episode_steps": steps, "repeat_action_probability": sticky}
     actors = [plain_actor(*parts[:3], vector) for vector in parts[3]]
     alone = [
-        [alone_in_envpool(f"{game}-v5", act, seed, resets, **options) for seed in seeds]
+        [
+            alone_in_envpool(f"{game}-v5", act, *x, **options)
+            for x in zip(seeds, resets, strict=True)
+        ]
         for act in actors
     ]
     np.testing.assert_array_equal(np.stack([played.returns, played.steps], axis=-1), alone)
@@ -110,6 +115,35 @@ def test_an_atari_round_does_not_depend_on_what_was_played_before(game):
             ].transitions[0]
 
     assert np.array_equal(last_seen(0, 1), last_seen(1))
+
+
+@pytest.mark.parametrize(("stream", "sticky"), [(Stream.TEST, 0), (Stream.TRAIN, 1e-9)])
+def test_a_new_atari_pools_episodes_start_as_one_emulators_do_in_turn(stream, sticky):
+    """Without no-ops, only the count of resets tells Assault's games apart."""
+    name, steps, count = "atari:Assault(noop_max=1)", 400, 4
+    env = load(EnvSettings(env=name, max_episode_frames=4 * steps, sticky_actions=sticky))
+    request = Request(actor=ConstantActor(env), stream=stream, episodes=count, transitions=True)
+    with closing(make_collector(env, SEED)) as collector:
+        played = collector.episodes(request, np.zeros(1, np.int32), None, 0)
+    game, expected = envpool.make_gymnasium("Assault-v5", num_envs=1, noop_max=1), []
+    for length in played.steps[0]:
+        game.reset()
+        expected.append([game.step(np.zeros(1, int))[0][0] for _ in range(length)][-1])
+    seen = [x[length] for x, length in zip(played.transitions[0][0], played.steps[0], strict=True)]
+    np.testing.assert_array_equal(seen, expected)
+    assert len(np.unique(expected, axis=0)) > 1
+
+
+def test_baselines_and_controllers_play_atari(tmp_path):
+    small = {"network": "patch-cnn", "hidden": 8, "test_episodes": 2, "validation_episodes": 0}
+    jaxsaerl.train(
+        "ncs", env="atari:Freeway", frames=1, max_episode_frames=800, out=tmp_path, **small
+    )
+    upward = jaxsaerl.evaluate(tmp_path, episodes=2, controller=lambda _: 1)["returns"]
+    assert jaxsaerl.report(tmp_path, floors=True)["warnings"] == []
+    held = json.loads((tmp_path / "floors.json").read_bytes())["constant"]
+    assert [x["returns"] for x in held if x["action"] == 1] == [upward]
+    assert min(upward) > 0
 
 
 def test_mujoco_members_score_as_they_do_alone():

@@ -28,7 +28,7 @@ from jaxsaerl.maml import Params
 from jaxsaerl.meta.models import AdaptedPolicy
 from jaxsaerl.meta.sampler import MetaStream, subkey, take
 from jaxsaerl.policies.policy import Policy, Turn
-from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, episode_seeds
+from jaxsaerl.rollout.base import Actor, Episodes, Request, Stream, atari_skips, episode_seeds
 from jaxsaerl.rollout.tasks import TaskCollector
 from jaxsaerl.runs.folder import RunFolder
 from jaxsaerl.runs.meta_testing import open_tester
@@ -121,7 +121,8 @@ def film_episode(saved: Opened, shot: FilmSettings) -> Film:
     steps = min(int(played.steps), kept)
     seed = episode_seeds(saved.settings["seed"], Stream.TEST, 0, shot.episode + 1)[-1]
     seen = seen[: steps + 1, hidden:] if view.read else env.newest(seen[: steps + 1])
-    scene = view.scene(Recording(seen, actions[:steps], int(seed)))
+    skips = atari_skips(shot.episode) if env.screen else 0
+    scene = view.scene(Recording(seen, actions[:steps], int(seed), skips))
     title = name.removeprefix(CUSTOM)
     return Film([Clip(title, scene, rewards[:steps], float(played.returns))], pace)
 

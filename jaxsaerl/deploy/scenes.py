@@ -32,6 +32,8 @@ class Recording(NamedTuple):
     actions: np.ndarray
     seed: int
     """From which a simulator outside JAX starts it again."""
+    skips: int = 0
+    """The resets that came before its own."""
 
 
 class View(NamedTuple):

@@ -72,6 +72,8 @@ def _pool_replay(episode: Recording, task: str, **options: Any) -> Iterator[np.n
     from jaxsaerl.envs.envpool import NO_LIMIT
 
     pool = envpool.make_gymnasium(task, num_envs=1, seed=[episode.seed], **options | NO_LIMIT)
+    for _ in range(episode.skips):
+        pool.reset()
     yield pool.reset()[0][0]
     for action in episode.actions:
         yield pool.step(action[None])[0][0]

@@ -48,6 +48,15 @@ def episode_seeds(seed: int, stream: Stream, round_: int, count: int) -> np.ndar
     return (1 + stream % _RANGES * _SEEDS_A_STREAM + drawn).astype(np.uint32)
 
 
+def atari_skips(episodes: Any) -> Any:
+    """The resets to skip before these episodes of a new Atari pool.
+
+    The emulator's own random state follows the count of resets, whatever the seed. A reset costs
+    milliseconds, so the counts repeat after as many episodes as a usual test has.
+    """
+    return episodes % 30
+
+
 class Transition(NamedTuple):
     """Steps of play. The leading axes are those of the `Episodes` or `Steps` that hold them."""
 

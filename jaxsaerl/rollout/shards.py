@@ -33,6 +33,7 @@ from jaxsaerl.rollout.base import (
     Team,
     Transition,
     blank_memory,
+    atari_skips,
     episode_seeds,
     welford,
 )
@@ -178,8 +179,11 @@ class Shards:
         if shard.pool is None or not env.replayable or round_ < shard.next_round:
             shard.pool = None  # Free the old envs first.
             seeds = episode_seeds(self._seed, request.stream, first, request.episodes)
-            shard.pool = env.make_pool(seeds[shard.envs % request.episodes].tolist(), shard.threads)
+            episodes = shard.envs % request.episodes
+            shard.pool = env.make_pool(seeds[episodes].tolist(), shard.threads)
             shard.next_round = first
+            if env.screen and (request.stream == Stream.TEST or not env.replayable):
+                shard.pool.skip(atari_skips(first + episodes))  # It plays only this round.
         while not self._stop.is_set():
             observations, shard.next_round = shard.pool.reset(), shard.next_round + 1
             if shard.next_round > round_:

@@ -62,5 +62,5 @@ def without_policy(settings: Mapping[str, Any]) -> Iterator[Opened]:
     """For actors that have no weights, and so need no network of the user's."""
     compilation.enable_cache()
     with closing(load(EnvSettings.pick(settings))) as env:
-        blank = Policy(PolicySettings(network="mlp"), env)
+        blank = Policy(PolicySettings(), env)
         yield Opened(settings, blank, jnp.zeros(0), Context(None, None))
