@@ -32,8 +32,8 @@ from jaxsaerl.rollout.base import (
     Stream,
     Team,
     Transition,
-    blank_memory,
     atari_skips,
+    blank_memory,
     episode_seeds,
     welford,
 )
