@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from folders import metrics, results
 from hypothesis import given
@@ -13,7 +14,7 @@ from toys import spaces
 import jaxsaerl
 from jaxsaerl.algorithms.on_policy import A3c, clipped_objective
 from jaxsaerl.envs.base import Box, Discrete
-from jaxsaerl.learner.agent import Agent, RewardScale, clipped, generalised_advantages
+from jaxsaerl.learner.agent import Agent, RewardScale, Segment, clipped, generalised_advantages
 from jaxsaerl.policies.policy import Policy, Turn
 from jaxsaerl.rollout.base import Steps, Transition
 from jaxsaerl.settings.environment import PolicySettings
@@ -98,6 +99,40 @@ def test_the_saved_policy_is_the_agents_own_and_its_odds_are_scipys(shape):
     expected = stats.norm.logpdf(decision.choice, means, [1, np.exp(-1)]).sum(axis=1)
     np.testing.assert_allclose(decision.log_prob, expected, rtol=1e-4)
     np.testing.assert_allclose(actions, np.tanh(decision.choice) * [2, 0.5] + [0, 0.5], atol=1e-6)
+
+
+def test_gradients_on_screens_are_those_of_flaxs_own_convolutions():
+    env = spaces((4, 84, 84), Discrete(3), screen=True)
+    policy = Policy(PolicySettings(hidden=(8,), virtual_batch_norm=False), env)
+    context, vector = policy.blank_context(), policy.initial(KEY, 0.05)
+    seen = jax.random.randint(KEY, (3, 4, 84, 84), 0, 256).astype(jnp.uint8)
+    ours = jax.jit(jax.grad(lambda x: jnp.sin(policy.outputs(x, context, seen)).sum()))(vector)
+    flax = jax.jit(
+        jax.grad(lambda x: jnp.sin(policy.network.apply(policy.variables(x, context), seen)).sum())
+    )(vector)
+    for name, expected in policy.split(np.asarray(flax)).items():
+        assert expected.any()
+        np.testing.assert_allclose(policy.split(ours)[name], expected, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a3c"])
+def test_on_screens_a_cpu_takes_the_same_step_in_parts_as_an_accelerator_does_whole(name):
+    def step(alone):
+        # 70 rows make two parts of 35.
+        own = {"epochs": 1, "minibatches": 1} if name == "ppo" else {}
+        own |= {"network": "patch-cnn", "hidden": (8,), "num_envs": 2, "segment": 35}
+        made = getattr(jaxsaerl.algorithms, name)("atari:Pong", frames=1000, **own)
+        made.policy.alone, made.optimizer = alone, optax.sgd(1.0)
+        weights, context = made.fresh(made.agent.init(KEY)), made.policy.blank_context()
+        seen = jax.random.randint(KEY, (35, 2, 4, 84, 84), 0, 256).astype(jnp.uint8)
+        _, decisions = jax.lax.map(lambda x: made.decide(weights, context, KEY, x), seen)
+        batch = Segment(seen, decisions, jax.random.normal(KEY, (35, 2)) + 1)
+        after, metrics = made.learn(KEY, weights, context, batch, 0.01)
+        return after.params.body - weights.params.body, metrics["value_loss"], decisions.value
+
+    for in_parts, whole in zip(*(jax.jit(step, static_argnums=0)(x) for x in (1, 0)), strict=True):
+        assert np.abs(whole).max() > 1e-4
+        np.testing.assert_allclose(in_parts, whole, rtol=1e-3, atol=1e-6)
 
 
 def test_sampled_actions_follow_the_softmax():

@@ -3,6 +3,7 @@
 import logging
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -36,6 +37,7 @@ Weights = TypeVar("Weights")
 # A logged step is as many segments as it takes to play this many actions.
 _LEAST_ACTIONS = 1024
 _LAST_RATE = 0.01
+_SCREENS_IN_CACHE = 32
 _INIT, _PLAY, _DECIDE, _UPDATE = range(4)
 _logger = logging.getLogger("jaxsaerl")
 
@@ -89,14 +91,14 @@ class OnPolicy(Algorithm[OnPolicyState[Weights]]):
         learning, metrics = self._learn(seed, learning, played)
         return learning._replace(envs=envs), (metrics, played.returns)
 
-    @compilation.method()
+    @compilation.method(compilation.ONE_CORE_WITH_BARRIERS)
     def _act(
         self, seed: Any, state: OnPolicyState[Weights], t: Any, seen: jax.Array, _: Any
     ) -> Any:
         key = jax.random.fold_in(key_for(seed, Stream.TRAIN, _DECIDE, state.segments), t)
         return self.decide(state.weights, state.context, key, seen)
 
-    @compilation.method()
+    @compilation.method(compilation.WITH_BARRIERS, donate_argnums=1)
     def _learn(
         self, seed: Any, state: OnPolicyState[Weights], played: Steps
     ) -> tuple[OnPolicyState[Weights], Metrics]:
@@ -232,13 +234,14 @@ class Ppo(OnPolicy[PpoWeights]):
     def value(self, weights: PpoWeights, context: Context, observations: jax.Array) -> jax.Array:
         return self.agent.value(weights.params, context, observations)
 
-    def _loss(self, params: Params, context: Context, batch: Segment) -> tuple[jax.Array, Any]:
+    def _loss(
+        self, params: Params, context: Context, batch: Segment, gains: jax.Array
+    ) -> tuple[jax.Array, Any]:
         old, settings = batch.decisions, self.config
         log_probs, entropy, values = self.agent.review(
             params, context, batch.observations, old.choice
         )
-        ratios, gains = jnp.exp(log_probs - old.log_prob), batch.advantages
-        gains = (gains - gains.mean()) / (gains.std() + 1e-8)
+        ratios = jnp.exp(log_probs - old.log_prob)
         value_loss = jnp.mean((values - batch.targets) ** 2) / 2
         loss = settings.value_weight * value_loss - settings.entropy_weight * entropy.mean()
         metrics = {
@@ -247,6 +250,26 @@ class Ppo(OnPolicy[PpoWeights]):
             "kl": jnp.mean(ratios - 1 - (log_probs - old.log_prob)),
         }
         return loss - clipped_objective(ratios, gains, settings.clip_range), metrics
+
+    def _gradient(self, params: Params, context: Context, batch: Segment, rows: jax.Array) -> Any:
+        """Of one minibatch, and its metrics."""
+
+        def of(rows: jax.Array, gains: jax.Array) -> Any:
+            part = jax.tree.map(lambda x: x[rows], batch)
+            return jax.grad(self._loss, has_aux=True)(params, context, part, gains)
+
+        count, gains = len(rows), batch.advantages[rows]
+        gains = (gains - gains.mean()) / (gains.std() + 1e-8)
+        if not self.policy.alone:
+            return of(rows, gains)
+        # In equal parts whose activations stay in a CPU's cache, which halves the time.
+        size = next((n for n in range(_SCREENS_IN_CACHE, count) if count % n == 0), count)
+        total, _ = jax.lax.scan(
+            lambda total, part: (optax.tree.add(total, of(*part)), None),
+            optax.tree.zeros_like(jax.eval_shape(of, rows, gains)),
+            (rows.reshape(-1, size), gains.reshape(-1, size)),
+        )
+        return optax.tree.scale(size / count, total)
 
     def learn(
         self,
@@ -259,10 +282,7 @@ class Ppo(OnPolicy[PpoWeights]):
         settings, flat = self.config, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
 
         def step(weights: PpoWeights, rows: jax.Array) -> tuple[PpoWeights, Any]:
-            minibatch = jax.tree.map(lambda x: x[rows], flat)
-            gradient, metrics = jax.grad(self._loss, has_aux=True)(
-                weights.params, context, minibatch
-            )
+            gradient, metrics = self._gradient(weights.params, context, flat, rows)
             return PpoWeights(*self.stepped(*weights, gradient, rate)), metrics
 
         keys = jax.random.split(key, settings.epochs)
@@ -298,15 +318,23 @@ class A3c(OnPolicy[A3cWeights]):
     def decide(
         self, weights: A3cWeights, context: Context, key: jax.Array, observations: jax.Array
     ) -> tuple[jax.Array, Decision]:
-        keys, decide = jax.random.split(key, len(observations)), self.agent.decide
-        each = jax.vmap(decide, (0, None, 0, 0))(
-            weights.copies, context, keys, observations[:, None]
-        )
-        return jax.tree.map(lambda x: x[:, 0], each)
+        def one(params: Params, key: jax.Array, seen: jax.Array) -> Any:
+            return jax.tree.map(lambda x: x[0], self.agent.decide(params, context, key, seen[None]))
+
+        keys = jax.random.split(key, len(observations))
+        return self._each(one, weights.copies, keys, observations)
 
     def value(self, weights: A3cWeights, context: Context, observations: jax.Array) -> jax.Array:
-        value = jax.vmap(self.agent.value, (0, None, 0))
-        return value(weights.copies, context, observations[:, None])[:, 0]
+        def one(params: Params, seen: jax.Array) -> jax.Array:
+            return self.agent.value(params, context, seen[None])[0]
+
+        return self._each(one, weights.copies, observations)
+
+    def _each(self, function: Callable, *by_env: Any) -> Any:
+        """`vmap`, or one copy at a time where that keeps it in a CPU's cache."""
+        if self.policy.alone:
+            return jax.lax.map(lambda own: function(*own), by_env)
+        return jax.vmap(function)(*by_env)
 
     def loss(self, params: Params, context: Context, batch: Segment) -> tuple[jax.Array, Any]:
         """Of one environment's steps, summed as in the paper."""
@@ -325,13 +353,14 @@ class A3c(OnPolicy[A3cWeights]):
         batch: Segment,
         rate: jax.Array,
     ) -> tuple[A3cWeights, dict[str, jax.Array]]:
-        def turn(shared: tuple[Params, Params], own: tuple[Params, Segment]) -> tuple[Any, Any]:
-            gradient, metrics = jax.grad(self.loss, has_aux=True)(own[0], context, own[1])
-            shared = self.stepped(*shared, gradient, rate)
-            return shared, (shared[0], metrics)
+        def turn(weights: A3cWeights, own: tuple[jax.Array, Segment]) -> tuple[A3cWeights, Any]:
+            index, steps = own
+            # Without the barrier XLA would copy all the copies before it replaces this one.
+            copy = jax.lax.optimization_barrier(jax.tree.map(lambda x: x[index], weights.copies))
+            gradient, metrics = jax.grad(self.loss, has_aux=True)(copy, context, steps)
+            params, optimiser = self.stepped(*weights[:2], gradient, rate)
+            copies = jax.tree.map(lambda x, new: x.at[index].set(new), weights.copies, params)
+            return A3cWeights(params, optimiser, copies), metrics
 
         by_env = jax.tree.map(lambda x: x.swapaxes(0, 1), batch)
-        (params, optimiser), (copies, metrics) = jax.lax.scan(
-            turn, weights[:2], (weights.copies, by_env)
-        )
-        return A3cWeights(params, optimiser, copies), metrics
+        return jax.lax.scan(turn, weights, (jnp.arange(self.config.num_envs), by_env))

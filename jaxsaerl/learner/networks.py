@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import traverse_util
-from jax.lax import bitcast_convert_type, optimization_barrier
 
 from jaxsaerl.base.arrays import split
 from jaxsaerl.policies.folded import patches
@@ -76,16 +75,6 @@ Params = Mapping[str, Any]
 _EXTRA_HIDDEN = (64,)
 
 
-def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
-    """`patches`, which moves a screen's four bytes a pixel as one word. On a CPU the barriers
-    halve the first layer's time, since XLA would fuse these steps into one slow loop."""
-    if x.dtype != jnp.uint8 or x.shape[-1] != 4:
-        return patches(x, size, stride)
-    words = optimization_barrier(bitcast_convert_type(x, jnp.uint32))
-    tiles = optimization_barrier(patches(words[..., None], size, stride))
-    return bitcast_convert_type(tiles, jnp.uint8).reshape(*tiles.shape[:-1], -1)
-
-
 class Layers(nn.Module):
     """Convolutions, then dense layers that also read any `actions`, then outputs that start near
     0."""
@@ -117,7 +106,7 @@ class Layers(nn.Module):
         """Outputs [n, outputs], and what batch normalisation used: `statistics`, or the batch's."""
         x, used = inputs.transpose(0, 2, 3, 1) if self.screen else inputs, []
         for index, (features, size, stride) in enumerate(self.convolutions):
-            x = _patches(x, size, stride).astype(jnp.float32)
+            x = patches(x, size, stride).astype(jnp.float32)
             x = x * SCREEN_SCALE if self.screen and not index else x
             rows = nn.Dense(features)(x.reshape(-1, x.shape[-1]))  # A matrix is a tenth faster.
             x = self.activation(rows).reshape(*x.shape[:-1], features)

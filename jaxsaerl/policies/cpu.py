@@ -7,11 +7,12 @@ instead of 2 m. The Nature CNN's first two layers have this form.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import optimization_barrier
 
 from jaxsaerl.policies import folded
 from jaxsaerl.policies.network import Network
@@ -97,11 +98,13 @@ def arrange(network: Network, layers: list[folded.Layer], height: int) -> list[f
     return arranged
 
 
-def _convolve(x: jax.Array, kernel: Any, stride: int) -> jax.Array:
-    if not isinstance(kernel, list):
-        return folded.convolve(x, kernel, stride)
-    # Without the barrier XLA would compute the input again for each of its transforms.
-    return convolve(jax.lax.optimization_barrier(x), kernel, stride, folded.convolve)
+def _convolve(x: jax.Array, layer: folded.Layer, stride: int) -> jax.Array:
+    if isinstance(layer.kernel, list):
+        # Without the barrier XLA would compute the input again for each of its transforms.
+        x = convolve(optimization_barrier(x), layer.kernel, stride, folded.convolve)
+    else:
+        x = folded.convolve(x, layer.kernel, stride)
+    return x + jnp.broadcast_to(layer.bias, x.shape)
 
 
 def _dense(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -113,4 +116,28 @@ def _dense(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def forward(network: Network, layers: list[folded.Layer], observations: jax.Array) -> jax.Array:
     """`folded.forward`, for layers that `arrange` gave."""
-    return folded.forward(network, layers, observations, _convolve, _dense)
+    return folded.forward(network, layers, observations.astype(jnp.float32), _convolve, _dense)
+
+
+@jax.custom_jvp
+def _affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    return folded.affine(x, kernel, bias)
+
+
+@_affine.defjvp
+def _affine_jvp(point: tuple, changes: tuple) -> tuple[jax.Array, jax.Array]:
+    """Written so that the kernel's gradient x'g is computed as (g'x)', from a copy of g'. XLA takes
+    three times as long over a transposed left side, and over sums of columns."""
+    (x, kernel, _), (by_x, by_kernel, by_bias) = point, changes
+    by_weights = optimization_barrier(by_kernel.T) @ x.T + by_bias[:, None]
+    change = optimization_barrier(by_weights).T + by_x @ kernel
+    return _affine(*point), optimization_barrier(change)
+
+
+def convolve_for_gradients(x: jax.Array, layer: folded.Layer, stride: int) -> jax.Array:
+    """For a layer that was not arranged."""
+
+    def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        return _affine(x.reshape(-1, len(kernel)), kernel, bias).reshape(*x.shape[:-1], -1)
+
+    return folded.by_patches(x, layer, stride, affine)

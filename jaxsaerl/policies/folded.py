@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.lax import bitcast_convert_type, optimization_barrier
 
 from jaxsaerl.policies.network import NORM_EPSILON, SCREEN_SCALE, Network
 from jaxsaerl.policies.normaliser import Moments
@@ -47,6 +48,12 @@ def fold(network: Network, variables: Mapping[str, Any], moments: Moments | None
 
 def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
     """Images [n, height, width, c] as what each place of a kernel sees, [n, rows, columns, -1]."""
+    if x.dtype == jnp.uint8 and x.shape[-1] == 4:
+        # A screen's four bytes a pixel move as one word. On a CPU the barriers halve the first
+        # layer's time, since XLA would fuse these steps into one slow loop.
+        words = optimization_barrier(bitcast_convert_type(x, jnp.uint32))
+        tiles = optimization_barrier(patches(words[..., None], size, stride))
+        return bitcast_convert_type(tiles, jnp.uint8).reshape(*tiles.shape[:-1], -1)
     rows, columns = ((side - size) // stride + 1 for side in x.shape[1:3])
     if size == stride:
         tiles = x[:, : rows * size, : columns * size].reshape(len(x), rows, size, columns, -1)
@@ -68,11 +75,18 @@ def tiled(kernel: jax.Array, stride: int) -> jax.Array:
     return blocks.swapaxes(1, 2).reshape(side, side, -1, kernel.shape[-1])
 
 
-def _convolve_by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+def affine(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    x = dense(x, kernel)
+    return x + jnp.broadcast_to(bias, x.shape)
+
+
+def by_patches(x: jax.Array, layer: Layer, stride: int, affine: Callable = affine) -> jax.Array:
     """Under `vmap` this is a batched product, where a convolution becomes a slow grouped one."""
+    kernel = layer.kernel
     if len(kernel) > stride > 1:  # Tiles first, which leaves far fewer slices to gather.
         x, kernel, stride = patches(x, stride, stride), tiled(kernel, stride), 1
-    return dense(patches(x, len(kernel), stride), kernel.reshape(-1, kernel.shape[-1]))
+    x = patches(x, len(kernel), stride).astype(kernel.dtype)
+    return affine(x, kernel.reshape(x.shape[-1], -1), layer.bias)
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -95,23 +109,20 @@ def forward(
     network: Network,
     layers: list[Layer],
     observations: jax.Array,
-    convolve: Callable = _convolve_by_patches,
+    convolve: Callable = by_patches,
     dense: Callable = dense,
 ) -> jax.Array:
     """Raw observations [n, ...] to outputs [n, outputs]."""
-    x = observations.astype(jnp.float32)
-    if network.screen:
-        x = x.transpose(0, 2, 3, 1)
-    for index, (kernel, bias, layer_norm) in enumerate(layers):
+    x = observations.transpose(0, 2, 3, 1) if network.screen else observations.astype(jnp.float32)
+    for index, layer in enumerate(layers):
         x = network.activation(x) if index else x
         # A folded mean cancels against the first product, so an accelerator must not round it.
         exact = not index and not network.screen
         with jax.default_matmul_precision("highest") if exact else nullcontext():
             if index < len(network.convolutions):
-                x = convolve(x, kernel, network.convolutions[index].stride)
+                x = convolve(x, layer, network.convolutions[index].stride)
             else:
-                x = dense(x.reshape(len(x), -1), kernel)
-        x = x + jnp.broadcast_to(bias, x.shape)
-        if layer_norm:
-            x = jnp.asarray(nn.LayerNorm().apply({"params": layer_norm}, x))
+                x = dense(x.reshape(len(x), -1), layer.kernel) + layer.bias[None]
+        if layer.layer_norm:
+            x = jnp.asarray(nn.LayerNorm().apply({"params": layer.layer_norm}, x))
     return x

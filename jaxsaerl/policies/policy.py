@@ -162,7 +162,9 @@ class Policy:
 
     def outputs(self, vector: jax.Array, context: Context, observations: jax.Array) -> jax.Array:
         """The network's outputs [n, actions], in a form that can be differentiated."""
-        return folded.forward(self.network, self.layers(vector, context), self.view(observations))
+        convolve = cpu.convolve_for_gradients if self.alone else folded.by_patches
+        layers = self.layers(vector, context)
+        return folded.forward(self.network, layers, self.view(observations), convolve)
 
     def preferences(
         self, vector: jax.Array, context: Context, observations: jax.Array

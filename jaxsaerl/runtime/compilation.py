@@ -21,6 +21,10 @@ ONE_CORE = {
     CPU_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 # XLA would drop each `optimization_barrier` before it fuses loops.
+WITH_BARRIERS = {
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    CPU_FUSIONS: ONE_CORE[CPU_FUSIONS],
+}
 ONE_CORE_WITH_BARRIERS = ONE_CORE | {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner,cse_barrier_expander"
 }
