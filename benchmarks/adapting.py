@@ -46,12 +46,30 @@ def labelled_rows_of(run: Run) -> Iterator[dict[str, Any]]:
         yield row | {"algorithm": f"{run.label}: {method}"}
 
 
+def _over_seeds(tests: list[Test]) -> Test:
+    """`samples` are the training seeds' mean returns, or the tasks' returns if there is one seed."""
+    if len(tests) == 1:
+        return tests[0] | {"samples": tests[0]["task_returns"]}
+    returns = np.array([test["returns"] for test in tests])
+    return {
+        "step_episodes": np.mean([test["step_episodes"] for test in tests], axis=0),
+        "returns": returns.mean(axis=0),
+        "intervals": np.array([interval(step) for step in returns.T]),
+        "samples": returns[:, -1],
+    }
+
+
 def by_family(rows: list[dict[str, Any]]) -> dict[str, dict[str, Test]]:
-    """Those for which every method is recorded."""
-    found: dict[str, dict[str, Test]] = defaultdict(dict)
+    """A training seed counts once all its methods are recorded, so that differences are paired."""
+    found: dict[str, dict[str, dict[str, Test]]] = defaultdict(lambda: defaultdict(dict))
     for row in rows:
-        found[row["env"]][row["algorithm"]] = {k: np.array(row[k].split(), float) for k in COLUMNS}
-    return {name: found[name] for name in FAMILIES if found[name].keys() == METHODS.keys()}
+        test = {key: np.array(row[key].split(), float) for key in COLUMNS}
+        found[row["env"]][row["seed"]][row["algorithm"]] = test
+    families = {}
+    for name in FAMILIES:
+        if seeds := [own for own in found[name].values() if own.keys() == METHODS.keys()]:
+            families[name] = {x: _over_seeds([own[x] for own in seeds]) for x in METHODS}
+    return families
 
 
 def _estimate(values: np.ndarray) -> str:
@@ -69,9 +87,9 @@ def table(rows: list[dict[str, Any]]) -> list[list[str]]:
     for method, (label, _) in METHODS.items():
         tests = [own[method] for own in families.values()]
         episodes = max(test["step_episodes"][-1] for test in tests)
-        lines.append([label, f"{episodes:,.0f}", *(_estimate(x["task_returns"]) for x in tests)])
+        lines.append([label, f"{episodes:,.0f}", *(_estimate(x["samples"]) for x in tests)])
     for ours, rival in (*(("esnps", x) for x in _RIVALS), ("esnps-simple", "psne")):
-        gains = (x[ours]["task_returns"] - x[rival]["task_returns"] for x in families.values())
+        gains = (x[ours]["samples"] - x[rival]["samples"] for x in families.values())
         lines.append([f"{METHODS[ours][0]} − {METHODS[rival][0]}", "", *map(_gain, gains)])
     return lines
 

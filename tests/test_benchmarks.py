@@ -189,13 +189,28 @@ def test_a_difference_of_methods_is_paired_and_bold_only_beyond_its_interval():
     returns = dict.fromkeys(adapting.METHODS, "0 100 200") | {"esnps": "9 110 211"}
     rows = [
         dict.fromkeys(adapting.COLUMNS, "1")
-        | {"env": "ant-velocity", "algorithm": name, "task_returns": own}
+        | {"env": "ant-velocity", "algorithm": name, "seed": "1", "task_returns": own}
         for name, own in (returns | {"psne": "10 110 210"}).items()
     ]
     cells = {line[0]: line[2] for line in adapting.table(rows)}
     # Both differences have a deviation of 1, and Student's t is 4.303.
     assert (cells["ESNPS − MAML"], cells["ESNPS − PSNE"]) == ("**10.0 ± 2.48**", "0 ± 2.48")
     assert not adapting.by_family(rows[1:])
+
+
+def test_with_several_training_seeds_an_interval_is_over_those_that_are_complete():
+    adapting = import_module("adapting")
+    returns = dict.fromkeys(adapting.METHODS, (0, 100, 200)) | {"esnps": (9, 110, 211, 9999)}
+    rows = [
+        dict.fromkeys(adapting.COLUMNS, "1 2")
+        | {"env": "ant-velocity", "algorithm": name, "seed": seed, "returns": f"0 {last}"}
+        for name, own in returns.items()
+        for seed, last in enumerate(own)
+    ]
+    cells = {line[0]: line[2] for line in adapting.table(rows)}
+    assert (cells["MAML"], cells["ESNPS − MAML"]) == ("100.0 ± 248.4", "**10.0 ± 2.48**")
+    half = adapting.by_family(rows)["ant-velocity"]["maml"]["intervals"]
+    assert half == pytest.approx([0, 248.4], abs=0.1)
 
 
 def test_the_recorded_tables_are_those_on_the_results_page():
