@@ -47,7 +47,7 @@ def labelled_rows_of(run: Run) -> Iterator[dict[str, Any]]:
 
 
 def _over_seeds(tests: list[Test]) -> Test:
-    """`samples` are the training seeds' mean returns, or the tasks' returns if there is one seed."""
+    """`samples` are the training seeds' mean returns, or a single seed's return on each task."""
     if len(tests) == 1:
         return tests[0] | {"samples": tests[0]["task_returns"]}
     returns = np.array([test["returns"] for test in tests])
