@@ -1,4 +1,4 @@
-"""PE-SAERL's Table 3 and Figure 3 on the real games. `record.py` writes them."""
+"""PE-SAERL's Table 3, its Figure 3 and its surrogate's worth. `record.py` writes them."""
 
 from typing import Any
 
@@ -69,3 +69,11 @@ def figure3(rows: Rows) -> list[list[str]]:
             target = float(runs[0]["curve"].rpartition(":")[2])
             lines.append([game, number(target), *(_arrival(run, target) for run in runs)])
     return lines
+
+
+def preselection(variants: dict[str, Rows]) -> list[list[str]]:
+    """What `preselection.py` saved."""
+    return [["", "Exact returns", "Noisy returns"]] + [
+        [name, *(f"{x['rise']:.1f} ± {x['interval']:.1f}" for x in noises)]
+        for name, noises in variants.items()
+    ]
