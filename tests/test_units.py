@@ -23,7 +23,9 @@ SETTINGS = {
     "saerl": LEARNER | {"frames": 3000},
     "sac": LEARNER | {"critic_hidden": [32, 32]},
     "dqn": LEARNER | {"frames": 4000},
-    "ppo": {"frames": 16_000, "learning_rate": 0.01, "segment": 32, "discount": 0.8},
+    # With less entropy, some seeds settle on three of the four levels.
+    "ppo": {"frames": 16_000, "learning_rate": 0.01, "segment": 32, "discount": 0.8}
+    | {"entropy_weight": 0.1},
     "ncs": {"frames": 15_000},
 }
 SMALL, LARGE, SHIFTED = (1e-6, 0), (1e6, 0), (1, 1000)
