@@ -29,6 +29,7 @@ _LENGTH, _SHARE, _META = "episode_frames", "population_share", (*adapting.COLUMN
 # Each file's columns beyond the score.
 FILES = {
     "pe-saerl-atari": ("first", _LENGTH),
+    "pe-saerl-atari-overnight": (_LENGTH, "curve"),
     "pe-saerl-table3-overnight": (_LENGTH, "curve"),
     "pe-fcps-ncs-25M": (_LENGTH,),
     "other-atari": (_LENGTH,),
