@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from cells import CONSTANT, RANDOM, number, short_count
+from cells import CONSTANT, RANDOM, interval, number, short_count, spread
 
 Rows = list[dict[str, Any]]
 GAMES = ("Alien", "BeamRider", "Bowling", "DoubleDunk", "Freeway")
@@ -17,7 +17,7 @@ PUBLISHED = {
 }
 # A policy stalls if its games last so many times as long as those of random play.
 _STALLING = 3
-_LONGER = "The same at 25M"
+_LONGER, _WITH, _WITHOUT = "The same at 25M", "PE-FCPS-NCS", "No surrogate"
 
 
 def curve(log: Rows) -> str:
@@ -50,9 +50,14 @@ def table3(rows: Rows, longer: Rows) -> list[list[str]]:
     return [["", *GAMES], *lines, [_LONGER, *went_on]]
 
 
+def _tests(row: dict[str, Any]) -> np.ndarray:
+    """The frames, seconds and returns of its `curve`."""
+    return np.array([x.split(":") for x in row["curve"].split()], float).T
+
+
 def _arrival(row: dict[str, Any], target: float) -> str:
     """At the first test from which the run stays at the target."""
-    frames, seconds, returns = np.array([x.split(":") for x in row["curve"].split()], float).T
+    frames, seconds, returns = _tests(row)
     first = max(np.flatnonzero(returns < target), default=-1) + 1
     if first == len(returns):
         return "Never"
@@ -68,6 +73,20 @@ def figure3(rows: Rows) -> list[list[str]]:
         if all(" " in run["curve"] for run in runs):
             target = float(runs[0]["curve"].rpartition(":")[2])
             lines.append([game, number(target), *(_arrival(run, target) for run in runs)])
+    return lines
+
+
+def worth(rows: Rows) -> list[list[str]]:
+    """The middle and last tests with and without the surrogate. The difference is paired, because
+    a seed gives both runs the same first policies."""
+    runs = {(row["algorithm"], row["seed"]): _tests(row) for row in rows}
+    seeds = [seed for name, seed in runs if name == _WITHOUT and (_WITH, seed) in runs]
+    own, plain = (np.array([runs[name, x] for x in seeds]) for name in (_WITH, _WITHOUT))
+    lines = [["Frames", _WITH, _WITHOUT, "Difference"]]
+    for test in (own.shape[2] // 2, -1):
+        a, b, frames = own[:, 2, test], plain[:, 2, test], round(own[:, 0, test].mean(), -6)
+        difference = f"{number((a - b).mean())} ± {number(interval(a - b))}"
+        lines.append([short_count(frames), spread(a), spread(b), difference])
     return lines
 
 

@@ -127,6 +127,7 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "pe-saerl-atari": lambda: _atari("pe-saerl-atari"),
     "table3": _table3,
     "figure3": lambda: paper.figure3(read("pe-saerl-table3-overnight")),
+    "worth": lambda: paper.worth(read("pe-saerl-atari-overnight")),
     "preselection": lambda: paper.preselection(timings.saved("preselection")),
     "pe-saerl-table3": reported.final_scores,
     "savings": lambda: shares.savings(read("savings")),

@@ -266,3 +266,16 @@ def test_the_papers_table_marks_stalling_and_its_figure_times_a_lasting_arrival(
         *("Bowling", "20.0", "Not run (25.0)", "50.0 (64.5)", "99.0† (92.9)", "120.0")
     ]
     assert paper.figure3(rows)[1:] == [["Bowling", "50.0", "2M, 4 min", "3M, 6 min"]]
+
+
+def test_the_surrogates_worth_is_paired_over_the_seeds_that_have_both_runs():
+    returns = {"PE-FCPS-NCS": (9, 110, 211, 999), "No surrogate": (0, 100, 200)}
+    rows = [
+        {"algorithm": name, "seed": seed, "curve": f"1e6:1:0 2e6:2:{seed} 3.01e6:3:{last}"}
+        for name, own in returns.items()
+        for seed, last in enumerate(own)
+    ]
+    assert import_module("paper").worth(rows)[1:] == [
+        ["2M", "1.00 (0 to 2.00)", "1.00 (0 to 2.00)", "0 ± 0"],
+        ["3M", "110.0 (9.00 to 211.0)", "100.0 (0 to 200.0)", "10.0 ± 2.48"],
+    ]
