@@ -102,10 +102,11 @@ def _atari(name: str) -> list[list[str]]:
     return shares.grid(rows, {x: x.removeprefix("atari:") for x in sorted(x["env"] for x in rows)})
 
 
-def _table3() -> list[list[str]]:
-    # The trivial baselines are those of saerl's study, unless this one has played its own.
-    rows = [*read("saerl-peers-paper"), *read("pe-saerl-table3-overnight")]
-    return paper.table3(rows, read("pe-fcps-ncs-25M"))
+def _table3() -> list[dict[str, Any]]:
+    """The trivial baselines are those of saerl's study, unless this one has played its own."""
+    trivial = (x for x in read("saerl-peers-paper") if not x["seed"])
+    cells = {(x["algorithm"], x["env"]): x for x in (*trivial, *read("pe-saerl-table3-overnight"))}
+    return [cells[key] for key in sorted(cells)]
 
 
 def _esnps_gains() -> list[list[str]]:
@@ -125,7 +126,7 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
     "atari": lambda: _atari("saerl-peers-paper"),
     "pe-saerl-atari": lambda: _atari("pe-saerl-atari"),
-    "table3": _table3,
+    "table3": lambda: paper.table3(_table3(), read("pe-fcps-ncs-25M")),
     "figure3": lambda: paper.figure3(read("pe-saerl-table3-overnight")),
     "worth": lambda: paper.worth(read("pe-saerl-atari-overnight")),
     "preselection": lambda: paper.preselection(timings.saved("preselection")),
@@ -154,7 +155,7 @@ def _goal_search() -> list[dict[str, Any]]:
 
 # The figures of the algorithms' pages, by their files' names.
 _FIGURES: dict[str, Callable[[], list[dict[str, Any]]]] = {
-    "pe-saerl-atari": lambda: read("pe-saerl-atari"),
+    "pe-saerl-table3-overnight": _table3,
     "savings": lambda: read("savings"),
     "minatar": reported.seeds,
     "goal-search": _goal_search,

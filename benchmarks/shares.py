@@ -117,7 +117,9 @@ def draw_seeds(rows: list[dict[str, Any]], path: Path) -> None:
     names.sort(key=lambda name: name in (RANDOM, CONSTANT))
     shape = (1, len(returns)) if len(returns) <= 4 else (-(-len(returns) // 3), 3)
     figure = Figure(figsize=(8.4, shape[0] * (0.8 + 0.22 * len(names))), layout="constrained")
-    panels = figure.subplots(*shape, sharey=True, squeeze=False).flat
+    panels = figure.subplots(*shape, sharey=True, squeeze=False).ravel()
+    for spare in panels[len(returns) :]:
+        spare.remove()
     for axes, (env, own) in zip(panels, returns.items(), strict=False):
         for name, seeds in own.items():
             line, colour = names.index(name), "0.6" if name in (RANDOM, CONSTANT) else "#e69f00"
@@ -129,5 +131,6 @@ def draw_seeds(rows: list[dict[str, Any]], path: Path) -> None:
         axes.grid(axis="y", color="0.92")
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=9)
-    figure.supxlabel("Test return. Diamonds are means, and dots are seeds.", size=9)
+    several = len(rows) > sum(map(len, returns.values()))
+    figure.supxlabel("Test return" + ". Diamonds are means, and dots are seeds." * several, size=9)
     figure.savefig(path, dpi=110)
