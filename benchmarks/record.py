@@ -28,7 +28,6 @@ RESULTS, PAGE = ROOT / "benchmarks/results", ROOT / "docs/results.md"
 _LENGTH, _SHARE, _META = "episode_frames", "population_share", (*adapting.COLUMNS, "selected")
 # Each file's columns beyond the score.
 FILES = {
-    "pe-saerl-atari": ("first", _LENGTH),
     "pe-saerl-atari-overnight": (_LENGTH, "curve"),
     "pe-saerl-table3-overnight": (_LENGTH, "curve"),
     "pe-fcps-ncs-25M": (_LENGTH,),
@@ -71,7 +70,6 @@ def rows_of(run: Run) -> Iterator[dict[str, Any]]:
         yield row | {
             "env": settings["env"],
             "test_return": last["test_return"],
-            "first": log[0].get("validation_return"),
             "episode_frames": last["test_episode_frames"],
             "curve": paper.curve(log),
             "population_share": last.get("population_frames", np.nan) / last["frames"],
@@ -97,8 +95,8 @@ def add(name: str, places: list[Path]) -> None:
             writer.writerow({k: round(v, 3) if isinstance(v, float) else v for k, v in row.items()})
 
 
-def _atari(name: str) -> list[list[str]]:
-    rows = read(name)
+def _atari() -> list[list[str]]:
+    rows = read("saerl-peers-paper")
     return shares.grid(rows, {x: x.removeprefix("atari:") for x in sorted(x["env"] for x in rows)})
 
 
@@ -124,8 +122,7 @@ def _esnps_gains() -> list[list[str]]:
 _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "saerl-peers": lambda: shares.table(read("saerl-peers")),
     "saerl-ablation": lambda: shares.ablation(read("saerl-ablation"), read("saerl-peers")),
-    "atari": lambda: _atari("saerl-peers-paper"),
-    "pe-saerl-atari": lambda: _atari("pe-saerl-atari"),
+    "atari": _atari,
     "table3": lambda: paper.table3(_table3(), read("pe-fcps-ncs-25M")),
     "figure3": lambda: paper.figure3(read("pe-saerl-table3-overnight")),
     "worth": lambda: paper.worth(read("pe-saerl-atari-overnight")),

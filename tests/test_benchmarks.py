@@ -216,8 +216,8 @@ def test_with_several_training_seeds_an_interval_is_over_those_that_are_complete
 def test_the_recorded_tables_are_those_on_the_results_page():
     page = (ROOT / "docs/results.md").read_text()
     assert import_module("record").with_tables(page) == page
-    assert "| 55.0 (33.2 to 74.8) |" in page
-    assert import_module("record").with_tables(page.replace("55.0 (", "99.9 (")) == page
+    assert "| 129.5 (92.9) |" in page
+    assert import_module("record").with_tables(page.replace("129.5 (", "99.9 (")) == page
 
 
 def scored(*rows):
