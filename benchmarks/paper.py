@@ -71,7 +71,7 @@ def figure3(rows: Rows) -> list[list[str]]:
     for game in GAMES:
         runs = [cells.get((method, game), {"curve": ""}) for method in methods]
         if all(" " in run["curve"] for run in runs):
-            target = float(runs[0]["curve"].rpartition(":")[2])
+            target = _tests(runs[0])[2, -1]
             lines.append([game, number(target), *(_arrival(run, target) for run in runs)])
     return lines
 
