@@ -26,14 +26,15 @@ def curve(log: Rows) -> str:
     return " ".join(f"{x['frames']}:{x['seconds']:.0f}:{x['test_return']:.2f}" for x in tests)
 
 
-def _by_cell(rows: Rows) -> dict[tuple[str, str], dict[str, Any]]:
+def by_cell(rows: Rows) -> dict[tuple[str, str], dict[str, Any]]:
+    """The last row of each method and game."""
     return {(row["algorithm"], row["env"].removeprefix("atari:")): row for row in rows}
 
 
 def table3(rows: Rows, longer: Rows) -> list[list[str]]:
     """Each score, with † if it stalls, and then the paper's in brackets. `longer` are the runs of
     PE-FCPS-NCS that went on."""
-    cells = _by_cell([*rows, *(row | {"algorithm": _LONGER} for row in longer)])
+    cells = by_cell([*rows, *(row | {"algorithm": _LONGER} for row in longer)])
 
     def ours(method: str, game: str) -> str:
         if (row := cells.get((method, game))) is None:
@@ -66,7 +67,7 @@ def _arrival(row: dict[str, Any], target: float) -> str:
 
 def figure3(rows: Rows) -> list[list[str]]:
     """The frames and time to NCS's final score, on the games where both methods have a curve."""
-    cells, methods = _by_cell(rows), ("NCS", "PE-FCPS-NCS")
+    cells, methods = by_cell(rows), ("NCS", "PE-FCPS-NCS")
     lines = [["", "NCS's final score", *methods]]
     for game in GAMES:
         runs = [cells.get((method, game), {"curve": ""}) for method in methods]

@@ -18,7 +18,6 @@ from typing import Any
 import adapting
 import numpy as np
 import paper
-import reported
 import shares
 import timings
 from run_files import Run, finished_runs
@@ -103,7 +102,7 @@ def _atari() -> list[list[str]]:
 def _table3() -> list[dict[str, Any]]:
     """The trivial baselines are those of saerl's study, unless this one has played its own."""
     trivial = (x for x in read("saerl-peers-paper") if not x["seed"])
-    cells = {(x["algorithm"], x["env"]): x for x in (*trivial, *read("pe-saerl-table3-overnight"))}
+    cells = paper.by_cell([*trivial, *read("pe-saerl-table3-overnight")])
     return [cells[key] for key in sorted(cells)]
 
 
@@ -127,7 +126,6 @@ _LAYOUTS: dict[str, Callable[[], list[list[str]]]] = {
     "figure3": lambda: paper.figure3(read("pe-saerl-table3-overnight")),
     "worth": lambda: paper.worth(read("pe-saerl-atari-overnight")),
     "preselection": lambda: paper.preselection(timings.saved("preselection")),
-    "pe-saerl-table3": reported.final_scores,
     "savings": lambda: shares.savings(read("savings")),
     "goal-search": lambda: adapting.goal_search(read("goal-search")),
     "esnps-gains": _esnps_gains,
@@ -154,7 +152,6 @@ def _goal_search() -> list[dict[str, Any]]:
 _FIGURES: dict[str, Callable[[], list[dict[str, Any]]]] = {
     "pe-saerl-table3-overnight": _table3,
     "savings": lambda: read("savings"),
-    "minatar": reported.seeds,
     "goal-search": _goal_search,
 }
 
