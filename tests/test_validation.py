@@ -66,6 +66,12 @@ def test_any_algorithm_reports_its_elite_and_stops_at_a_return(algorithm, tmp_pa
     assert jaxsaerl.evaluate(tmp_path)["mean"] == metrics(tmp_path)[-1]["test_return"]
 
 
+def test_a_first_validation_that_would_take_most_of_a_short_run_waits_for_its_end(tmp_path):
+    settings = {"env": "Pendulum-v1", "population": 4, "hidden": [], "max_episode_frames": 10}
+    jaxsaerl.train("ces", **settings, frames=160, stop_at=0, out=tmp_path)
+    assert [x["frames"] for x in metrics(tmp_path)] == [40, 80, 120, 160 + 12 * 10]
+
+
 def test_validation_is_counted_and_keeps_a_policy_that_later_steps_spoil(tmp_path, monkeypatch):
     # Training's starts pay for going forward, and validation's fixed one for going back.
     def reset(key):

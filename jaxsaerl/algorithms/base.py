@@ -115,6 +115,8 @@ class Algorithm(ABC, Generic[Inner]):
     """Of a device, for one seed."""
     validates: bool = False
     """Whether `update` plays the validation episodes itself."""
+    own_return: ClassVar[str] = "return_mean"
+    """The metric that follows the return of `policy_of` between validations."""
 
     def __init__(self, env: Any, config: Any = None, **settings: Any) -> None:
         if config is None:
@@ -206,7 +208,7 @@ class Algorithm(ABC, Generic[Inner]):
             raise InputError("a step's metrics must be numbers or arrays, and include 'frames'.")
         frames, kept = jnp.uint32(metrics["frames"]), state.validation
         if kept:
-            kept, spent = self._validated(kept.after(frames, metrics), inner, inputs)
+            kept, spent = self._validated(kept, inner, inputs, metrics)
             frames, metrics = frames + spent, metrics | {"validation_return": kept.elite.mean}
         after = State(state.seed, state.steps + 1, state.frames + frames, inner, kept)
         return after, metrics | {"frames": frames}
@@ -432,8 +434,16 @@ class Algorithm(ABC, Generic[Inner]):
     def _keeps_an_elite(self) -> bool:
         return bool(getattr(self.config, "validation_episodes", 0)) and not self.validates
 
-    def _validated(self, kept: Validation, inner: Inner, inputs: Inputs) -> tuple[Validation, Any]:
-        """After a validation of the latest policy if one is due, and its frames."""
+    def _validated(
+        self, kept: Validation, inner: Inner, inputs: Inputs, metrics: Metrics
+    ) -> tuple[Validation, Any]:
+        """After a step and, if one is due, a validation of the latest policy, with its frames."""
+        frames, started = jnp.uint32(metrics["frames"]), bool(self.config.start_from)
+        count = metrics.get("episodes", jnp.size(metrics.get("returns", 0)))
+        kept = kept.after(frames, count, metrics.get(self.own_return, np.float32(np.nan)))
+        longest = float(self.env.max_steps * self.env.frames_per_step)
+        length = jnp.minimum(frames / jnp.maximum(count, 1), longest)
+        due = kept.is_due((1 + started) * self.config.validation_episodes * length)
         vector, context = self.policy_of(inner)
         episodes = kept.elite.returns.shape[1]
         request = self._request(Stream.VALIDATION, 1, episodes, stall_steps=self.stall_steps)
@@ -444,11 +454,11 @@ class Algorithm(ABC, Generic[Inner]):
             return played.returns[0], self.frames_of(played)
 
         def validate() -> tuple[Validation, Any]:
-            latest, started = Candidate(vector, context.moments), bool(self.config.start_from)
+            latest = Candidate(vector, context.moments)
             result = validation.challenge(kept.elite, latest, play, started)
             return kept.validated(result), result.frames
 
-        return loops.when(kept.wait <= 0, validate, (kept, np.uint32(0)))
+        return loops.when(due, validate, (kept, np.uint32(0)))
 
 
 @jax.jit

@@ -4,7 +4,7 @@ Every challenger plays the same starts, so that luck in the starts cancels. It p
 and one that falls clearly behind the elite plays no more.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -147,11 +147,15 @@ class Validation(NamedTuple):
         elite = Validated.none_yet(first, config.validation_episodes)
         return cls(elite, Trend(), np.float32(0), np.float32(config.schedule_frames))
 
-    def after(self, frames: Any, metrics: Mapping[str, Any]) -> "Validation":
-        """After a step of training."""
-        episodes = metrics.get("episodes", jnp.size(metrics.get("returns", 0)))
-        trend = self.trend.after(episodes, metrics.get("return_mean", _UNKNOWN))
+    def after(self, frames: Any, episodes: Any, mean_return: Any) -> "Validation":
+        """After a step of training, in which the latest policy had this return."""
+        trend = self.trend.after(episodes, mean_return)
         return Validation(self.elite, trend, self.wait - frames, self.left - frames)
+
+    def is_due(self, first_cost: Any) -> Any:
+        """A first validation that would take over half of the frames left waits for the end."""
+        too_dear = jnp.isnan(self.elite.mean) & (self.left > 0) & (2 * first_cost > self.left)
+        return (self.wait <= 0) & ~too_dear
 
     def validated(self, result: Challenge) -> "Validation":
         left, trend = self.left - jnp.float32(result.frames), self.trend
