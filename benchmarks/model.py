@@ -4,8 +4,7 @@ python benchmarks/model.py [METHOD...]
 
 It adds the runs that results/model.csv lacks, and draws docs/figures/model.png. Nothing sleeps:
 the time on a slow simulator is the measured CPU time, and 10 ms for each frame. Tests count in
-neither. Each seed is charged the compilation of the first step. On EnvPool the search compiles
-later, so only seed 0 pays for that. The figure has the seeds' median and range.
+neither. Each seed compiles for itself. The figure has the seeds' median and range.
 """
 
 import csv
@@ -49,7 +48,9 @@ _GROWTH = 1.3
 def tests(algorithm: Any, seed: int, curve: bool) -> Iterator[tuple[int, float, float]]:
     """The frames, CPU seconds and mean return of each test."""
     budget, key = algorithm.config.frames, jax.random.key(seed)
-    state, seconds, due = algorithm.init(key), 0.0, 0 if curve else budget
+    started, due = time.process_time(), 0 if curve else budget
+    state = jax.block_until_ready(algorithm.init(key))
+    seconds = time.process_time() - started
     while state.frames < budget:
         started = time.process_time()
         state = jax.block_until_ready(algorithm.step(state)[0])
@@ -61,13 +62,12 @@ def tests(algorithm: Any, seed: int, curve: bool) -> Iterator[tuple[int, float, 
 
 def measure(env: str, method: str) -> Iterator[list[Any]]:
     (frames, seeds), drawn = TASKS[env], env == DRAWN
-    with closing(METHODS[method](env, frames=DRAWN_FRAMES[method] if drawn else frames)) as made:
-        started = time.process_time()
-        jax.block_until_ready(made.step(made.init(jax.random.key(0))))
-        first = time.process_time() - started
-        for seed in range(seeds):
+    for seed in range(seeds):
+        jax.clear_caches()
+        made = METHODS[method](env, frames=DRAWN_FRAMES[method] if drawn else frames)
+        with closing(made):
             for played, seconds, score in tests(made, seed, drawn):
-                yield [env, method, seed, played, round(first + seconds, 1), round(score, 1)]
+                yield [env, method, seed, played, round(seconds, 1), round(score, 1)]
 
 
 def read() -> list[dict[str, str]]:

@@ -1,5 +1,6 @@
 """`pe-saerl --surrogate model`. tests/test_algorithms.py drives it as it does every algorithm."""
 
+from contextlib import closing
 from functools import partial
 
 import gymnasium
@@ -48,7 +49,7 @@ class Regulator(gymnasium.Env):
 @pytest.mark.parametrize(("shown", "paid"), [((1e-6, 0), (1e6, 0)), ((1, 1000), (1, -1000))])
 def test_a_linear_system_is_regulated_nearly_as_riccati_says_in_any_units(shown, paid, tmp_path):
     make = partial(Regulator, shown, paid)
-    settings = {"frames": 400, "max_episode_frames": STEPS, "hidden": [], "step_size": 0.05}
+    settings = {"frames": 500, "max_episode_frames": STEPS, "hidden": [], "step_size": 0.05}
     js.train("pe-saerl", env=make, **MODEL, **settings, surrogate_generations=40, out=tmp_path)
     least = 0.0  # The cost from x = 1.
     for _ in range(STEPS):
@@ -83,6 +84,46 @@ def test_ends_are_learnt_and_a_run_resumes_exactly(tmp_path):
     assert [x["return_mean"] for x in log] == [x["return_mean"] for x in again] and policy == same
 
 
+class Lanes(gymnasium.Env):
+    """The first action is for a lane. Lane 0 pays 0.5 a step. Lane 1 pays `first` at once, and then
+    one of `later` at random, most often more."""
+
+    observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
+
+    def __init__(self, first, later):
+        self.first, self.later = first, later
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.lane = None
+        return np.float32([0, 0]), {}
+
+    def step(self, action):
+        reward = self.first if self.lane is None else self.np_random.choice(self.later)
+        self.lane = action if self.lane is None else self.lane
+        return np.float32([1, self.lane]), reward if self.lane else 0.5, False, False, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "later"), [(-1000, [1]), (1, [2, 2, -10])])
+def test_no_challenger_takes_a_huge_toll_or_a_gamble_that_usually_pays(first, later):
+    settings = MODEL | {"frames": 400, "max_episode_frames": 20, "surrogate_generations": 30}
+    with closing(js.algorithms.pe_saerl(partial(Lanes, first, later), **settings)) as algorithm:
+        for seed in range(2):
+            state, returns = algorithm.init(jax.random.key(seed)), []
+            while state.frames < 400:
+                state, row = algorithm.step(state)
+                returns.append(float(row["return_mean"]))
+            assert returns[-3:] == [20 * 0.5] * 3  # Two challengers, and the elite.
+
+
+def test_a_long_episode_is_stored_whole_however_small_the_budget():
+    settings = {"frames": 1, "max_episode_frames": 5000, "hidden": []}
+    with closing(js.algorithms.pe_saerl(partial(Lanes, 0.5, [0.5]), **MODEL, **settings)) as made:
+        state = made.run(jax.random.key(0))
+    assert state.inner.experience.store.rows.acted.sum() == state.frames == 5000
+
+
 @pytest.mark.slow
 def test_only_a_real_return_on_the_same_start_replaces_the_elite():
     small = {"hidden": [], "population": 4, "surrogate_generations": 2, "max_episode_frames": 50}
@@ -92,7 +133,7 @@ def test_only_a_real_return_on_the_same_start_replaces_the_elite():
         before = algorithm.current_policy(state)[0]
         state, row = algorithm.step(state)
         changed = not np.array_equal(before, algorithm.current_policy(state)[0])
-        if step < 4 or step % 3 == 0:  # Random play, or the elite on a new start.
+        if step < 4 or step % 3 == 1:  # Random play, or the elite on a new start.
             best = row["return_mean"] if step > 3 else best
             assert not changed
         else:
@@ -100,6 +141,20 @@ def test_only_a_real_return_on_the_same_start_replaces_the_elite():
             best, outcomes = max(best, row["return_mean"]), outcomes | {changed}
         assert row["frames"] == 50
     assert outcomes == {False, True}
+
+
+@pytest.mark.slow
+def test_validation_follows_the_elites_returns_and_not_those_of_random_play_or_a_loser():
+    small = {"hidden": [], "population": 4, "surrogate_generations": 2, "max_episode_frames": 50}
+    algorithm = js.algorithms.pe_saerl(
+        "Pendulum-v1", frames=5000, surrogate="model", validation_episodes=1, **small
+    )
+    state, level = algorithm.init(jax.random.key(0)), np.nan
+    for _ in range(12):
+        state, row = algorithm.step(state)
+        own = row["elite_return"]
+        level = own if np.isnan(level) else level + (own - level) / 5
+        np.testing.assert_allclose(state.validation.trend.level, level, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

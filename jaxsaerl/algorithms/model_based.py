@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsaerl.algorithms.assembly import assemble, fit_in_memory, kept_steps
+from jaxsaerl.algorithms.assembly import assemble, fit_in_memory
 from jaxsaerl.algorithms.base import Algorithm, Inputs, Metrics, Source
 from jaxsaerl.algorithms.evolution import Evolution
 from jaxsaerl.algorithms.generation import Outcome, PeSaerlState, Proposal
@@ -53,7 +53,7 @@ class ModelBasedState(NamedTuple):
     """The ensemble's weights."""
     elite: Candidate
     elite_return: jax.Array
-    """On this round's start."""
+    """On this round's start, or NaN."""
     trials: jax.Array
     """Episodes since random play."""
     last_steps: jax.Array
@@ -63,7 +63,7 @@ class ModelBasedState(NamedTuple):
 class ModelBased(Algorithm[ModelBasedState]):
     Config = EvolutionConfig
     config: EvolutionConfig
-    long_steps = True
+    long_steps, own_return = True, "elite_return"
 
     @classmethod
     def resolve(cls, config: EvolutionConfig, env: Environment) -> EvolutionConfig:
@@ -78,7 +78,8 @@ class ModelBased(Algorithm[ModelBasedState]):
 
     def setup(self) -> None:
         config, env, policy = self.config, self.env, self.policy
-        self._replay = Replay(env, config.replay_size).for_steps(config.planned_frames)
+        kept = min(env.max_steps, config.replay_size - 1)  # Only one episode plays at a time.
+        self._replay = Replay(env, config.replay_size).for_steps(config.planned_frames + kept)
         sized = replace(config, replay_size=self._replay.capacity).parts
         chunk, self.memory_share = fit_in_memory(sized, config, policy, config.test_episodes)
         self.config, self._ensemble = replace(config, chunk=chunk), Ensemble(self._replay)
@@ -93,14 +94,13 @@ class ModelBased(Algorithm[ModelBasedState]):
             moments=True,
             view=policy.view,
             transitions=True,
-            kept_steps=kept_steps(env),
+            kept_steps=kept,
         )
         self._random = replace(self._real, actor=RandomActor(env))
 
     def start(self, inputs: Inputs) -> ModelBasedState:
         vector = self.policy.initial(inputs.key(_POLICY), self.config.initial_range or 0)
-        state = self.start_from(inputs, (vector, self.policy.blank_context()))
-        return state._replace(trials=jnp.int32(1))  # This elite is not worth an episode.
+        return self.start_from(inputs, (vector, self.policy.blank_context()))
 
     def start_from(self, inputs: Inputs, source: Source) -> ModelBasedState:
         vector, context = source
@@ -108,7 +108,7 @@ class ModelBased(Algorithm[ModelBasedState]):
             Experience.none_yet(self._replay, self.policy)._replace(context=context),
             self._ensemble.init(inputs.key(_MODEL)),
             Candidate(vector, context.moments),
-            jnp.float32(-jnp.inf),
+            jnp.float32(jnp.nan),
             jnp.int32(0),
             jnp.int32(0),
         )
@@ -131,8 +131,8 @@ class ModelBased(Algorithm[ModelBasedState]):
             context = Context(policy.moments, None)
             played = play(self._real, policy.vector, context, inputs.step - place)
             state, metrics = self._stored(inner, played)
-            score = jnp.nan_to_num(metrics["return_mean"], nan=-jnp.inf, neginf=-jnp.inf)
-            wins = (place == 0) | (metrics["return_mean"] >= inner.elite_return)
+            score = metrics["return_mean"]
+            wins = (place == 0) | (score >= jnp.fmax(inner.elite_return, -jnp.inf))
             elite, score = loops.choose(wins, (policy, score), (inner.elite, inner.elite_return))
             state = state._replace(model=model, elite=elite, elite_return=score)
             return state._replace(trials=inner.trials + 1), metrics
@@ -164,7 +164,7 @@ class ModelBased(Algorithm[ModelBasedState]):
         model = self._ensemble.fit(fit, state.model, data, jnp.ceil(effort * _UPDATES))
         # Challengers 1, 4, 16 and so on explore, and all do while there is nothing to gain.
         number = state.trials - state.trials // _EPISODES_A_START
-        flat = ~(data.reward.moments.varies[0] | data.can_end)
+        flat = data.rewards_alike | state.experience.rewards.all_zero
         curiosity = _CURIOSITY * (flat | (number == 4 ** jnp.arange(16)).any())
         new = self.policy.initial(draw, self.config.initial_range or 0)
         near = new + _KEPT**effort * (state.elite.vector - new)

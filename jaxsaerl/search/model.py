@@ -1,7 +1,8 @@
 """An ensemble that learns the simulator from stored steps, and is itself a compiled environment.
 
-Each network predicts the change of observation, the chance that the episode ends, and two rewards:
-one if it goes on, and one if it ends. So a goal's large reward does not drown the small ones.
+A step is usual, or ends the episode, or pays an outlier. Each network predicts the change of
+observation, the chance of each kind, and its mean reward. So a goal's or a crash's large reward
+does not drown the small ones.
 """
 
 from dataclasses import dataclass
@@ -21,12 +22,14 @@ from jaxsaerl.runtime import loops
 _NETWORKS, _WIDTH = 4, 64
 _HORIZON = 200
 _RATE, _BATCH = 5e-3, 128
-# Ends are rare, so a batch has this many more of them.
-_ENDS_A_BATCH = 8
+_KINDS = 3
+_USUAL, _END, _OUTLIER = range(_KINDS)
+# The last two kinds are rare, so a batch has this many more of them.
+_RARE_A_BATCH = 8
 # Errors beyond these, in deviations, count by their size and not its square. So a few collisions
 # do not cost the precision that long imagined episodes need.
 _SMALL_CHANGE, _SMALL_REWARD = 0.03, 0.1
-# Half of all draws favour well-paid steps, by this power of e for each deviation of the reward.
+# Half of all draws favour well-paid states, by this power of e for each deviation of the reward.
 _TILT = 1.5
 # Predictions stay within what has been seen, and this share of its range beyond.
 _MARGIN = 0.25
@@ -60,21 +63,44 @@ class Data(NamedTuple):
     rows: Rows
     changes: jax.Array
     rewards: jax.Array
-    """[rows, 1], in the learners' unit."""
+    """[rows], in the learners' unit."""
+    kinds: jax.Array
     observation: Column
     change: Column
     reward: Column
-    last_reward: Column
+    """With one place for each kind."""
 
     @property
-    def can_end(self) -> jax.Array:
-        return self.last_reward.moments.count > 0
+    def has_kind(self) -> jax.Array:
+        return self.reward.moments.count > 0
+
+    @property
+    def rewards_alike(self) -> jax.Array:
+        return ~(self.reward.moments.varies[_USUAL] | self.has_kind[_END:].any())
+
+    @property
+    def standard_rewards(self) -> jax.Array:
+        """Each in the unit of its kind."""
+        moments = self.reward.moments
+        return (self.rewards - moments.mean[self.kinds]) / moments.scale[self.kinds]
 
     @property
     def shares(self) -> jax.Array:
-        """Each row's chance to be drawn. Most steps are poor, and a policy must master the best."""
-        acted, paid = self.rows.acted, self.reward.moments.standardise(self.rewards)[:, 0]
+        """Each row's chance to be drawn. Most steps are poor, and a policy must master the best.
+        A row is judged by the reward before it, since its own would favour its lucky outcomes."""
+        acted, usual = self.rows.acted, (self.rows.ages > 0) & (jnp.roll(self.kinds, 1) == _USUAL)
+        paid = jnp.where(usual, jnp.roll(self.standard_rewards, 1), 0)
         return (acted / acted.sum() + nn.softmax(_TILT * paid.clip(-3, 3), where=acted)) / 2
+
+
+class Prediction(NamedTuple):
+    """Standardised. All but the change have one place for each kind."""
+
+    change: jax.Array
+    logits: jax.Array
+    rewards: jax.Array
+    errors: jax.Array
+    """The expected size of the rewards' errors, before a softplus."""
 
 
 def _draw(key: jax.Array, cumulative: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
@@ -88,7 +114,7 @@ class Ensemble:
 
     @property
     def _network(self) -> nn.Module:
-        outputs = self.replay.env.observation_shape[0] + 3
+        outputs = self.replay.env.observation_shape[0] + 3 * _KINDS
         layers = (nn.Dense(_WIDTH), nn.silu, nn.Dense(_WIDTH), nn.silu, nn.Dense(outputs))
         return nn.Sequential(layers)
 
@@ -100,48 +126,47 @@ class Ensemble:
     def data(self, experience: Experience) -> Data:
         rows, unit = experience.store.rows, experience.rewards.standard(keep_constant=True)
         changes = self.replay.following(rows.observations) - rows.observations
-        rewards = unit.standardise(rows.rewards)[:, None]
+        rewards = unit.standardise(rows.rewards)
+        kinds = jnp.select([rows.terminated, unit.is_usual(rows.rewards)], [_END, _USUAL], _OUTLIER)
+        by_kind = jax.vmap(lambda kind: Column.of(rewards[:, None], rows.acted & (kinds == kind)))
         return Data(
             rows,
             changes,
             rewards,
+            kinds,
             Column.of(rows.observations, rows.acted | (rows.ages > 0)),
             Column.of(changes, rows.acted),
-            Column.of(rewards, rows.acted & ~rows.terminated & unit.is_usual(rows.rewards)),
-            Column.of(rewards, rows.acted & rows.terminated),
+            jax.tree.map(jnp.ravel, by_kind(jnp.arange(_KINDS))),
         )
 
-    def _predict(self, weights: Any, data: Data, observation: jax.Array, action: jax.Array) -> Any:
-        """One network's change, reward and last reward, all standardised, and the end's logit."""
+    def _predict(self, weights: Any, data: Data, seen: jax.Array, action: jax.Array) -> Prediction:
         space = self.replay.env.actions
         taken = space.to_unit if isinstance(space, Box) else space.one_hot
-        inputs = [data.observation.moments.standardise(observation), taken(action[None])[0]]
+        inputs = [data.observation.moments.standardise(seen), taken(action[None])[0]]
         outputs: Any = self._network.apply(weights, jnp.concatenate(inputs))
-        return outputs[:-3], outputs[-3:-2], outputs[-2:-1], outputs[-1]
+        logits, *rewards = outputs[len(seen) :].reshape(-1, _KINDS)
+        return Prediction(outputs[: len(seen)], jnp.where(data.has_kind, logits, -1e9), *rewards)
 
     def fit(self, key: jax.Array, weights: Any, data: Data, updates: Any) -> Any:
         """The weights after so many more updates, at a rate that falls to 0."""
         rows, adam = data.rows, optax.scale_by_adam()
-        shares, is_end = data.shares, rows.acted & rows.terminated
-        steps, ends = jnp.cumsum(shares), jnp.cumsum(is_end)
-        # The added ends raise a batch's odds by this much, which the networks must not learn.
-        surplus = jnp.log1p(_ENDS_A_BATCH / _BATCH / jnp.where(data.can_end, shares @ is_end, 1))
+        shares, is_rare = data.shares, rows.acted & (data.kinds != _USUAL)
+        steps, rare_steps, paid = jnp.cumsum(shares), jnp.cumsum(is_rare), data.standard_rewards
+        # The added rows raise a batch's odds by this much, which the networks must not learn.
+        surplus = jnp.log1p(_RARE_A_BATCH / _BATCH / jnp.where(is_rare.any(), shares @ is_rare, 1))
+        surplus *= jnp.arange(_KINDS) != _USUAL
 
         def error(weights: Any, row: jax.Array) -> jax.Array:
-            change, reward, last_reward, logit = self._predict(
-                weights, data, rows.observations[row], rows.actions[row]
-            )
-            ended, paid = rows.terminated[row], data.rewards[row]
-            wrong_reward = jnp.where(
-                ended,
-                last_reward - data.last_reward.moments.standardise(paid),
-                reward - data.reward.moments.standardise(paid),
-            )
-            wrong_change = change - data.change.moments.standardise(data.changes[row])
+            guess = self._predict(weights, data, rows.observations[row], rows.actions[row])
+            kind = data.kinds[row]
+            wrong_change = guess.change - data.change.moments.standardise(data.changes[row])
+            # At its least, the reward's term is the size of the error. Unlike the change's it is a
+            # square for each state and action, so it finds a noisy reward's mean, not its median.
+            expected = _SMALL_REWARD + nn.softplus(guess.errors[kind])
             return (
                 jnp.sqrt(wrong_change**2 + _SMALL_CHANGE**2).sum()
-                + jnp.sqrt(wrong_reward**2 + _SMALL_REWARD**2).sum()
-                + optax.sigmoid_binary_cross_entropy(logit + surplus, ended)
+                + ((guess.rewards[kind] - paid[row]) ** 2 / expected + expected) / 2
+                - nn.log_softmax(guess.logits + surplus)[kind]
             )
 
         def loss(weights: Any, batch: jax.Array) -> jax.Array:
@@ -151,8 +176,8 @@ class Ensemble:
             count, weights, moments = carry
             keys = jax.random.split(jax.random.fold_in(key, count))
             usual = _draw(keys[0], steps, (_NETWORKS, _BATCH))
-            rare = _draw(keys[1], ends, (_NETWORKS, _ENDS_A_BATCH))
-            batches = jnp.hstack([usual, jnp.where(data.can_end, rare, usual[:, :_ENDS_A_BATCH])])
+            rare = _draw(keys[1], rare_steps, (_NETWORKS, _RARE_A_BATCH))
+            batches = jnp.hstack([usual, jnp.where(is_rare.any(), rare, usual[:, :_RARE_A_BATCH])])
             gradients = jax.vmap(jax.grad(loss))(weights, batches)
             direction, moments = adam.update(gradients, moments)
             rate = _RATE * (1 - count / updates)
@@ -176,7 +201,7 @@ class Ensemble:
         early = rows.acted / (1 + rows.ages)
         starts = jnp.cumsum(early / early.sum() + data.shares)
         # Where all rewards are alike, any unit will do for a bonus.
-        spread = jnp.sqrt(data.reward.moments.variance[0] + 0.01)
+        spread = jnp.sqrt(data.reward.moments.variance[_USUAL] + 0.01)
 
         def reset(key: jax.Array) -> tuple[jax.Array, Any]:
             observation = rows.observations[_draw(key, starts)]
@@ -184,19 +209,18 @@ class Ensemble:
 
         def step(key: jax.Array, state: Any, action: jax.Array) -> Any:
             before, chance = state
-            change, reward, last_reward, logit = self._predict(own, data, before, action)
+            change, logits, rewards, _ = self._predict(own, data, before, action)
 
             def bonus() -> jax.Array:
-                gap = jnp.abs(change - self._predict(other, data, before, action)[0]).mean()
+                gap = jnp.abs(change - self._predict(other, data, before, action).change).mean()
                 return curiosity * jnp.tanh(gap) * spread
 
-            ends = data.can_end * nn.sigmoid(logit)
-            paid = (1 - ends) * data.reward.restore(reward)
-            paid = (paid + ends * data.last_reward.restore(last_reward))[0]
+            chances = nn.softmax(logits)
+            paid = (chances * data.reward.restore(rewards)).sum()
             paid += loops.if_any(curiosity > 0, bonus, jnp.zeros(()))
             seen = data.observation
             after = (before + data.change.restore(change)).clip(seen.low, seen.high)
-            left = chance * (1 - ends)
+            left = chance * (1 - chances[_END])
             return after, (after, left), chance * paid, left < _NEGLIGIBLE, {}
 
         return CompiledEnvironment(
