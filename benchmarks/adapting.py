@@ -21,7 +21,8 @@ METHODS = {
     "maml-long": ("Long MAML", "#56B4E9"),
     "goal-search": ("goal-search", "#E69F00"),
 }
-_RIVALS = ("maml", "psne", "best-specialist", "maml-long")
+_RIVALS = ("maml", "psne", "esnps-simple", "best-specialist", "maml-long")
+_PAIRS = (*(("esnps", x) for x in _RIVALS), ("esnps-simple", "psne"), ("psne", "maml"))
 Test = dict[str, np.ndarray]
 
 
@@ -88,7 +89,7 @@ def table(rows: list[dict[str, Any]]) -> list[list[str]]:
         tests = [own[method] for own in families.values()]
         episodes = max(test["step_episodes"][-1] for test in tests)
         lines.append([label, f"{episodes:,.0f}", *(_estimate(x["samples"]) for x in tests)])
-    for ours, rival in (*(("esnps", x) for x in _RIVALS), ("esnps-simple", "psne")):
+    for ours, rival in _PAIRS:
         gains = (x[ours]["samples"] - x[rival]["samples"] for x in families.values())
         lines.append([f"{METHODS[ours][0]} − {METHODS[rival][0]}", "", *map(_gain, gains)])
     return lines
