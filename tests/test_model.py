@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from folders import results
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 
 import jaxsaerl as js
 
@@ -73,6 +74,19 @@ class Ledge(gymnasium.Env):
         return np.float32([self.x]), reward, reward != -1, False, {}
 
 
+def test_imagined_starts_fill_the_gaps_between_real_ones_but_keep_a_constant():
+    def make():
+        space = spaces.Box(-2, 7, (2,))
+        return TransformObservation(Ledge(), lambda x: np.float32([x[0], 7]), space)
+
+    with closing(js.algorithms.pe_saerl(make, frames=100, max_episode_frames=12, **MODEL)) as made:
+        state, ensemble = made.run(jax.random.key(0)).inner, made._ensemble
+    world = ensemble.environment(state.model, ensemble.data(state.experience), 0, 0)
+    x, constant = jax.vmap(world.reset)(jax.random.split(jax.random.key(1), 200))[0].T
+    assert (constant == 7).all()
+    assert 0.1 < np.abs(x - x.round()).mean() < 0.3  # Real ones are whole numbers.
+
+
 def test_ends_are_learnt_and_a_run_resumes_exactly(tmp_path):
     settings = MODEL | {"env": Ledge, "frames": 260, "max_episode_frames": 12, "hidden": []}
     settings |= {"search": "snes", "population": 8}
@@ -114,7 +128,7 @@ def test_no_challenger_takes_a_huge_toll_or_a_gamble_that_usually_pays(first, la
             while state.frames < 400:
                 state, row = algorithm.step(state)
                 returns.append(float(row["return_mean"]))
-            assert returns[-3:] == [20 * 0.5] * 3  # Two challengers, and the elite.
+            assert returns[-3:] == [20 * 0.5] * 3
 
 
 def test_a_long_episode_is_stored_whole_however_small_the_budget():
@@ -127,20 +141,21 @@ def test_a_long_episode_is_stored_whole_however_small_the_budget():
 @pytest.mark.slow
 def test_only_a_real_return_on_the_same_start_replaces_the_elite():
     small = {"hidden": [], "population": 4, "surrogate_generations": 2, "max_episode_frames": 50}
-    algorithm = js.algorithms.pe_saerl("Pendulum-v1", frames=800, surrogate="model", **small)
+    algorithm = js.algorithms.pe_saerl("Pendulum-v1", frames=1200, surrogate="model", **small)
     state, outcomes, best = algorithm.init(jax.random.key(0)), set(), -np.inf
-    for step in range(16):
-        before = algorithm.current_policy(state)[0]
+    for _ in range(24):
+        before, searches = algorithm.current_policy(state)[0], state.inner.searches
         state, row = algorithm.step(state)
         changed = not np.array_equal(before, algorithm.current_policy(state)[0])
-        if step < 4 or step % 3 == 1:  # Random play, or the elite on a new start.
-            best = row["return_mean"] if step > 3 else best
-            assert not changed
+        if state.inner.trials <= 1:  # Random play, or the elite on a new start.
+            assert not changed and row["return_mean"] != best
+            best = row["return_mean"]
+            outcomes |= {"no challenger"} if state.inner.searches > searches else set()
         else:
             assert changed == (row["return_mean"] >= best)
             best, outcomes = max(best, row["return_mean"]), outcomes | {changed}
         assert row["frames"] == 50
-    assert outcomes == {False, True}
+    assert outcomes == {False, True, "no challenger"}
 
 
 @pytest.mark.slow

@@ -2,11 +2,13 @@
 
 A step is one real episode. After some random play, they come in rounds on one start each: first
 the elite, and then challengers from the model. One whose real return is no less replaces the elite.
+A round ends early if the model finds nothing that it rates as highly as the elite.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +30,7 @@ from jaxsaerl.rollout.base import Episodes, Request
 from jaxsaerl.rollout.compiled import CompiledCollector
 from jaxsaerl.runtime import compilation, loops
 from jaxsaerl.search.elite import Candidate
-from jaxsaerl.search.model import Ensemble
+from jaxsaerl.search.model import NETWORKS, Ensemble
 from jaxsaerl.settings.algorithms import EvolutionConfig
 
 _POLICY, _MODEL, _RANDOM, _SEARCH = range(4)
@@ -36,6 +38,8 @@ _HIDDEN = (32,)
 _RANDOM_STEPS = 200
 _EPISODES_A_START = 3
 _UPDATES = 1000
+# Imagined episodes in each network that decide who plays. They must meet the rare, hard starts.
+_RATING_EPISODES = 64
 # What an explorer is paid for the networks' disagreement, in deviations of the reward.
 _CURIOSITY = 50.0
 # A search keeps this share of the elite's weights, which would otherwise grow until they saturate.
@@ -55,7 +59,8 @@ class ModelBasedState(NamedTuple):
     elite_return: jax.Array
     """On this round's start, or NaN."""
     trials: jax.Array
-    """Episodes since random play."""
+    """Episodes on this round's start."""
+    searches: jax.Array
     last_steps: jax.Array
     """Of the latest episode."""
 
@@ -111,6 +116,7 @@ class ModelBased(Algorithm[ModelBasedState]):
             jnp.float32(jnp.nan),
             jnp.int32(0),
             jnp.int32(0),
+            jnp.int32(0),
         )
 
     def update(self, inner: ModelBasedState, inputs: Inputs) -> tuple[ModelBasedState, Metrics]:
@@ -123,11 +129,13 @@ class ModelBased(Algorithm[ModelBasedState]):
 
         def trial() -> tuple[ModelBasedState, Metrics]:
             place = inner.trials % _EPISODES_A_START
-            model, policy = loops.when(
+            searches = inner.searches + (place > 0)
+            model, policy, is_new = loops.when(
                 place > 0,
                 lambda: self._challenger(inputs.key(_SEARCH), inner),
-                (inner.model, inner.elite),
+                (inner.model, inner.elite, np.False_),
             )
+            place *= is_new
             context = Context(policy.moments, None)
             played = play(self._real, policy.vector, context, inputs.step - place)
             state, metrics = self._stored(inner, played)
@@ -135,7 +143,7 @@ class ModelBased(Algorithm[ModelBasedState]):
             wins = (place == 0) | (score >= jnp.fmax(inner.elite_return, -jnp.inf))
             elite, score = loops.choose(wins, (policy, score), (inner.elite, inner.elite_return))
             state = state._replace(model=model, elite=elite, elite_return=score)
-            return state._replace(trials=inner.trials + 1), metrics
+            return state._replace(trials=place + 1, searches=searches), metrics
 
         ready = inner.experience.steps >= _RANDOM_STEPS
         result = inner, {"frames": np.uint32(0), "return_mean": np.float32(0)}
@@ -155,31 +163,43 @@ class ModelBased(Algorithm[ModelBasedState]):
         return state._replace(experience=experience, last_steps=steps[0]), metrics
 
     @compilation.method(cpu_options=compilation.ONE_CORE)
-    def _challenger(self, key: jax.Array, state: ModelBasedState) -> tuple[Any, Candidate]:
-        """The refitted model, and the better of two searches in it: one from near the elite, and
-        one from new weights, which are in none of its local optima."""
-        fit, draw, search = jax.random.split(key, 3)
+    def _challenger(self, key: jax.Array, state: ModelBasedState) -> tuple[Any, Candidate, Any]:
+        """The refitted model, the policy that it rates highest, and whether that is new. Beside the
+        elite stand two searches: one from near it, and one from weights in none of its optima."""
+        fit, draw, search, rate = jax.random.split(key, 4)
         effort = jnp.clip(state.last_steps / state.experience.steps / _NEWS, _LEAST_EFFORT, 1)
         data, context = self._ensemble.data(state.experience), state.experience.context
         model = self._ensemble.fit(fit, state.model, data, jnp.ceil(effort * _UPDATES))
-        # Challengers 1, 4, 16 and so on explore, and all do while there is nothing to gain.
-        number = state.trials - state.trials // _EPISODES_A_START
+        # Searches 1, 4, 16 and so on explore, and all do while there is nothing to gain.
         flat = data.rewards_alike | state.experience.rewards.all_zero
-        curiosity = _CURIOSITY * (flat | (number == 4 ** jnp.arange(16)).any())
+        curiosity = _CURIOSITY * (flat | (state.searches + 1 == 4 ** jnp.arange(16)).any())
         new = self.policy.initial(draw, self.config.initial_range or 0)
         near = new + _KEPT**effort * (state.elite.vector - new)
         world = partial(self._ensemble.environment, model, data, curiosity=curiosity)
         generations = jnp.ceil(effort * self.config.surrogate_generations)
-        centres, scores = jax.lax.map(
+        centres = jax.lax.map(
             partial(self._search, search, world, context, generations), jnp.stack([near, new])
         )
-        return model, Candidate(centres[jnp.nanargmax(scores)], context.moments)
+        found = (Candidate(centre, context.moments) for centre in centres)
+        rivals = jax.tree.map(lambda *x: jnp.stack(x), *found, state.elite)
+        best = jnp.nanargmax(jax.lax.map(partial(self._rating, rate, world), rivals))
+        return model, jax.tree.map(itemgetter(best), rivals), best < len(centres)
+
+    def _rating(self, key: jax.Array, world: Callable, policy: Candidate) -> jax.Array:
+        request = replace(self._imagined, members=1, episodes=_RATING_EPISODES)
+
+        def in_network(number: jax.Array) -> jax.Array:
+            seed, context = jax.random.bits(key) + number, Context(policy.moments, None)
+            collector = CompiledCollector(world(number), seed)
+            return collector.episodes(request, policy.vector[None], context, 0).returns
+
+        return jax.lax.map(in_network, jnp.arange(NETWORKS, dtype=jnp.uint32)).mean()
 
     def _search(
         self, key: jax.Array, world: Callable, context: Context, generations: Any, first: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The centre and the fitness, averaged over the last quarter of the generations. Each
-        plays the next network, so that no one network's errors are exploited for long."""
+    ) -> jax.Array:
+        """The centre, averaged over the last quarter of the generations. Each plays the next
+        network, so that no one network's errors are exploited for long."""
         method, (draw, init, key) = self.method, jax.random.split(key, 3)
         basis, averaged = method.decoding.draw(draw), jnp.ceil(generations / 4)
 
@@ -196,13 +216,12 @@ class ModelBased(Algorithm[ModelBasedState]):
                 played = collector.episodes(self._imagined, members, context, 0)
                 return Outcome(played.returns.mean(axis=1))
 
-            search, _, outcome, _ = method.generation((ask, tell), search, basis, evaluate)
-            latest = jnp.append(method.centre(search, basis), outcome.returns.mean())
+            search = method.generation((ask, tell), search, basis, evaluate)[0]
+            latest = method.centre(search, basis)
             return search, sums + jnp.where(number >= generations - averaged, latest, 0)
 
-        start = method.init(init, first[None]), jnp.zeros(len(first) + 1)
-        means = loops.repeat(generations, generation, start)[1] / averaged
-        return means[:-1], means[-1]
+        start = method.init(init, first[None]), jnp.zeros_like(first)
+        return loops.repeat(generations, generation, start)[1] / averaged
 
     def policy_of(self, inner: ModelBasedState) -> tuple[Any, Context]:
         return inner.elite.vector, Context(inner.elite.moments, None)

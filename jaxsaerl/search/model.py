@@ -19,7 +19,7 @@ from jaxsaerl.learner.replay import Replay, Rows
 from jaxsaerl.policies.normaliser import Moments, pooled
 from jaxsaerl.runtime import loops
 
-_NETWORKS, _WIDTH = 4, 64
+NETWORKS, _WIDTH = 4, 64
 _HORIZON = 200
 _RATE, _BATCH = 5e-3, 128
 _KINDS = 3
@@ -31,6 +31,9 @@ _RARE_A_BATCH = 8
 _SMALL_CHANGE, _SMALL_REWARD = 0.03, 0.1
 # Half of all draws favour well-paid states, by this power of e for each deviation of the reward.
 _TILT = 1.5
+# Imagined episodes begin about this many deviations from a stored step. A short run meets few
+# starts, and a policy found from exactly those often fails from the next one.
+_START_NOISE = 0.2
 # Predictions stay within what has been seen, and this share of its range beyond.
 _MARGIN = 0.25
 # An imagined episode ends once its chance of going on is below this.
@@ -121,7 +124,7 @@ class Ensemble:
     def init(self, key: jax.Array) -> Any:
         env = self.replay.env
         inputs = jnp.zeros(env.observation_shape[0] + env.actions.size)
-        return jax.vmap(self._network.init, (0, None))(jax.random.split(key, _NETWORKS), inputs)
+        return jax.vmap(self._network.init, (0, None))(jax.random.split(key, NETWORKS), inputs)
 
     def data(self, experience: Experience) -> Data:
         rows, unit = experience.store.rows, experience.rewards.standard(keep_constant=True)
@@ -175,8 +178,8 @@ class Ensemble:
         def update(carry: tuple) -> tuple:
             count, weights, moments = carry
             keys = jax.random.split(jax.random.fold_in(key, count))
-            usual = _draw(keys[0], steps, (_NETWORKS, _BATCH))
-            rare = _draw(keys[1], rare_steps, (_NETWORKS, _RARE_A_BATCH))
+            usual = _draw(keys[0], steps, (NETWORKS, _BATCH))
+            rare = _draw(keys[1], rare_steps, (NETWORKS, _RARE_A_BATCH))
             batches = jnp.hstack([usual, jnp.where(is_rare.any(), rare, usual[:, :_RARE_A_BATCH])])
             gradients = jax.vmap(jax.grad(loss))(weights, batches)
             direction, moments = adam.update(gradients, moments)
@@ -189,22 +192,25 @@ class Ensemble:
     def environment(
         self, weights: Any, data: Data, number: Any, curiosity: Any
     ) -> CompiledEnvironment:
-        """The task as one network has it. Its episodes begin at stored steps, half of them early
-        ones. `curiosity` pays for its disagreement with the next network.
+        """The task as one network has it. Its episodes begin near stored steps, half of them
+        early ones. `curiosity` pays for its disagreement with the next network.
 
         An end is not drawn. Its chance weighs all later rewards, which keeps returns smooth.
         """
-        rows, env = data.rows, self.replay.env
+        rows, seen, env = data.rows, data.observation, self.replay.env
         own, other = (
-            jax.tree.map(lambda x, i=i: x[i % _NETWORKS], weights) for i in (number, number + 1)
+            jax.tree.map(lambda x, i=i: x[i % NETWORKS], weights) for i in (number, number + 1)
         )
         early = rows.acted / (1 + rows.ages)
         starts = jnp.cumsum(early / early.sum() + data.shares)
+        jitter = _START_NOISE * jnp.sqrt(seen.moments.variance)
         # Where all rewards are alike, any unit will do for a bonus.
         spread = jnp.sqrt(data.reward.moments.variance[_USUAL] + 0.01)
 
         def reset(key: jax.Array) -> tuple[jax.Array, Any]:
-            observation = rows.observations[_draw(key, starts)]
+            row, shift = jax.random.split(key)
+            noise = jax.random.normal(shift, env.observation_shape) * jitter
+            observation = (rows.observations[_draw(row, starts)] + noise).clip(seen.low, seen.high)
             return observation, (observation, 1.0)
 
         def step(key: jax.Array, state: Any, action: jax.Array) -> Any:
@@ -218,7 +224,6 @@ class Ensemble:
             chances = nn.softmax(logits)
             paid = (chances * data.reward.restore(rewards)).sum()
             paid += loops.if_any(curiosity > 0, bonus, jnp.zeros(()))
-            seen = data.observation
             after = (before + data.change.restore(change)).clip(seen.low, seen.high)
             left = chance * (1 - chances[_END])
             return after, (after, left), chance * paid, left < _NEGLIGIBLE, {}
