@@ -31,9 +31,10 @@ _RARE_A_BATCH = 8
 _SMALL_CHANGE, _SMALL_REWARD = 0.03, 0.1
 # Half of all draws favour well-paid states, by this power of e for each deviation of the reward.
 _TILT = 1.5
-# Imagined episodes begin about this many deviations from a stored step. A short run meets few
-# starts, and a policy found from exactly those often fails from the next one.
-_START_NOISE = 0.2
+# A short run meets few starts, and a policy found from exactly those often fails from the next. So
+# imagined ones have noise, of this share of the real starts' deviation. With that of all states, a
+# search does not learn to balance a pole.
+_START_NOISE = 0.3
 # Predictions stay within what has been seen, and this share of its range beyond.
 _MARGIN = 0.25
 # An imagined episode ends once its chance of going on is below this.
@@ -203,7 +204,8 @@ class Ensemble:
         )
         early = rows.acted / (1 + rows.ages)
         starts = jnp.cumsum(early / early.sum() + data.shares)
-        jitter = _START_NOISE * jnp.sqrt(seen.moments.variance)
+        first = Column.of(rows.observations, rows.acted & (rows.ages == 0))
+        jitter = _START_NOISE * jnp.sqrt(first.moments.variance)
         # Where all rewards are alike, any unit will do for a bonus.
         spread = jnp.sqrt(data.reward.moments.variance[_USUAL] + 0.01)
 
