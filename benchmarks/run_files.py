@@ -47,7 +47,8 @@ def _listed(place: Path, study: str) -> list[Run]:
     if (place / "config.json").exists():
         tests = {f"tests/{path.name}": path.stem for path in sorted(place.glob("tests/*.json"))}
         return [Run(place, "", tests)]
-    manifests = [*place.glob(f"study-{study}.json"), *place.glob(f"study-{study}-laptop.json")]
+    scales = ("", "-laptop", "-overnight")
+    manifests = [path for scale in scales for path in place.glob(f"study-{study}{scale}.json")]
     if not manifests:
         raise SystemExit(f"{place} holds neither a run nor the study {study}.")
     return [
