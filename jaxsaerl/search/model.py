@@ -67,8 +67,13 @@ class Data(NamedTuple):
     rows: Rows
     changes: jax.Array
     rewards: jax.Array
-    """[rows], in the learners' unit."""
+    """[rows], each standardised within its kind."""
     kinds: jax.Array
+    shares: jax.Array
+    """Each row's chance to be drawn."""
+    starts: jax.Array
+    """The running sum of the rows' weights as the start of an imagined episode."""
+    start_noise: jax.Array
     observation: Column
     change: Column
     reward: Column
@@ -82,20 +87,6 @@ class Data(NamedTuple):
     def rewards_alike(self) -> jax.Array:
         return ~(self.reward.moments.varies[_USUAL] | self.has_kind[_END:].any())
 
-    @property
-    def standard_rewards(self) -> jax.Array:
-        """Each in the unit of its kind."""
-        moments = self.reward.moments
-        return (self.rewards - moments.mean[self.kinds]) / moments.scale[self.kinds]
-
-    @property
-    def shares(self) -> jax.Array:
-        """Each row's chance to be drawn. Most steps are poor, and a policy must master the best.
-        A row is judged by the reward before it, since its own would favour its lucky outcomes."""
-        acted, usual = self.rows.acted, (self.rows.ages > 0) & (jnp.roll(self.kinds, 1) == _USUAL)
-        paid = jnp.where(usual, jnp.roll(self.standard_rewards, 1), 0)
-        return (acted / acted.sum() + nn.softmax(_TILT * paid.clip(-3, 3), where=acted)) / 2
-
 
 class Prediction(NamedTuple):
     """Standardised. All but the change have one place for each kind."""
@@ -105,6 +96,14 @@ class Prediction(NamedTuple):
     rewards: jax.Array
     errors: jax.Array
     """The expected size of the rewards' errors, before a softplus."""
+
+
+def _shares(rows: Rows, rewards: jax.Array, kinds: jax.Array) -> jax.Array:
+    """Most steps are poor, and a policy must master the best. A row is judged by the reward before
+    it, since its own would favour its lucky outcomes."""
+    acted, usual = rows.acted, (rows.ages > 0) & (jnp.roll(kinds, 1) == _USUAL)
+    paid = jnp.where(usual, jnp.roll(rewards, 1), 0)
+    return (acted / acted.sum() + nn.softmax(_TILT * paid.clip(-3, 3), where=acted)) / 2
 
 
 def _draw(key: jax.Array, cumulative: jax.Array, shape: tuple[int, ...] = ()) -> jax.Array:
@@ -133,14 +132,21 @@ class Ensemble:
         rewards = unit.standardise(rows.rewards)
         kinds = jnp.select([rows.terminated, unit.is_usual(rows.rewards)], [_END, _USUAL], _OUTLIER)
         by_kind = jax.vmap(lambda kind: Column.of(rewards[:, None], rows.acted & (kinds == kind)))
+        reward = jax.tree.map(jnp.ravel, by_kind(jnp.arange(_KINDS)))
+        rewards = (rewards - reward.moments.mean[kinds]) / reward.moments.scale[kinds]
+        shares, early = _shares(rows, rewards, kinds), rows.acted / (1 + rows.ages)
+        first = Column.of(rows.observations, rows.acted & (rows.ages == 0))
         return Data(
             rows,
             changes,
             rewards,
             kinds,
+            shares,
+            jnp.cumsum(early / early.sum() + shares),
+            _START_NOISE * jnp.sqrt(first.moments.variance),
             Column.of(rows.observations, rows.acted | (rows.ages > 0)),
             Column.of(changes, rows.acted),
-            jax.tree.map(jnp.ravel, by_kind(jnp.arange(_KINDS))),
+            reward,
         )
 
     def _predict(self, weights: Any, data: Data, seen: jax.Array, action: jax.Array) -> Prediction:
@@ -155,7 +161,7 @@ class Ensemble:
         """The weights after so many more updates, at a rate that falls to 0."""
         rows, adam = data.rows, optax.scale_by_adam()
         shares, is_rare = data.shares, rows.acted & (data.kinds != _USUAL)
-        steps, rare_steps, paid = jnp.cumsum(shares), jnp.cumsum(is_rare), data.standard_rewards
+        steps, rare_steps, paid = jnp.cumsum(shares), jnp.cumsum(is_rare), data.rewards
         # The added rows raise a batch's odds by this much, which the networks must not learn.
         surplus = jnp.log1p(_RARE_A_BATCH / _BATCH / jnp.where(is_rare.any(), shares @ is_rare, 1))
         surplus *= jnp.arange(_KINDS) != _USUAL
@@ -202,17 +208,14 @@ class Ensemble:
         own, other = (
             jax.tree.map(lambda x, i=i: x[i % NETWORKS], weights) for i in (number, number + 1)
         )
-        early = rows.acted / (1 + rows.ages)
-        starts = jnp.cumsum(early / early.sum() + data.shares)
-        first = Column.of(rows.observations, rows.acted & (rows.ages == 0))
-        jitter = _START_NOISE * jnp.sqrt(first.moments.variance)
         # Where all rewards are alike, any unit will do for a bonus.
         spread = jnp.sqrt(data.reward.moments.variance[_USUAL] + 0.01)
 
         def reset(key: jax.Array) -> tuple[jax.Array, Any]:
             row, shift = jax.random.split(key)
-            noise = jax.random.normal(shift, env.observation_shape) * jitter
-            observation = (rows.observations[_draw(row, starts)] + noise).clip(seen.low, seen.high)
+            noise = jax.random.normal(shift, env.observation_shape) * data.start_noise
+            observation = rows.observations[_draw(row, data.starts)] + noise
+            observation = observation.clip(seen.low, seen.high)
             return observation, (observation, 1.0)
 
         def step(key: jax.Array, state: Any, action: jax.Array) -> Any:
