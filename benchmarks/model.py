@@ -43,6 +43,8 @@ TASKS = {
 DRAWN_FRAMES = {"model": 3000, "critic": 200_000, "none": 3_000_000, "sac": 15_000}
 # A curve is tested whenever its frames have grown by this factor.
 _GROWTH = 1.3
+# The defaults were tuned with lower ones.
+_FIRST_SEED = 1000
 
 
 def tests(algorithm: Any, seed: int, curve: bool) -> Iterator[tuple[int, float, float]]:
@@ -62,7 +64,7 @@ def tests(algorithm: Any, seed: int, curve: bool) -> Iterator[tuple[int, float, 
 
 def measure(env: str, method: str) -> Iterator[list[Any]]:
     (frames, seeds), drawn = TASKS[env], env == DRAWN
-    for seed in range(seeds):
+    for seed in range(_FIRST_SEED, _FIRST_SEED + seeds):
         jax.clear_caches()
         made = METHODS[method](env, frames=DRAWN_FRAMES[method] if drawn else frames)
         with closing(made):

@@ -73,30 +73,6 @@ class Ledge(gymnasium.Env):
         return np.float32([self.x]), reward, reward != -1, False, {}
 
 
-class Counter(gymnasium.Env):
-    """Shows a coin of -1 or 1 that is thrown at the start, and the steps so far."""
-
-    observation_space, action_space = spaces.Box(-1, 10, (2,)), spaces.Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.shown = np.float32([self.np_random.choice([-1, 1]), 0])
-        return self.shown, {}
-
-    def step(self, action):
-        self.shown = self.shown + np.float32([0, 1])
-        return self.shown, 0, False, False, {}
-
-
-def test_imagined_starts_have_noise_only_where_the_real_ones_differ():
-    with closing(js.algorithms.pe_saerl(Counter, frames=90, max_episode_frames=5, **MODEL)) as made:
-        state, ensemble = made.run(jax.random.key(0)).inner, made._ensemble
-    world = ensemble.environment(state.model, ensemble.data(state.experience), 0, 0)
-    coin, steps = jax.vmap(world.reset)(jax.random.split(jax.random.key(1), 200))[0].T
-    assert set(steps.tolist()) == {0, 1, 2, 3, 4}
-    assert 0.15 < np.abs(np.abs(coin) - 1).mean() < 0.3  # 0.24 for a normal deviation of 0.3.
-
-
 def test_ends_are_learnt_and_a_run_resumes_exactly(tmp_path):
     settings = MODEL | {"env": Ledge, "frames": 260, "max_episode_frames": 12, "hidden": []}
     settings |= {"search": "snes", "population": 8}

@@ -31,10 +31,6 @@ _RARE_A_BATCH = 8
 _SMALL_CHANGE, _SMALL_REWARD = 0.03, 0.1
 # Half of all draws favour well-paid states, by this power of e for each deviation of the reward.
 _TILT = 1.5
-# A short run meets few starts, and a policy found from exactly those often fails from the next. So
-# imagined ones have noise, of this share of the real starts' deviation. With that of all states, a
-# search does not learn to balance a pole.
-_START_NOISE = 0.3
 # Predictions stay within what has been seen, and this share of its range beyond.
 _MARGIN = 0.25
 # An imagined episode ends once its chance of going on is below this.
@@ -73,7 +69,6 @@ class Data(NamedTuple):
     """Each row's chance to be drawn."""
     starts: jax.Array
     """The running sum of the rows' weights as the start of an imagined episode."""
-    start_noise: jax.Array
     observation: Column
     change: Column
     reward: Column
@@ -135,7 +130,6 @@ class Ensemble:
         reward = jax.tree.map(jnp.ravel, by_kind(jnp.arange(_KINDS)))
         rewards = (rewards - reward.moments.mean[kinds]) / reward.moments.scale[kinds]
         shares, early = _shares(rows, rewards, kinds), rows.acted / (1 + rows.ages)
-        first = Column.of(rows.observations, rows.acted & (rows.ages == 0))
         return Data(
             rows,
             changes,
@@ -143,7 +137,6 @@ class Ensemble:
             kinds,
             shares,
             jnp.cumsum(early / early.sum() + shares),
-            _START_NOISE * jnp.sqrt(first.moments.variance),
             Column.of(rows.observations, rows.acted | (rows.ages > 0)),
             Column.of(changes, rows.acted),
             reward,
@@ -199,7 +192,7 @@ class Ensemble:
     def environment(
         self, weights: Any, data: Data, number: Any, curiosity: Any
     ) -> CompiledEnvironment:
-        """The task as one network has it. Its episodes begin near stored steps, half of them
+        """The task as one network has it. Its episodes begin at stored steps, half of them
         early ones. `curiosity` pays for its disagreement with the next network.
 
         An end is not drawn. Its chance weighs all later rewards, which keeps returns smooth.
@@ -212,10 +205,7 @@ class Ensemble:
         spread = jnp.sqrt(data.reward.moments.variance[_USUAL] + 0.01)
 
         def reset(key: jax.Array) -> tuple[jax.Array, Any]:
-            row, shift = jax.random.split(key)
-            noise = jax.random.normal(shift, env.observation_shape) * data.start_noise
-            observation = rows.observations[_draw(row, data.starts)] + noise
-            observation = observation.clip(seen.low, seen.high)
+            observation = rows.observations[_draw(key, data.starts)]
             return observation, (observation, 1.0)
 
         def step(key: jax.Array, state: Any, action: jax.Array) -> Any:

@@ -138,7 +138,8 @@ class PpoConfig(PpoSettings, A3cConfig):
 
 
 # A model's episodes cost no frames.
-_IN_A_MODEL = {"population": 32, "episodes": 4, "surrogate_generations": 120}
+# With fewer imagined starts, their luck hides the small gain that leads out of a local optimum.
+_IN_A_MODEL = {"population": 32, "episodes": 8, "surrogate_generations": 120}
 
 
 @dataclass(frozen=True, kw_only=True)
