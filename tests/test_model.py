@@ -125,6 +125,27 @@ def test_a_long_episode_is_stored_whole_however_small_the_budget():
 
 
 @pytest.mark.slow
+def test_a_run_is_refused_where_xla_says_that_a_step_would_not_fit(monkeypatch):
+    settings = {"frames": "20M", "replay_size": "20M", "surrogate": "model"}
+    make = partial(js.algorithms.pe_saerl, "Pendulum-v1", **settings)
+    made = make()
+    step = jax.jit(made.step).lower(jax.eval_shape(made.init, jax.random.key(0)))
+    sizes = step.compile().memory_analysis()
+    needed = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+    monkeypatch.setattr("jaxsaerl.runtime.memory.host_bytes", lambda: needed)
+    with pytest.raises(js.InputError, match="lower --replay-size"):
+        make()
+
+
+def test_imagined_episodes_need_no_memory_for_simulators(monkeypatch):
+    monkeypatch.setattr("jaxsaerl.runtime.memory.host_bytes", lambda: int(2e9))
+    settings = MODEL | {"frames": 100, "max_episode_frames": 12, "population": 2000, "episodes": 8}
+    js.algorithms.pe_saerl(Ledge, **settings).close()
+    with pytest.raises(js.InputError, match="the environments"):
+        js.algorithms.pe_saerl(Ledge, **settings | {"surrogate": "none"})
+
+
+@pytest.mark.slow
 def test_only_a_real_return_on_the_same_start_replaces_the_elite():
     small = {"hidden": [], "population": 4, "surrogate_generations": 2, "max_episode_frames": 50}
     algorithm = js.algorithms.pe_saerl("Pendulum-v1", frames=1200, surrogate="model", **small)

@@ -49,7 +49,9 @@ from jaxsaerl.settings.search import has_matrix
 
 _FLOAT = 4
 # Copies that are alive at a generation's peak, with the state before it kept for a checkpoint.
-_POPULATION_COPIES, _ARCHIVE_COPIES, _WEIGHT_COPIES, _REPLAY_COPIES = 8, 4, 3, 3
+_POPULATION_COPIES, _ARCHIVE_COPIES, _WEIGHT_COPIES = 8, 4, 3
+# A model also works out each stored step's change, and the statistics of both.
+_REPLAY_COPIES = {"critic": 3, "model": 7}
 _LIBRARY_BYTES = 0.8e9
 # A member's return and frames, in the rows of a block of steps and as Python's objects.
 _LOGGED_BYTES = 1000
@@ -104,8 +106,8 @@ def _surrogate_bytes(parts: Parts, policy: Policy, episodes: int) -> dict[str, f
             weights = 6 * AUTOENCODER_WIDTH * (size + embedding.code_size)
             needs["the autoencoder: use a smaller network"] = _WEIGHT_COPIES * _FLOAT * weights
     if use.surrogate in ("critic", "model"):
-        store = Replay(env, parts.critic.replay_size or 0).bytes
-        needs[f"the {use.surrogate}'s replay buffer: lower --replay-size"] = _REPLAY_COPIES * store
+        stores = _REPLAY_COPIES[use.surrogate] * Replay(env, parts.critic.replay_size or 0).bytes
+        needs[f"the {use.surrogate}'s replay buffer: lower --replay-size"] = stores
     if use.surrogate == "oracle":
         policies = (use.candidates or 1) * parts.members
         each = _WEIGHT_COPIES * _FLOAT * size + episodes * env.env_bytes
@@ -136,9 +138,8 @@ def fit_in_memory(
     # A pooled env lasts the whole run, whereas a compiled one leaves only its results.
     results = _FLOAT * 4 * math.prod(env.observation_shape) * bool(not env.screen)
     lasting = results + (env.env_bytes if isinstance(env, PooledEnvironment) else 0)
-    hosted["the environments: lower --population or --episodes"] = (
-        members * episodes * lasting / hosts.count()
-    )
+    real = 1 if parts.surrogate.surrogate == "model" else members * episodes
+    hosted["the environments: lower --population or --episodes"] = real * lasting / hosts.count()
     hosted["a step's metrics: lower --population"] = members * _LOGGED_BYTES
     if on_cpu:
         needs |= hosted

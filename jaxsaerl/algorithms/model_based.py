@@ -182,7 +182,8 @@ class ModelBased(Algorithm[ModelBasedState]):
         )
         found = (Candidate(centre, context.moments) for centre in centres)
         rivals = jax.tree.map(lambda *x: jnp.stack(x), *found, state.elite)
-        best = jnp.nanargmax(jax.lax.map(partial(self._rating, rate, world), rivals))
+        ratings = jax.lax.map(partial(self._rating, rate, world), rivals)
+        best = jnp.nanargmax(ratings) % len(ratings)  # If all are NaN, its -1 is the elite.
         return model, jax.tree.map(itemgetter(best), rivals), best < len(centres)
 
     def _rating(self, key: jax.Array, world: Callable, policy: Candidate) -> jax.Array:

@@ -120,7 +120,7 @@ class RolloutSettings(Settings):
 
     episodes: int = AUTO
     """Episodes in a fitness, from starts that a generation shares. By default 1 for a
-    distribution-based search and on Atari, and otherwise 3. In a model, 4 imagined ones.
+    distribution-based search and on Atari, and otherwise 3. In a model, 8 imagined ones.
     In saerl, those that a member must have played before it can be saved: 3."""
     stall_frames: Count = AUTO
     """End a training episode after this many frames without a reward. Tests never do. By default
