@@ -154,7 +154,7 @@ class Ensemble:
         """The weights after so many more updates, at a rate that falls to 0."""
         rows, adam = data.rows, optax.scale_by_adam()
         shares, is_rare = data.shares, rows.acted & (data.kinds != _USUAL)
-        steps, rare_steps, paid = jnp.cumsum(shares), jnp.cumsum(is_rare), data.rewards
+        steps, rare_steps = jnp.cumsum(shares), jnp.cumsum(is_rare)
         # The added rows raise a batch's odds by this much, which the networks must not learn.
         surplus = jnp.log1p(_RARE_A_BATCH / _BATCH / jnp.where(is_rare.any(), shares @ is_rare, 1))
         surplus *= jnp.arange(_KINDS) != _USUAL
@@ -168,7 +168,7 @@ class Ensemble:
             expected = _SMALL_REWARD + nn.softplus(guess.errors[kind])
             return (
                 jnp.sqrt(wrong_change**2 + _SMALL_CHANGE**2).sum()
-                + ((guess.rewards[kind] - paid[row]) ** 2 / expected + expected) / 2
+                + ((guess.rewards[kind] - data.rewards[row]) ** 2 / expected + expected) / 2
                 - nn.log_softmax(guess.logits + surplus)[kind]
             )
 
